@@ -1,0 +1,3 @@
+from cnpg_nstance.cli import main
+
+main()

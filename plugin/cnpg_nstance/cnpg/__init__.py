@@ -1,0 +1,1 @@
+"""Pure knowledge of CloudNativePG: its objects, our parameters and the pod patch."""

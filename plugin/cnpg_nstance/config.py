@@ -1,0 +1,76 @@
+"""The plugin's settings: the stock Nstance operator's file and variables, and our optional additions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+ShardMode = Literal["instances", "groups"]
+Streams = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True)
+class ShardConfig:
+    registration_addr: str
+    operator_addr: str
+    zone: str
+    mode: ShardMode = "instances"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    template: str = ""
+    instance_type: str = ""
+    subnet_pool: str = ""
+    vars: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Allow:
+    """What a Cluster may ask for. None allows anything; variables always need listing."""
+
+    templates: tuple[str, ...] | None = None
+    instance_types: tuple[str, ...] | None = None
+    vars: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds."""
+
+    node_join: float = 600
+    volume_detach: float = 120
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None is no limit."""
+
+    machines: int | None = None
+    machines_per_namespace: int | None = None
+    concurrent_moves: int = 3
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The stock operator's `NSTANCE_*` variables."""
+
+    namespace: str = "default"
+    ca_configmap: str = "nstance-cluster-ca"
+    cert_secret: str = "nstance-operator-cert"
+    key_secret: str = "nstance-operator-key"
+    nonce_secret: str = "nstance-operator-nonce"
+    capi_endpoint: str = ""
+    capi_serviceaccount: str = "nstance-capi-workload"
+
+
+@dataclass(frozen=True)
+class Config:
+    cluster_id: str
+    tenant: str
+    shards: Mapping[str, ShardConfig]
+    streams: Streams = "auto"
+    defaults: Defaults = Defaults()
+    allow: Allow = Allow()
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
+    environment: Environment = Environment()

@@ -1,0 +1,1 @@
+"""The CNPG-I services and their listeners."""

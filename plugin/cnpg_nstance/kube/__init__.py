@@ -1,0 +1,1 @@
+"""Access to Kubernetes, shared by the controllers."""

@@ -1,0 +1,30 @@
+"""Names that we store in Kubernetes. Released ones never change: running Clusters carry them."""
+
+PLUGIN = "cnpg.nstance.dev"
+
+TAINT = f"{PLUGIN}/dedicated"
+GATE = f"{PLUGIN}/machine"
+FINALIZER = f"{PLUGIN}/release"
+
+# A kubelet cannot set labels under this prefix, so no Node can attract a database to itself.
+NODE_CLUSTER_LABEL = "node-restriction.kubernetes.io/cnpg-cluster-uid"
+NODE_INSTANCE_LABEL = "node-restriction.kubernetes.io/cnpg-instance"
+# On a Node: its PostgresMachine as JSON, enough to re-apply a lost record.
+NODE_RECORD_ANNOTATION = f"{PLUGIN}/record"
+# On a Node: the cordon is ours, so we may lift it.
+NODE_CORDON_ANNOTATION = f"{PLUGIN}/cordoned"
+
+# On a Cluster: hold planned moves.
+PAUSE_ANNOTATION = f"{PLUGIN}/pause"
+# On an instance pod: a person asked for, or approved, its move off a Node that is not ours.
+REPLACE_ANNOTATION = f"{PLUGIN}/replace"
+# On an instance pod: changed only to make CloudNativePG look at the Cluster again.
+NUDGE_ANNOTATION = f"{PLUGIN}/nudge"
+
+# Offered to the Nstance template, so that a kubelet can register with our taint.
+TAINT_VARIABLE = "CNPG_NSTANCE_TAINT"
+# Every Nstance group that the plugin makes for a database starts with this.
+GROUP_PREFIX = "cnpg-"
+
+LEASE = "cnpg-nstance"
+STOCK_OPERATOR_LEASE = "nstance-operator-leader-election"

@@ -1,0 +1,1 @@
+"""Pure planning: a snapshot of one Cluster goes in, actions with reasons come out."""
