@@ -1,0 +1,179 @@
+"""The Kubernetes verbs, over plain dictionaries."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing
+from typing import NoReturn, Protocol
+
+import msgspec
+
+from cnpg_nstance.kube.errors import NotFound, Unavailable, error_for
+from cnpg_nstance.kube.resources import Json, Resource
+
+# The server ends each watch after WATCH_SECONDS, so one that says nothing for longer is dead.
+WATCH_SECONDS = 30
+WATCH_SILENCE_LIMIT = WATCH_SECONDS + 10
+# Small pages bound both memory and how long decoding keeps the hook threads waiting.
+PAGE_SIZE = 100
+
+
+class Transport(Protocol):
+    """Both methods raise Unavailable when there is no answer."""
+
+    server: str
+
+    async def request(
+        self, method: str, path: str, query: Mapping[str, str], body: bytes | None, content_type: str
+    ) -> tuple[int, bytes]: ...
+
+    def stream(self, path: str, query: Mapping[str, str]) -> AsyncGenerator[bytes, None]: ...
+
+
+def raise_for(status: int, body: bytes) -> NoReturn:
+    try:
+        message = str(msgspec.json.decode(body)["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        message = f"HTTP {status}: {body[:200].decode(errors='replace').strip()}"
+    raise error_for(status, message)
+
+
+def _decode(body: bytes) -> Json:
+    try:
+        return msgspec.json.decode(body, type=Json)
+    except msgspec.DecodeError as error:
+        raise Unavailable(f"unreadable answer from Kubernetes: {error}") from error
+
+
+class KubeApi:
+    """Every read is a consistent one. Cluster-scoped kinds take "" as their namespace."""
+
+    def __init__(self, transport: Transport, may_write: Callable[[], bool] = lambda: True) -> None:
+        self.transport = transport
+        self._may_write = may_write
+
+    def fenced(self, may_write: Callable[[], bool]) -> "KubeApi":
+        """The same connection, but each write first asks whether we still hold our Lease."""
+        return KubeApi(self.transport, may_write)
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
+        """None only when the server says that this object does not exist; a missing kind raises."""
+        status, body = await self.transport.request(
+            "GET", resource.path(namespace, name), {}, None, "application/json"
+        )
+        if status == 404 and body.startswith(b"{") and _decode(body).get("details", {}).get("name"):
+            return None
+        return _decode(body) if status < 300 else raise_for(status, body)
+
+    async def pages(
+        self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
+    ) -> AsyncIterator[Json]:
+        query = {"limit": str(PAGE_SIZE), **_selectors(labels, fields)}
+        while True:
+            page = await self._call("GET", resource.path(namespace), query)
+            page["items"] = page.get("items") or []
+            yield page
+            if not (rest := page["metadata"].get("continue")):
+                return
+            query = {**query, "continue": rest}
+
+    async def list(
+        self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
+    ) -> list[Json]:
+        pages = self.pages(resource, namespace, labels=labels, fields=fields)
+        return [item async for page in pages for item in page["items"]]
+
+    async def watch(
+        self, resource: Resource, namespace: str, version: str, *, labels: str = "", fields: str = ""
+    ) -> AsyncGenerator[tuple[str, Json], None]:
+        """Yield (event type, object) until the server ends the watch."""
+        query = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": version,
+            "timeoutSeconds": str(WATCH_SECONDS),
+            **_selectors(labels, fields),
+        }
+        async with aclosing(self.transport.stream(resource.path(namespace), query)) as lines:
+            async for line in lines:
+                event = _decode(line)
+                if event["type"] == "ERROR":
+                    raise error_for(event["object"].get("code", 500), event["object"].get("message", ""))
+                yield event["type"], event["object"]
+
+    async def create(self, resource: Resource, body: Json) -> Json:
+        path = resource.path(body.get("metadata", {}).get("namespace", ""))
+        return await self._call("POST", path, {}, _typed(resource, body))
+
+    async def post(self, resource: Resource, namespace: str, name: str, subresource: str, body: Json) -> Json:
+        return await self._call("POST", resource.path(namespace, name, subresource), {}, body)
+
+    async def replace(self, resource: Resource, body: Json, *, subresource: str = "") -> Json:
+        path = resource.path(body["metadata"].get("namespace", ""), body["metadata"]["name"], subresource)
+        return await self._call("PUT", path, {}, _typed(resource, body))
+
+    async def patch(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        changes: Json,
+        *,
+        subresource: str = "",
+        version: str = "",
+    ) -> Json:
+        """A JSON merge patch. With `version` it raises Conflict if the object has changed."""
+        if version:
+            changes = {**changes, "metadata": {**changes.get("metadata", {}), "resourceVersion": version}}
+        path = resource.path(namespace, name, subresource)
+        return await self._call("PATCH", path, {}, changes, "application/merge-patch+json")
+
+    async def apply(self, resource: Resource, body: Json) -> Json:
+        """Server-side apply, winning every conflict."""
+        path = resource.path(body["metadata"].get("namespace", ""), body["metadata"]["name"])
+        query = {"fieldManager": "cnpg-nstance", "force": "true"}
+        return await self._call("PATCH", path, query, _typed(resource, body), "application/apply-patch+yaml")
+
+    async def delete(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        *,
+        uid: str = "",
+        version: str = "",
+        grace: int | None = None,
+        propagation: str = "Background",
+    ) -> None:
+        """Delete the object if it exists. Raises Conflict if `uid` or `version` no longer match."""
+        options: Json = {"propagationPolicy": propagation, "preconditions": preconditions(uid, version)}
+        if grace is not None:
+            options["gracePeriodSeconds"] = grace
+        try:
+            await self._call("DELETE", resource.path(namespace, name), {}, options)
+        except NotFound:
+            return
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: Json | None = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        if method != "GET" and not self._may_write():
+            raise Unavailable("this process no longer holds its Lease")
+        payload = None if body is None else msgspec.json.encode(body)
+        status, answer = await self.transport.request(method, path, query, payload, content_type)
+        return _decode(answer) if status < 300 else raise_for(status, answer)
+
+
+def preconditions(uid: str, version: str) -> Json:
+    return {key: value for key, value in (("uid", uid), ("resourceVersion", version)) if value}
+
+
+def _selectors(labels: str, fields: str) -> dict[str, str]:
+    return {key: value for key, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}
+
+
+def _typed(resource: Resource, body: Json) -> Json:
+    return {"apiVersion": resource.api_version, "kind": resource.kind, **body}

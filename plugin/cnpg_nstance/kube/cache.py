@@ -1,0 +1,154 @@
+"""An in-memory copy of one kind, kept current by list and watch."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import aclosing
+from typing import Generic, TypeVar
+
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import Expired, KubeError
+from cnpg_nstance.kube.resources import Json, Resource
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Key = tuple[str, str]
+
+# A watch should miss nothing. Listing again now and then bounds the harm if one does.
+RELIST_SECONDS = 1200
+MAX_RETRY_SECONDS = 5
+
+
+class Cache(Generic[T]):
+    """Keeps `view(object)` for each object, so that only the fields in use take memory.
+
+    A view of None leaves the object out. `get` and `by` may be called from other threads.
+    """
+
+    def __init__(
+        self,
+        api: KubeApi,
+        resource: Resource,
+        view: Callable[[Json], T | None],
+        *,
+        namespace: str = "",
+        labels: str = "",
+        fields: str = "",
+        indexes: Mapping[str, Callable[[T], Iterable[Hashable]]] | None = None,
+    ) -> None:
+        self.resource = resource
+        self.view = view
+        self.synced = asyncio.Event()
+        self._api = api
+        self._namespace, self._labels, self._fields = namespace, labels, fields
+        self._entries: dict[Key, tuple[int, T]] = {}
+        self._indexers = dict(indexes or {})
+        self._indexes: dict[str, dict[Hashable, dict[Key, T]]] = {name: {} for name in self._indexers}
+        self._listeners: list[Callable[[T | None, T | None], None]] = []
+        self._version = 0
+
+    def get(self, namespace: str, name: str) -> T | None:
+        entry = self._entries.get((namespace, name))
+        return entry[1] if entry else None
+
+    def by(self, index: str, value: Hashable) -> list[T]:
+        return list(self._indexes[index].get(value, {}).values())
+
+    def count(self, index: str, value: Hashable) -> int:
+        return len(self._indexes[index].get(value, ()))
+
+    def values(self) -> list[T]:
+        return [view for _, view in self._entries.values()]
+
+    def on_change(self, listener: Callable[[T | None, T | None], None]) -> None:
+        """Call `listener(old, new)` whenever a view appears, changes or goes."""
+        self._listeners.append(listener)
+
+    def observe(self, obj: Json) -> None:
+        """Take in the answer to a write or a fresh read, so that we never act twice on the older copy."""
+        key = _key(obj)
+        # An unknown object that the watch has already passed was deleted since.
+        if key in self._entries or _version(obj) > self._version:
+            self._store(obj)
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        relist_at, delay = 0.0, 0.0
+        while True:
+            started = loop.time()
+            try:
+                if not self.synced.is_set() or started >= relist_at:
+                    await self._list()
+                    relist_at = started + RELIST_SECONDS
+                await self._watch()
+            except Expired:
+                relist_at = 0
+            except KubeError as error:
+                log.warning("cannot watch %s: %s", self.resource.plural, error)
+            # Whatever ended the watch, one that ends at once must not spin.
+            delay = 0.1 if loop.time() - started > 20 else min(max(2 * delay, 0.1), MAX_RETRY_SECONDS)
+            await asyncio.sleep(delay)
+
+    async def _list(self) -> None:
+        listed: set[Key] = set()
+        version = 0
+        pages = self._api.pages(self.resource, self._namespace, labels=self._labels, fields=self._fields)
+        async for page in pages:
+            version = _version(page)
+            for obj in page["items"]:
+                listed.add(_key(obj))
+                self._store(obj)
+        for key in self._entries.keys() - listed:
+            self._put(key, version, None)
+        self._version = version
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        watch = self._api.watch(
+            self.resource, self._namespace, str(self._version), labels=self._labels, fields=self._fields
+        )
+        async with aclosing(watch) as events:
+            async for kind, obj in events:
+                if kind == "DELETED":
+                    self._put(_key(obj), _version(obj), None)
+                elif kind != "BOOKMARK":
+                    self._store(obj)
+                self._version = _version(obj)
+
+    def _store(self, obj: Json) -> None:
+        key, version = _key(obj), _version(obj)
+        if (entry := self._entries.get(key)) is None or entry[0] < version:
+            self._put(key, version, self.view(obj))
+
+    def _put(self, key: Key, version: int, new: T | None) -> None:
+        held, old = self._entries.get(key, (0, None))
+        if held > version:
+            return
+        if new is None:
+            self._entries.pop(key, None)
+        else:
+            self._entries[key] = (version, old if old is not None and new == old else new)
+        if new == old:
+            return
+        for name, indexer in self._indexers.items():
+            index = self._indexes[name]
+            stale = set(indexer(old)) if old is not None else set()
+            if new is not None:
+                for value in indexer(new):
+                    index.setdefault(value, {})[key] = new
+                    stale.discard(value)
+            for value in stale:
+                del index[value][key]
+                if not index[value]:
+                    del index[value]
+        for listener in self._listeners:
+            listener(old, new)
+
+
+def _key(obj: Json) -> Key:
+    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
+
+
+def _version(obj: Json) -> int:
+    return int(obj["metadata"]["resourceVersion"])

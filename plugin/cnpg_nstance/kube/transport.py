@@ -1,0 +1,143 @@
+"""HTTP to the API server. The kubernetes package only supplies the address and the credentials."""
+
+import os
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from kubernetes.aio import config as kube_config
+from kubernetes.aio.client.configuration import Configuration
+
+from cnpg_nstance import __version__
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT, KubeApi, raise_for
+from cnpg_nstance.kube.errors import Unavailable
+
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=15, sock_connect=5)
+WATCH_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=15, sock_read=WATCH_SILENCE_LIMIT)
+OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class HttpTransport:
+    def __init__(self, kubeconfig: str | None, settings: Any) -> None:
+        self._kubeconfig = kubeconfig
+        self._settings = settings
+        self.server: str = settings.host.rstrip("/")
+        tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' CAs lack key identifiers
+        if settings.cert_file:
+            tls.load_cert_chain(settings.cert_file, settings.key_file)
+        if not settings.verify_ssl:
+            tls.check_hostname = False
+            tls.verify_mode = ssl.CERT_NONE
+        self._session = aiohttp.ClientSession(
+            # No pool limit: a Lease renewal must never queue behind other requests.
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0),
+            headers={"User-Agent": f"cnpg-nstance/{__version__}"},
+            skip_auto_headers=["Accept-Encoding"],
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def request(
+        self, method: str, path: str, query: Mapping[str, str], body: bytes | None, content_type: str
+    ) -> tuple[int, bytes]:
+        async with self._exchange(method, path, query, body, content_type, REQUEST_TIMEOUT) as response:
+            return response.status, await response.read()
+
+    async def stream(self, path: str, query: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
+        async with self._exchange("GET", path, query, None, "application/json", WATCH_TIMEOUT) as response:
+            if response.status != 200:
+                raise_for(response.status, await response.read())
+            partial = b""
+            async for chunk in response.content.iter_any():
+                *lines, partial = (partial + chunk).split(b"\n")
+                for line in lines:
+                    yield line
+
+    @asynccontextmanager
+    async def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: bytes | None,
+        content_type: str,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            headers = {"Content-Type": content_type, "Accept": "application/json"}
+            for credential in (await self._settings.auth_settings()).values():
+                headers[credential["key"]] = credential["value"].strip()
+            async with self._session.request(
+                method,
+                self.server + path,
+                params=query,
+                data=body,
+                headers=headers,
+                timeout=timeout,
+                proxy=self._settings.proxy,
+                server_hostname=self._settings.tls_server_name,
+            ) as response:
+                if response.status == 401:
+                    # The token was rotated. The caller's retry carries the new one.
+                    self._settings = await _load_settings(self._kubeconfig)
+                yield response
+        except (aiohttp.ClientError, OSError, UserError, kube_config.ConfigException) as error:
+            cause = str(error) or "no answer in time"
+            raise Unavailable(f"cannot reach Kubernetes at {self.server}: {cause}") from error
+
+
+@asynccontextmanager
+async def connect(kubeconfig: str | os.PathLike[str] | None = None) -> AsyncIterator[KubeApi]:
+    """Use the given file, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    source = _source(kubeconfig)
+    transport = HttpTransport(source, await _load_settings(source))
+    try:
+        yield KubeApi(transport)
+    finally:
+        await transport.close()
+
+
+def default_namespace(kubeconfig: str | os.PathLike[str] | None = None) -> str:
+    """The namespace that kubectl would use."""
+    source = _source(kubeconfig)
+    if source is None:
+        return OWN_NAMESPACE.read_text().strip() if OWN_NAMESPACE.exists() else "default"
+    try:
+        _, current = kube_config.list_kube_config_contexts(source)
+        return str(current["context"].get("namespace") or "default")
+    except Exception as error:
+        raise _unusable(source, error) from error
+
+
+def _source(kubeconfig: str | os.PathLike[str] | None) -> str | None:
+    if named := kubeconfig or os.environ.get("KUBECONFIG"):
+        return os.fspath(named)
+    return None if "KUBERNETES_SERVICE_HOST" in os.environ else os.path.expanduser("~/.kube/config")
+
+
+async def _load_settings(source: str | None) -> Any:
+    settings = Configuration()
+    try:
+        if source is None:
+            kube_config.load_incluster_config(settings)
+        else:
+            await kube_config.load_kube_config(source, client_configuration=settings, persist_config=False)
+    except Exception as error:  # the loader lets through whatever a malformed file trips
+        raise _unusable(source, error) from error
+    return settings
+
+
+def _unusable(source: str | None, error: Exception) -> UserError:
+    missing = source is not None and not any(map(os.path.exists, source.split(os.pathsep)))
+    # A YAML error quotes the offending line, which may hold a token.
+    cause = "no such file" if missing else (str(error).splitlines() or [type(error).__name__])[0]
+    return UserError(
+        f"cannot load Kubernetes credentials from {source or 'the service account'} ({cause}). "
+        "Name a working kubeconfig with --kubeconfig or KUBECONFIG."
+    )
