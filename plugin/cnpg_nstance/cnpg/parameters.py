@@ -1,0 +1,149 @@
+"""The parameters of our stanza in a Cluster."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cnpg_nstance import names
+from cnpg_nstance.config import Config
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.wording import listed, nearest, quoted
+
+MAX_LENGTH = 1024
+_VARS = "vars."
+_KEYS = ("template", "instanceType", "subnetPool", "shards", "revision", "rebuildReplicas")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+# Nstance puts these values into the VM's boot script unescaped, and root runs it.
+_UNSAFE = re.compile(r"[^A-Za-z0-9._:/=,@+-]")
+
+
+class ParameterError(UserError):
+    """The Cluster's stanza has to change, or the plugin's config has to allow it."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Only what the Cluster itself says: with the defaults merged in, a change of them would move VMs."""
+
+    template: str = ""
+    instance_type: str = ""
+    subnet_pool: str = ""
+    shards: tuple[str, ...] = ()
+    vars: Mapping[str, str] = field(default_factory=dict)
+    revision: str = ""
+    rebuild_replicas: bool = False
+
+
+def parse_parameters(raw: Mapping[str, str], config: Config | None) -> Parameters:
+    """Without a config, the checks that need one are skipped."""
+    variables = {}
+    for key, value in sorted(raw.items()):
+        if key.startswith(_VARS):
+            name = key.removeprefix(_VARS)
+            problem = variable_name_problem(name) or value_problem(value)
+            variables[name] = value
+        elif key in _KEYS:
+            problem = _length_problem(value)
+        else:
+            raise ParameterError(_unknown_key(key))
+        if problem:
+            raise ParameterError(f"Parameter {quoted(key)} {problem}.")
+
+    shards = (shard.strip() for shard in raw.get("shards", "").split(","))
+    parameters = Parameters(
+        template=_vm_setting(raw, "template"),
+        instance_type=_vm_setting(raw, "instanceType"),
+        subnet_pool=_vm_setting(raw, "subnetPool"),
+        shards=tuple(dict.fromkeys(shard for shard in shards if shard)),
+        vars=variables,
+        revision=raw.get("revision", ""),
+        rebuild_replicas=_flag(raw, "rebuildReplicas"),
+    )
+    if config is not None:
+        _check_against(config, parameters)
+    return parameters
+
+
+def variable_name_problem(name: str) -> str | None:
+    """Why a template variable cannot have this name, as the end of a sentence."""
+    if name == names.TAINT_VARIABLE:
+        return "is reserved: the plugin sets that variable itself"
+    if not _VARIABLE_NAME.fullmatch(name):
+        return "is no variable name: use up to 128 letters, digits and underscores, and no digit first"
+    return None
+
+
+def value_problem(value: str) -> str | None:
+    """Why this value must not reach a VM, as the end of a sentence."""
+    if unsafe := _UNSAFE.search(value):
+        return (
+            f"holds {quoted(unsafe.group())}, but it reaches a root shell on the VM: "
+            "use only letters, digits and ._:/=,@+-"
+        )
+    return _length_problem(value)
+
+
+def _length_problem(value: str) -> str | None:
+    return f"is longer than {MAX_LENGTH} characters" if len(value) > MAX_LENGTH else None
+
+
+def _unknown_key(key: str) -> str:
+    prefix, dot, name = key.partition(".")
+    if dot and nearest(prefix, ["vars", "variables"]):
+        meant = _VARS + name
+    else:
+        meant = nearest(key, [*_KEYS, "vars.<NAME>"], cutoff=0) or _KEYS[0]
+    return (
+        f"Unknown parameter {quoted(key)}: the nearest valid one is {quoted(meant)}. "
+        f"The parameters are {listed(_KEYS)} and vars.<NAME>."
+    )
+
+
+def _vm_setting(raw: Mapping[str, str], key: str) -> str:
+    value = raw.get(key, "").strip()
+    if problem := value_problem(value):
+        raise ParameterError(f"Parameter {quoted(key)} {problem}.")
+    return value
+
+
+def _flag(raw: Mapping[str, str], key: str) -> bool:
+    value = raw.get(key, "").strip().lower()
+    if value not in ("", "true", "false"):
+        raise ParameterError(f'Parameter {quoted(key)} must be "true" or "false", not {quoted(raw[key])}.')
+    return value == "true"
+
+
+def _check_against(config: Config, parameters: Parameters) -> None:
+    if not (parameters.template or config.defaults.template):
+        raise ParameterError(
+            'No Nstance template: set the parameter "template", or defaults.template in the plugin\'s config.'
+        )
+    for shard in parameters.shards:
+        if shard not in config.shards:
+            raise ParameterError(
+                f'Parameter "shards" names the unknown shard {quoted(shard)}. '
+                f"The shards are {listed(sorted(config.shards))}."
+            )
+    allow, defaults = config.allow, config.defaults
+    for key, value, default, allowed, setting in (
+        ("template", parameters.template, defaults.template, allow.templates, "templates"),
+        (
+            "instanceType",
+            parameters.instance_type,
+            defaults.instance_type,
+            allow.instance_types,
+            "instance_types",
+        ),
+    ):
+        # Naming the default asks for no more than leaving it out.
+        if allowed is not None and value not in ("", default, *allowed):
+            raise ParameterError(
+                f"Parameter {quoted(key)} may not be {quoted(value)}. An administrator can add it to "
+                f"allow.{setting} in the plugin's config, which lists {listed(allowed)}."
+            )
+    for name in parameters.vars:
+        if name not in allow.vars:
+            raise ParameterError(
+                f"Parameter {quoted(_VARS + name)} is not allowed. An administrator can add {name} to "
+                f"allow.vars in the plugin's config, which lists {listed(allow.vars)}."
+            )
