@@ -1,0 +1,14 @@
+import pytest
+
+from cnpg_nstance.sandbox import controlplane
+from tests.support.kube import Plane
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """Kubernetes with our CRDs and RBAC, and nothing else: no Nodes, operator, shards or plugin."""
+    folder = tmp_path_factory.mktemp("control-plane")
+    with controlplane.control_plane(folder, folder) as running:
+        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+        yield plane
+        plane.kube.close()
