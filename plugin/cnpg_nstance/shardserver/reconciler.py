@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,6 +13,8 @@ from cnpg_nstance.shardserver.instances import InstanceRequest, Instances
 from cnpg_nstance.shardserver.provider import NOT_RUNNING, ProviderError, VmMissing
 from cnpg_nstance.shardserver.refusal import Failure
 from cnpg_nstance.shardserver.store import Instance, Store
+
+log = logging.getLogger(__name__)
 
 RETRY_AFTER = 5.0
 
@@ -76,12 +79,16 @@ class Reconciler:
         del self._due[job]
         kind, tenant, name = job
         async with self._busy:
-            if kind == "group":
-                done = await self._reconcile(tenant, name)
-            elif kind == "delete":
-                done = await self._finish_drain(name)
-            else:
-                done = await self._collect()
+            try:
+                if kind == "group":
+                    done = await self._reconcile(tenant, name)
+                elif kind == "delete":
+                    done = await self._finish_drain(name)
+                else:
+                    done = await self._collect()
+            except Exception:
+                log.exception("The shard's job %s failed", job)
+                done = False
         if not done:
             self._schedule(job, RETRY_AFTER)
 
