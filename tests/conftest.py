@@ -2,6 +2,7 @@ import pytest
 
 from cnpg_nstance.sandbox import controlplane
 from tests.support.kube import Plane
+from tests.support.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,10 @@ def control_plane(tmp_path_factory):
         plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
         yield plane
         plane.kube.close()
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    """Shared, so undo what you change. No plugin runs until a test calls `ensure_plugin`."""
+    with Sandbox(tmp_path_factory.mktemp("sandbox")) as running:
+        yield running

@@ -46,8 +46,11 @@ class Child:
         while not ready():
             self.check()
             if time.monotonic() > deadline:
-                raise UserError(f"{self.name} was not ready after {START_TIMEOUT:.0f} s. See {self.log}.")
+                raise self.too_slow()
             time.sleep(0.05)
+
+    def too_slow(self) -> UserError:
+        return UserError(f"{self.name} was not ready after {START_TIMEOUT:.0f} s. See {self.log}.")
 
     def kill(self) -> None:
         self.process.kill()
@@ -92,9 +95,10 @@ class Children:
         self._children.append(Child(name, process, log))
         return self._children[-1]
 
-    def check(self) -> None:
+    def check(self, but: str) -> None:
         for child in self._children:
-            child.check()
+            if child.name != but:
+                child.check()
 
     def close(self) -> None:
         for child in reversed(self._children):

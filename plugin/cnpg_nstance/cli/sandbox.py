@@ -1,0 +1,134 @@
+"""`cnpg-nstance sandbox`."""
+
+import json
+import logging
+import math
+import shlex
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.nstance.types import Generation
+from cnpg_nstance.sandbox.control import ask
+from cnpg_nstance.sandbox.folder import Folder
+from cnpg_nstance.sandbox.tools import MISSING_EXTRA
+
+_YEAR = 365 * 24 * 3600
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, value: float) -> float:
+    if not (math.isfinite(value) and 0 <= value <= _YEAR):
+        raise click.BadParameter(f"must be between 0 and {_YEAR} seconds.")
+    return value
+
+
+_folder = click.option(
+    "--dir",
+    "root",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The sandbox's folder.",
+)
+
+
+@click.group("sandbox")
+def command() -> None:
+    """Run the plugin on this machine, with a real Kubernetes API and simulated VMs."""
+
+
+@command.command()
+@_folder
+@click.option(
+    "--boot-seconds",
+    default=1.0,
+    show_default=True,
+    callback=_seconds,
+    help="From a VM's launch to its Node.",
+)
+@click.option("--no-plugin", is_flag=True, help="Leave starting the plugin to you: see sandbox.json.")
+@click.option(
+    "--operator",
+    type=click.Path(exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path),
+    help="Run CloudNativePG's own `manager` program in place of the stand-in.",
+)
+@click.option(
+    "--shard-generation",
+    type=click.Choice(["old", "new"]),
+    default="new",
+    show_default=True,
+    help="Old shards cannot create on-demand instances.",
+)
+@click.option(
+    "--extra-plugin", multiple=True, hidden=True, type=click.Path(resolve_path=True, path_type=Path)
+)
+def up(
+    root: Path,
+    boot_seconds: float,
+    no_plugin: bool,
+    operator: Path | None,
+    shard_generation: Generation,
+    extra_plugin: tuple[Path, ...],
+) -> None:
+    """Start an empty sandbox, and run it until Ctrl-C or SIGTERM."""
+    try:
+        from cnpg_nstance.sandbox import runner
+    except ModuleNotFoundError as error:
+        if error.name != "jwt":
+            raise
+        raise UserError(MISSING_EXTRA) from None
+    folder = Folder(root)
+
+    def announce(summary: Json) -> None:
+        click.echo("The sandbox is ready. In another terminal:\n")
+        click.echo(f"  export KUBECONFIG={shlex.quote(summary['kubeconfig'])}")
+        click.echo(f"  alias kubectl={shlex.quote(summary['kubectl'])}")
+        if no_plugin:
+            click.echo(f"  {shlex.join(summary['plugin_command'])}")
+        click.echo(f"\nLogs are in {folder.logs}. Ctrl-C stops it.")
+
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
+    options = runner.Options(boot_seconds, not no_plugin, operator, shard_generation, list(extra_plugin))
+    runner.up(folder, options, announce)
+
+
+@command.command()
+@_folder
+@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+def vms(root: Path, output: str) -> None:
+    """List the VMs that exist in the simulated cloud."""
+    found = ask(root, "vms")
+    if output == "json":
+        click.echo(json.dumps(found, indent=2))
+    elif not found:
+        click.echo("No VMs.")
+    else:
+        table = Table(*(field.replace("_", " ").upper() for field in found[0]), box=None, pad_edge=False)
+        for vm in found:
+            table.add_row(*(Text(value or "-") for value in vm.values()))
+        Console(width=200).print(table)  # an id that is cut short is of no use
+
+
+@command.command()
+@_folder
+@click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
+@click.option(
+    "--deadline", default=300.0, show_default=True, callback=_seconds, help="Seconds until the VMs go."
+)
+def drain(root: Path, nodes: tuple[str, ...], deadline: float) -> None:
+    """Have the shards give notice that these Nodes' VMs will be deleted."""
+    ask(root, "drain", nodes=nodes, deadline=deadline)
+    click.echo(f"Notice given for {', '.join(nodes)}: {deadline:g} s to go.")
+
+
+@command.command()
+@_folder
+@click.argument("node")
+def kill(root: Path, node: str) -> None:
+    """Lose this Node's VM at once, without notice."""
+    ask(root, "kill", node=node)
+    click.echo(f"The VM of {node} is gone.")

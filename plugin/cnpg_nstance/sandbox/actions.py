@@ -1,0 +1,83 @@
+"""What the control socket can do. `vms`, `drain` and `kill` are commands; the rest serves tests."""
+
+from dataclasses import asdict
+
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.sandbox.shards import Shards
+from cnpg_nstance.sandbox.simulated.cloud import Vm
+from cnpg_nstance.sandbox.simulation import Simulation
+from cnpg_nstance.wording import quoted
+
+VM_FIELDS = ("shard", "instance_id", "group", "instance_type", "node")
+
+
+class Actions:
+    def __init__(self, simulation: Simulation, shards: Shards) -> None:
+        self._cloud = simulation.cloud
+        self._faults = simulation.world.faults
+        self._shards = shards.by_name
+
+    async def vms(self) -> list[Json]:
+        return [{field: getattr(vm, field) for field in VM_FIELDS} for vm in self._cloud.live()]
+
+    async def drain(self, nodes: list[str], deadline: float) -> None:
+        vms = [self._vm(node) for node in dict.fromkeys(nodes)]
+        for vm in vms:
+            if not vm.instance_id:
+                raise UserError(f"{vm.node} is an ordinary Node, which no shard gives notice for.")
+            if not self._shards[vm.shard].running:
+                raise UserError(f"The shard of {vm.node}, {vm.shard}, is down.")
+        for vm in vms:
+            if not vm.ended_by:
+                await self._shards[vm.shard].core.spot_notice(vm.instance_id, deadline)
+                self._cloud.reclaim_in(vm, deadline)
+
+    async def kill(self, node: str) -> None:
+        self._cloud.kill(self._vm(node))
+
+    async def silence_agent(self, node: str, deadline: float) -> bool:
+        vm = self._vm(node)
+        return await self._shards[vm.shard].core.agent_silent(vm.instance_id, deadline)
+
+    async def fault(self, name: str, scope: str, on: bool) -> None:
+        self._faults.switch(Fault(name), scope, on)
+
+    async def shard(self, name: str, state: str) -> None:
+        shard = self._shards[name]
+        match state:
+            case "down":
+                await shard.stop()
+            case "frozen":
+                shard.freeze()
+            case "failover":
+                await shard.fail_over()
+            case "up":
+                shard.thaw()
+                await shard.start()
+            case _:
+                raise UserError(f"A shard cannot be {quoted(state)}.")
+
+    async def ledger(self) -> list[Json]:
+        return [{**asdict(vm), "node": vm.node} for vm in self._cloud.ledger()]
+
+    async def calls(self) -> list[Json]:
+        calls = [
+            {"shard": name, **asdict(call)}
+            for name, shard in self._shards.items()
+            for call in shard.core.calls
+        ]
+        return sorted(calls, key=lambda call: call["time"])
+
+    async def groups(self) -> list[Json]:
+        return [
+            {"shard": name, **asdict(group)}
+            for name, shard in self._shards.items()
+            for group in shard.core.all_groups()
+        ]
+
+    def _vm(self, node: str) -> Vm:
+        if not (vm := self._cloud.behind(node)):
+            raise UserError(f"No live VM has the Node {quoted(node)}. `cnpg-nstance sandbox vms` lists them.")
+        return vm

@@ -1,0 +1,45 @@
+"""Faults and holds that tests switch on and off, each for a scope.
+
+A VM is in the scopes SHARD, TYPE, SHARD/TYPE, its group and its instance id. A pod is in NAMESPACE and
+in NAMESPACE/NAME, for the name of itself, its instance or its Cluster. A volume is in its claim's
+NAMESPACE and NAMESPACE/NAME, and in the Node that it is attached to. Everything is in "*".
+"""
+
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.sandbox.objects import CLUSTER_LABEL, INSTANCE_LABEL, key_of, label
+
+
+class Fault(StrEnum):
+    SOLD_OUT = "sold_out"  # a VM cannot be launched
+    STATUS_ERROR = "status_error"  # the cloud cannot say how a VM is
+    NEVER_JOIN = "never_join"  # a VM launched now never becomes a Node, even once this is off
+    HOLD_BOOT = "hold_boot"  # a VM does not become a Node
+    HOLD_JOB = "hold_job"  # a Job's pod keeps running
+    HOLD_SHUTDOWN = "hold_shutdown"  # a deleted pod stays
+    HOLD_DETACH = "hold_detach"  # a volume stays attached
+    POSTGRES_DOWN = "postgres_down"  # an instance's pod runs, but is not Ready and does not answer
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._scopes: dict[Fault, set[str]] = {fault: set() for fault in Fault}
+        self._listeners: list[Callable[[], None]] = []
+
+    def on_change(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def switch(self, fault: Fault, scope: str, on: bool) -> None:
+        (self._scopes[fault].add if on else self._scopes[fault].discard)(scope)
+        for listener in self._listeners:
+            listener()
+
+    def hits(self, fault: Fault, scopes: Iterable[str]) -> bool:
+        return not self._scopes[fault].isdisjoint(("*", *scopes))
+
+    def hits_pod(self, fault: Fault, pod: Json) -> bool:
+        namespace, name = key_of(pod)
+        names = (name, label(pod, INSTANCE_LABEL), label(pod, CLUSTER_LABEL))
+        return self.hits(fault, (namespace, *(f"{namespace}/{each}" for each in names)))

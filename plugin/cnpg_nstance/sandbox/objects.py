@@ -1,0 +1,97 @@
+"""Questions about Kubernetes objects, as plain dictionaries."""
+
+import json
+from contextlib import suppress
+
+from cnpg_nstance.kube.resources import Json
+
+Key = tuple[str, str]
+
+CLUSTER_LABEL = "cnpg.io/cluster"
+INSTANCE_LABEL = "cnpg.io/instanceName"
+JOB_ROLE_LABEL = "cnpg.io/jobRole"
+POD_ROLE_LABEL = "cnpg.io/podRole"
+ROLE_LABEL = "cnpg.io/instanceRole"
+ZONE_LABEL = "topology.kubernetes.io/zone"
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+
+
+def name_of(obj: Json) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def key_of(obj: Json) -> Key:
+    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
+
+
+def label(obj: Json, name: str) -> str:
+    return str(obj["metadata"].get("labels", {}).get(name, ""))
+
+
+def annotation(obj: Json, name: str) -> str:
+    return str(obj["metadata"].get("annotations", {}).get(name, ""))
+
+
+def deleting(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def phase(obj: Json) -> str:
+    return str(obj.get("status", {}).get("phase", ""))
+
+
+def condition(obj: Json, kind: str) -> Json:
+    return next((each for each in obj.get("status", {}).get("conditions", ()) if each["type"] == kind), {})
+
+
+def ready(obj: Json) -> bool:
+    return condition(obj, "Ready").get("status") == "True"
+
+
+def owner(obj: Json, kind: str) -> Json | None:
+    return next((each for each in obj["metadata"].get("ownerReferences", ()) if each["kind"] == kind), None)
+
+
+def finished(pod: Json) -> bool:
+    return phase(pod) in ("Succeeded", "Failed")
+
+
+def active(pod: Json) -> bool:
+    return phase(pod) == "Running" and not deleting(pod)
+
+
+def node_of(pod: Json) -> str:
+    return str(pod["spec"].get("nodeName", ""))
+
+
+def claim_names(pod_spec: Json) -> list[str]:
+    volumes = pod_spec.get("volumes", ())
+    return [each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each]
+
+
+def taint_keys(node: Json) -> set[str]:
+    return {taint["key"] for taint in node["spec"].get("taints", ())}
+
+
+def is_instance(pod: Json) -> bool:
+    return label(pod, POD_ROLE_LABEL) == "instance"
+
+
+def fenced(cluster: Json, instance: str) -> bool:
+    with suppress(ValueError, TypeError):
+        return not {"*", instance}.isdisjoint(
+            json.loads(annotation(cluster, "cnpg.io/fencedInstances") or "[]")
+        )
+    return False
+
+
+def is_replica_cluster(cluster: Json) -> bool:
+    if not (replica := cluster["spec"].get("replica")):
+        return False
+    return bool(replica.get("enabled", (replica.get("self") or name_of(cluster)) != replica.get("primary")))
+
+
+def primaries(cluster: Json) -> tuple[str, str]:
+    """The current and the target primary."""
+    status = cluster.get("status", {})
+    return status.get("currentPrimary", ""), status.get("targetPrimary", "")

@@ -1,0 +1,1 @@
+"""What the sandbox simulates: a cloud, its Nodes and volumes, kubelets and PostgreSQL."""

@@ -1,0 +1,37 @@
+"""The simulated parts and the stand-in, put together. They need a KubeApi and nothing else."""
+
+import asyncio
+from collections.abc import Mapping
+
+from cnpg_nstance.sandbox.simulated.cloud import Cloud
+from cnpg_nstance.sandbox.simulated.kubelet import Kubelet
+from cnpg_nstance.sandbox.simulated.postgres import Postgres
+from cnpg_nstance.sandbox.simulated.volumes import Volumes
+from cnpg_nstance.sandbox.standin.operator import StandIn
+from cnpg_nstance.sandbox.standin.plugins import Plugin
+from cnpg_nstance.sandbox.world import World
+
+
+class Simulation:
+    def __init__(self, world: World, boot_seconds: float, plugins: Mapping[str, Plugin] | None) -> None:
+        """With None for `plugins` there is no stand-in: the real operator runs."""
+        self.world = world
+        self.cloud = Cloud(world, boot_seconds)
+        self.volumes = Volumes(world)
+        self.postgres = Postgres(world)
+        self.kubelet = Kubelet(world, self.volumes, self.postgres)
+        self.operator = None if plugins is None else StandIn(world, plugins, self.postgres.report)
+        self.started = asyncio.Event()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for cache in self.world.caches:
+                group.create_task(cache.run())
+            for cache in self.world.caches:
+                await cache.synced.wait()
+            await self.volumes.add_classes()
+            await self.cloud.add_ordinary_nodes()
+            for part in (self.cloud, self.volumes, self.postgres, self.kubelet, self.operator):
+                if part:
+                    group.create_task(part.run())
+            self.started.set()

@@ -1,0 +1,127 @@
+"""What the simulated parts and the stand-in operator share: one set of caches, the clock and the faults."""
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable, Iterable
+from datetime import UTC, datetime
+
+from cnpg_nstance.kube import resources
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.sandbox.faults import Faults
+from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
+    Key,
+    claim_names,
+    key_of,
+    label,
+    node_of,
+    ready,
+    taint_keys,
+)
+
+WORKERS = 10
+
+
+class World:
+    """Writes go through here, so that the writer never again sees the copy from before its write."""
+
+    def __init__(self, api: KubeApi, clock: Callable[[], float] = time.time) -> None:
+        self.api = api
+        self.clock = clock
+        self.faults = Faults()
+        self.nodes = self._cache(resources.NODES)
+        self.classes = self._cache(resources.STORAGE_CLASSES)
+        self.clusters = self._cache(resources.CLUSTERS)
+        self.volumes = self._cache(resources.VOLUMES, claim=_bound_claim)
+        self.claims = self._cache(resources.CLAIMS, cluster=cluster_keys)
+        self.jobs = self._cache(resources.JOBS, cluster=cluster_keys)
+        self.budgets = self._cache(resources.DISRUPTION_BUDGETS)
+        self.pods = self._cache(
+            resources.PODS, cluster=cluster_keys, claim=claim_keys, node=lambda pod: [node_of(pod)]
+        )
+        self.caches = [each for each in vars(self).values() if isinstance(each, Cache)]
+
+    def _cache(
+        self, resource: resources.Resource, **indexes: Callable[[Json], Iterable[Hashable]]
+    ) -> Cache[Json]:
+        def view(obj: Json) -> Json:
+            metadata = {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
+            return {**obj, "apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
+
+        return Cache(self.api, resource, view, indexes=indexes)
+
+    def timestamp(self) -> str:
+        return datetime.fromtimestamp(self.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    def alive(self, node: str) -> bool:
+        found = self.nodes.get("", node)
+        return found is not None and ready(found)
+
+    def written_off(self, node: str) -> bool:
+        """Whether Kubernetes may take it that nothing runs there any more."""
+        found = self.nodes.get("", node)
+        return found is None or (
+            not ready(found) and "node.kubernetes.io/out-of-service" in taint_keys(found)
+        )
+
+    async def create(self, cache: Cache[Json], body: Json) -> None:
+        cache.observe(await self.api.create(cache.resource, body))
+
+    async def patch(self, cache: Cache[Json], obj: Json, changes: Json) -> Json:
+        """Raises Conflict unless `obj` is current. Changes are to the status alone, or to the rest."""
+        answer = await self.api.patch(
+            cache.resource,
+            *key_of(obj),
+            changes,
+            subresource="status" if "status" in changes else "",
+            version=obj["metadata"]["resourceVersion"],
+        )
+        cache.observe(answer)
+        return cache.view(answer) or answer
+
+    async def delete(
+        self, cache: Cache[Json], obj: Json, *, grace: int | None = None, propagation: str = "Background"
+    ) -> None:
+        key, uid = key_of(obj), obj["metadata"]["uid"]
+        await self.api.delete(cache.resource, *key, uid=uid, grace=grace, propagation=propagation)
+        if grace is None and (left := await self.api.get(cache.resource, *key)):
+            cache.observe(left)
+
+
+def on_event(cache: Cache[Json], listener: Callable[[Json], None]) -> None:
+    """Calls the listener with each object that appears, changes or goes."""
+    cache.on_change(lambda old, new: listener(new or old or {}))
+
+
+def cluster_keys(obj: Json) -> list[Key]:
+    cluster = label(obj, CLUSTER_LABEL)
+    return [(obj["metadata"]["namespace"], cluster)] if cluster else []
+
+
+def claim_keys(pod: Json) -> list[Key]:
+    return [(pod["metadata"]["namespace"], name) for name in claim_names(pod["spec"])]
+
+
+def _bound_claim(volume: Json) -> list[Key]:
+    claim = volume["spec"].get("claimRef")
+    return [(claim["namespace"], claim["name"])] if claim else []
+
+
+class Delays:
+    """Makes a step take time in a controller that must not sleep."""
+
+    def __init__(self) -> None:
+        self._since: dict[Hashable, tuple[Hashable, float]] = {}
+
+    def left(self, subject: Hashable, step: Hashable, seconds: float) -> float:
+        """The time that is left, counted from when the subject was first asked about this step."""
+        now = asyncio.get_running_loop().time()
+        if subject not in self._since or self._since[subject][0] != step:
+            self._since[subject] = (step, now)
+        left = self._since[subject][1] + seconds - now
+        return left if left > 0.001 else 0
+
+    def forget(self, subject: Hashable) -> None:
+        self._since.pop(subject, None)
