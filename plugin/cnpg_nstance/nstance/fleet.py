@@ -119,11 +119,15 @@ class Fleet:
         identity = max(usable, key=lambda each: each.expiry) if usable else await self._register(ca, stored)
         if identity != self._identity or not self.ready.is_set():
             self._adopt(identity)
+        unrenewed = None
         try:
             identity = await self._renew_if_due(identity)
-        finally:
-            if identity != stored:
-                await self._secrets.save(identity)
+        except IdentityProblem as problem:
+            unrenewed = problem
+        if identity != stored:
+            await self._secrets.save(identity)
+        if unrenewed:
+            raise unrenewed
         return identity
 
     async def _register(self, ca: str, stored: Identity | None) -> Identity:

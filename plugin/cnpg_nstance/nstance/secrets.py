@@ -93,7 +93,7 @@ class IdentitySecrets:
         if identity.tenant != self._tenant:
             raise IdentityProblem(
                 f"the certificate in {self.certificate_secret} is for tenant {identity.tenant!r}, but the "
-                f"config says {self._tenant!r}. Correct the config, or set NSTANCE_CERT_SECRET to another name"
+                f"config says {self._tenant!r}. Correct the config, or change NSTANCE_CERT_SECRET"
             )
         return identity
 

@@ -209,7 +209,8 @@ class Shard:
             now = asyncio.get_running_loop().time()
             if now < self._retry_at:
                 raise ShardUnavailable(self.name, self._last_failure, sent=False)
-            self._retry_at = now + LONGEST_BACKOFF
+            self._backoff = min(self._backoff * 2, LONGEST_BACKOFF)
+            self._retry_at = now + self._backoff
 
     def _answered(self) -> None:
         self.reachable, self._backoff = True, 0.0
@@ -217,7 +218,7 @@ class Shard:
     def _failed(self, rpc: str, error: ShardError) -> ShardError:
         if isinstance(error, ShardUnavailable):
             self.reachable, self._last_failure = False, error.message
-            self._backoff = min(self._backoff * 2 or FIRST_BACKOFF, LONGEST_BACKOFF)
+            self._backoff = self._backoff or FIRST_BACKOFF
             self._retry_at = asyncio.get_running_loop().time() + self._backoff
         else:
             self._answered()

@@ -15,6 +15,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from cnpg_nstance.addresses import split_address
+
 Peer = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 CONNECT_TIMEOUT = 5.0
@@ -115,11 +117,10 @@ class Tunnel:
         await self._connections.cut()
 
     async def _carry(self, near: Peer) -> None:
-        host, _, port = self._address.rpartition(":")
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                far = await asyncio.open_connection(host.strip("[]"), int(port), ssl=self._context)
-        except (OSError, ValueError, OverflowError) as error:
+                far = await asyncio.open_connection(*split_address(self._address), ssl=self._context)
+        except (OSError, ValueError) as error:
             self.failure = f"cannot connect to {self._address}: {_describe(error)}"
             return
         try:

@@ -110,9 +110,11 @@ class Groups:
         return pool
 
     def _load(self, name: tuple[str, str], group: GroupSettings | None, *, cured: bool) -> None:
-        if cured and self._poisoned.pop(name, None) and not self._poisoned:
-            # Writes that were stored, but reported as failed, now take effect.
-            self._loaded = self._store.groups()
+        if cured and name in self._poisoned:
+            del self._poisoned[name]
+            if not self._poisoned:
+                # Writes that were stored, but reported as failed, now take effect.
+                self._loaded = self._store.groups()
         self.check_loadable()
         if group is None:
             self._loaded.pop(name, None)

@@ -35,7 +35,7 @@ class Authority:
     ) -> None:
         self._certificate = certificate
         self._key = key
-        self._clock = clock
+        self.clock = clock
         self.cluster_id = str(certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)[0].value)
         self.ca_pem = certificate.public_bytes(serialization.Encoding.PEM).decode()
 
@@ -80,7 +80,7 @@ class Authority:
         return authority
 
     def mint_nonce(self, tenant: str, lifetime: float = NONCE_LIFETIME, **overrides: str) -> str:
-        now = self._clock()
+        now = self.clock()
         claims = {
             "kind": "operator",
             "sub": self.cluster_id,
@@ -101,7 +101,7 @@ class Authority:
             )
         except jwt.InvalidTokenError as error:
             raise ValueError(str(error)) from None
-        now = self._clock()
+        now = self.clock()
         if now >= claims.get("exp", float("inf")):
             raise ValueError("token is expired")
         if now < claims.get("nbf", 0):
@@ -149,7 +149,7 @@ class Authority:
         lifetime: float,
         extensions: Sequence[x509.ExtensionType],
     ) -> x509.Certificate:
-        builder = _builder(subject, self._certificate.subject, key, self._clock(), lifetime)
+        builder = _builder(subject, self._certificate.subject, key, self.clock(), lifetime)
         issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         for extension in (*extensions, issuer_key):
             builder = builder.add_extension(extension, critical=False)
