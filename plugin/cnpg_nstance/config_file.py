@@ -172,7 +172,7 @@ class _Setting:
     def count(self) -> int | None:
         if not (text := self.text()):
             return None
-        if not re.fullmatch(r"[0-9]{1,9}(\.0+)?", text):
+        if not re.fullmatch(r"[0-9]{1,9}(\.0)?", text):
             self.refuse(f"must be a whole number, 0 or more, not {quoted(text)}")
         return int(float(text))
 

@@ -112,6 +112,8 @@ def _parse(text: str) -> list[Any]:
     try:
         return _YamlReader(text).documents()
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # the parser looks ahead, and may reach its own limit first
+            raise _Refused(_TOO_DEEP) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
         advice = " (indent with spaces, not tabs)" if tabbed else ""
