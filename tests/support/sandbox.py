@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -17,7 +18,10 @@ from cnpg_nstance import names
 from cnpg_nstance.sandbox import control
 from cnpg_nstance.sandbox.folder import Folder
 from cnpg_nstance.sandbox.processes import START_TIMEOUT, Children
-from cnpg_nstance.wire import cnpgi_identity_pb2, cnpgi_identity_pb2_grpc
+from cnpg_nstance.wire import cnpgi_identity_pb2 as identity
+from cnpg_nstance.wire import cnpgi_identity_pb2_grpc, cnpgi_lifecycle_pb2_grpc, cnpgi_reconciler_pb2_grpc
+from cnpg_nstance.wire import cnpgi_lifecycle_pb2 as lifecycle
+from cnpg_nstance.wire import cnpgi_reconciler_pb2 as reconciler
 from tests.support.kube import Plane
 from tests.support.wait import wait_for
 
@@ -116,12 +120,26 @@ class Sandbox(Plane):
         socket = self.folder.plugin_sockets / names.PLUGIN
         with grpc.insecure_channel(f"unix:{socket}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
             try:
-                cnpgi_identity_pb2_grpc.IdentityStub(channel).Probe(
-                    cnpgi_identity_pb2.ProbeRequest(), timeout=5
-                )
+                cnpgi_identity_pb2_grpc.IdentityStub(channel).Probe(identity.ProbeRequest(), timeout=5)
             except grpc.RpcError:
                 return False
         return True
+
+    @contextmanager
+    def second_plugin(self, patch=lambda obj: []):
+        """Serves SECOND_PLUGIN for the length of the block, and yields it."""
+        plugin = SecondPlugin(patch)
+        with ThreadPoolExecutor(4) as threads:
+            server = grpc.server(threads)
+            cnpgi_identity_pb2_grpc.add_IdentityServicer_to_server(plugin, server)
+            cnpgi_lifecycle_pb2_grpc.add_OperatorLifecycleServicer_to_server(plugin, server)
+            cnpgi_reconciler_pb2_grpc.add_ReconcilerHooksServicer_to_server(plugin, server)
+            server.add_insecure_port(f"unix:{self.second_plugin_socket}")
+            server.start()
+            try:
+                yield plugin
+            finally:
+                server.stop(None).wait()
 
     def run(self, *args):
         """Runs `cnpg-nstance ARGS` as the admin, and returns the finished process."""
@@ -189,6 +207,56 @@ class Sandbox(Plane):
 
     def _ask(self, action, **arguments):
         return control.ask(self.folder.root, action, **arguments)
+
+
+class SecondPlugin:
+    """Answers Pod CREATE and EVALUATE and Job CREATE with the JSON patch `patch(object)`."""
+
+    def __init__(self, patch):
+        self.patch = patch
+        # Pre fails with this text.
+        self.refusal = ""
+        self.calls = []
+
+    def GetPluginMetadata(self, request, context):
+        return identity.GetPluginMetadataResponse(name=SECOND_PLUGIN, version="1")
+
+    def GetPluginCapabilities(self, request, context):
+        services = ("TYPE_LIFECYCLE_SERVICE", "TYPE_RECONCILER_HOOKS")
+        return identity.GetPluginCapabilitiesResponse(
+            capabilities=[{"service": {"type": s}} for s in services]
+        )
+
+    def Probe(self, request, context):
+        return identity.ProbeResponse(ready=True)
+
+    def GetCapabilities(self, request, context):
+        if isinstance(request, reconciler.ReconcilerHooksCapabilitiesRequest):
+            return reconciler.ReconcilerHooksCapabilitiesResult(
+                reconciler_capabilities=[{"kind": "KIND_CLUSTER"}]
+            )
+        create, evaluate = {"type": "TYPE_CREATE"}, {"type": "TYPE_EVALUATE"}
+        return lifecycle.OperatorLifecycleCapabilitiesResponse(
+            lifecycle_capabilities=[
+                {"kind": "Pod", "operation_types": [create, evaluate]},
+                {"group": "batch", "kind": "Job", "operation_types": [create]},
+            ]
+        )
+
+    def LifecycleHook(self, request, context):
+        obj = json.loads(request.object_definition)
+        verb = lifecycle.OperatorOperationType.Type.Name(request.operation_type.type).removeprefix("TYPE_")
+        self.calls.append((verb, obj["kind"], obj["metadata"]["name"]))
+        patch = self.patch(obj)
+        return lifecycle.OperatorLifecycleResponse(json_patch=json.dumps(patch).encode() if patch else b"")
+
+    def Pre(self, request, context):
+        if self.refusal:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, self.refusal)
+        return self.Post(request, context)
+
+    def Post(self, request, context):
+        return reconciler.ReconcilerHooksResult(behavior="BEHAVIOR_CONTINUE")
 
 
 def _merged(base, changes):
