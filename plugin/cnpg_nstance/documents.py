@@ -25,6 +25,11 @@ _TAG = "tag:yaml.org,2002:"
 _JSON_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|(?://|#)[^\n]*|/\*[\s\S]*?\*/|(/\*[\s\S]*)')
 _JSON_SPACE = re.compile(r"\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PASTING_MISHAPS = {
+    "```": "remove the Markdown fence",
+    "\u00a0": "replace the no-break space on this line or the one before with a space",
+    "\t": "indent with spaces, not tabs",
+}
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -115,8 +120,8 @@ def _parse(text: str) -> list[Any]:
         if "nesting depth" in str(error.problem):  # the parser looks ahead, and may reach its own limit first
             raise _Refused(_TOO_DEEP) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
-        advice = " (indent with spaces, not tabs)" if tabbed else ""
+        around = "".join(text.split("\n")[max(line - 2, 0) : line])
+        advice = next((f" ({fix})" for unseen, fix in _PASTING_MISHAPS.items() if unseen in around), "")
         raise _Refused(json_error or f"line {line} is not valid YAML: {error.problem}{advice}") from None
     except (yaml.YAMLError, UnicodeError):
         raise _Refused("holds control characters: it is not a YAML or JSON file") from None

@@ -65,6 +65,8 @@ def test_several_documents(content):
         ("a: !!python/name:os.getcwd", "tag"),
         ("? [a]\n: b", "key"),
         ("a:\n\tb: 1", "line 2.*tabs"),
+        ("a:\u00a01\nb: 2", "no-break space"),
+        ("```yaml\na: 1\n```", "Markdown"),
         ('{"a": 1\n"b": 2}', "line 2.*JSON"),
         (b"a: 1\nb: caf\xe9", "line 2.*UTF-8"),
         ("a: bc\x01", "control characters"),

@@ -67,7 +67,7 @@ def test_without_the_stanza_nothing_changes(render):
 @pytest.mark.parametrize(
     ("of", "target", "named"),
     [
-        (pod(), cluster(), ["object.yaml", "CLUSTER, then OBJECT"]),
+        (pod(), cluster(), ["object.yaml", "v1 Cluster ledger", "CLUSTER, then OBJECT"]),
         (cluster(), [pod(), job()], ["object.yaml", "ledger-1-join"]),
         (cluster(), pod(tolerations="all"), ["object.yaml", "tolerations"]),
         (cluster({"shard": "a"}), pod(), ["cluster.yaml", '"shards"']),

@@ -38,11 +38,11 @@ def command(cluster_file: str, object_file: str, patch_only: bool, config_file: 
     """
     config = load_config(config_file) if config_file else None
     documents = {file: read_documents(file) for file in dict.fromkeys((cluster_file, object_file))}
-    target = _only(_objects(documents[object_file], "Pod", "Job"), object_file, "Pod or Job")
-    clusters = _objects(documents[cluster_file], "Cluster")
+    target = _only(_objects(documents[object_file], object_file, "Pod", "Job"), object_file)
+    clusters = _objects(documents[cluster_file], cluster_file, "Cluster")
     owner = _mapping(_mapping(target, "metadata"), "labels").get("cnpg.io/cluster")
     owners = [each for each in clusters if _mapping(each, "metadata").get("name") == owner]
-    definition = _only(owners or clusters, cluster_file, "CloudNativePG Cluster")
+    definition = _only(owners or clusters, cluster_file)
     has_uid = bool(_mapping(definition, "metadata").get("uid"))
     uid = _owner_uid(target)
     if not has_uid:
@@ -69,8 +69,8 @@ def command(cluster_file: str, object_file: str, patch_only: bool, config_file: 
     click.echo(json.dumps(patch if patch_only else jsonpatch.apply_patch(target, patch), indent=2))
 
 
-def _objects(documents: list[Any], *kinds: str) -> list[dict[str, Any]]:
-    """The distinct objects of these kinds. Other APIs have a Cluster and a Job too."""
+def _objects(documents: list[Any], file: str, *kinds: str) -> list[dict[str, Any]]:
+    """The distinct objects of these kinds, at least one. Other APIs have a Cluster and a Job too."""
     found = {}
     for document in documents:
         if isinstance(document, dict) and document.get("kind") in kinds:
@@ -78,6 +78,12 @@ def _objects(documents: list[Any], *kinds: str) -> list[dict[str, Any]]:
             if str(document.get("apiVersion") or group).partition("/")[0] == group:
                 typed = with_types(document, _is_text)
                 found[json.dumps(typed, sort_keys=True)] = typed
+    if not found:
+        wanted = " or ".join(f"{kind} ({_API_GROUPS[kind]})" for kind in kinds)
+        raise UserError(
+            f"{source_name(file)} holds no {wanted}; it holds {_described(documents)}. "
+            "The arguments are CLUSTER, then OBJECT."
+        )
     return list(found.values())
 
 
@@ -87,13 +93,20 @@ def _is_text(keys: tuple[str, ...]) -> bool:
     return keys[-1] in _TEXT_FIELDS
 
 
-def _only(objects: list[dict[str, Any]], file: str, what: str) -> dict[str, Any]:
-    if not objects:
-        raise UserError(f"{source_name(file)} holds no {what}. The arguments are CLUSTER, then OBJECT.")
+def _only(objects: list[dict[str, Any]], file: str) -> dict[str, Any]:
     if len(objects) > 1:
-        found = listed(quoted(str(_mapping(each, "metadata").get("name"))) for each in objects[:5])
-        raise UserError(f"{source_name(file)} holds more than one {what} ({found}). Keep the one to render.")
+        raise UserError(f"{source_name(file)} holds {_described(objects)}. Keep the one to render.")
     return objects[0]
+
+
+def _described(documents: list[Any]) -> str:
+    def one(document: Any) -> str:
+        if not isinstance(document, dict) or "kind" not in document:
+            return "a document with no kind"
+        words = (document.get("apiVersion"), document["kind"], _mapping(document, "metadata").get("name"))
+        return quoted(" ".join(str(word) for word in words if word))
+
+    return listed(map(one, documents[:5])) if documents else "nothing"
 
 
 def _owner_uid(target: dict[str, Any]) -> Any:
