@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from click.testing import CliRunner
@@ -22,9 +24,17 @@ def run(*args, fails=False, input=None):
 
 @contextlib.contextmanager
 def process(*args):
-    with subprocess.Popen(
-        [*SHARD, *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as child:
+    # A killed process leaves its socket directory behind.
+    with (
+        tempfile.TemporaryDirectory() as sockets,
+        subprocess.Popen(
+            [*SHARD, *args],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TMPDIR": sockets},
+        ) as child,
+    ):
         try:
             yield child
         finally:

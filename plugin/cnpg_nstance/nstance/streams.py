@@ -115,7 +115,7 @@ def _tell(callbacks: Collection[Callable[..., object]], *news: object) -> None:
             callback(*news)
         except Exception:
             # One controller's bug must not cost the other a deletion notice.
-            log.exception("A listener failed on %s", news)
+            log.exception("A listener to shard events failed")
 
 
 async def _outlast(listeners: Collection[asyncio.Task[None]], seconds: float) -> None:
