@@ -116,3 +116,10 @@ def test_an_unschedulable_pod_loses_its_claim_without_reuse(db):
         db.wait(
             lambda: "unrecoverable" in db.status()["phase"] and not db.all(CLAIMS), "the only claim to go"
         )
+
+
+def test_a_primary_that_stops_answering_is_replaced(db, sandbox):
+    db.create(2).healthy()
+    with sandbox.fault("postgres_down", f"{db.namespace}/db-1"):
+        db.wait(lambda: db.status()["currentPrimary"] == "db-2", "a failover")
+    assert db.healthy(lambda: label(db.pods()["db-1"], ROLE_LABEL) == "replica")["currentPrimary"] == "db-2"

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shlex
 from pathlib import Path
 
@@ -75,6 +76,7 @@ def up(
     extra_plugin: tuple[Path, ...],
 ) -> None:
     """Start an empty sandbox, and run it until Ctrl-C or SIGTERM."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC reports each plugin restart on the terminal
     try:
         from cnpg_nstance.sandbox import runner
     except ModuleNotFoundError as error:

@@ -1,5 +1,6 @@
 """What the control socket can do. `vms`, `drain` and `kill` are commands; the rest serves tests."""
 
+from contextlib import suppress
 from dataclasses import asdict
 
 from cnpg_nstance.errors import UserError
@@ -30,9 +31,9 @@ class Actions:
             if not self._shards[vm.shard].running:
                 raise UserError(f"The shard of {vm.node}, {vm.shard}, is down.")
         for vm in vms:
-            if not vm.ended_by:
+            self._cloud.reclaim_in(vm, deadline)
+            with suppress(KeyError):  # the shard has deleted it since
                 await self._shards[vm.shard].core.spot_notice(vm.instance_id, deadline)
-                self._cloud.reclaim_in(vm, deadline)
 
     async def kill(self, node: str) -> None:
         self._cloud.kill(self._vm(node))

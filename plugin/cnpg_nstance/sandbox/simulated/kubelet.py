@@ -147,17 +147,20 @@ class Kubelet:
         conditions += [
             {"type": kind, "status": value, "lastTransitionTime": now} for kind, value in ours.items()
         ]
-        state: Json = {"running": {"startedAt": pod["status"].get("startTime", now)}}
-        if new_phase == "Succeeded":
-            state = {"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": now}}
-        containers = [
-            {"name": each["name"], "image": each["image"], "ready": is_ready, "state": state}
-            for each in pod["spec"]["containers"]
-        ]
+        running = {"running": {"startedAt": pod["status"].get("startTime", now)}}
+        completed = {"terminated": {"exitCode": 0, "reason": "Completed"}}
+
+        def describe(container: Json, *, init: bool) -> Json:
+            done = new_phase == "Succeeded" or (init and container.get("restartPolicy") != "Always")
+            identity = {key: container[key] for key in ("name", "image")}
+            return {**identity, "ready": is_ready, "state": completed if done else running}
+
+        spec = pod["spec"]
         status = {
             "phase": new_phase,
             "conditions": conditions,
-            "containerStatuses": containers,
+            "initContainerStatuses": [describe(each, init=True) for each in spec.get("initContainers", ())],
+            "containerStatuses": [describe(each, init=False) for each in spec["containers"]],
             **(more or {}),
         }
         await self._world.patch(self._world.pods, pod, {"status": status})
