@@ -13,6 +13,8 @@ NODE_INSTANCE_LABEL = "node-restriction.kubernetes.io/cnpg-instance"
 NODE_RECORD_ANNOTATION = f"{PLUGIN}/record"
 # On a Node: the cordon is ours, so we may lift it.
 NODE_CORDON_ANNOTATION = f"{PLUGIN}/cordoned"
+# On a Node: it joined without our taint, so other pods may have slipped on.
+NODE_UNSWEPT_ANNOTATION = f"{PLUGIN}/unswept"
 
 # On a Cluster: hold planned moves.
 PAUSE_ANNOTATION = f"{PLUGIN}/pause"
@@ -20,6 +22,8 @@ PAUSE_ANNOTATION = f"{PLUGIN}/pause"
 REPLACE_ANNOTATION = f"{PLUGIN}/replace"
 # On an instance pod: changed only to make CloudNativePG look at the Cluster again.
 NUDGE_ANNOTATION = f"{PLUGIN}/nudge"
+# On a pod whose instance has no PostgresMachine to say so: why it waits.
+WAIT_ANNOTATION = f"{PLUGIN}/waiting"
 
 # Offered to the Nstance template, so that a kubelet can register with our taint.
 TAINT_VARIABLE = "CNPG_NSTANCE_TAINT"

@@ -42,7 +42,7 @@ class WorkQueue(Generic[K]):
         self._added.set()
 
     async def run(self, handle: Callable[[K], Awaitable[float | None]], workers: int) -> None:
-        """`handle` returns the seconds until it wants the key again, if it does. Errors retry with backoff."""
+        """`handle` returns the seconds until it wants the key again, or None. Errors back off."""
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(workers):

@@ -1,0 +1,151 @@
+"""What planning needs to know of the pods, Jobs, claims and Backups of a Cluster."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from sys import intern
+
+import msgspec
+from msgspec import Struct
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
+from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.kube.scheduling import Terms, Toleration, read_requests, read_terms
+from cnpg_nstance.values import parse_time
+
+INSTANCE_LABEL = "cnpg.io/instanceName"
+JOB_ROLE_LABEL = "cnpg.io/jobRole"
+# Poolers carry the Cluster's label too, but no instance name.
+OF_AN_INSTANCE = f"{CLUSTER_LABEL},{INSTANCE_LABEL}"
+
+
+class Member(Struct, frozen=True, gc=False):
+    meta: Meta
+    cluster: str
+    instance: str
+
+
+class Needs(Struct, frozen=True, gc=False):
+    """What a pod asks of a Node, apart from our own labels and taint."""
+
+    requests: tuple[tuple[str, int], ...] = ()
+    terms: Terms = ()
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class Pod(Member, frozen=True, gc=False):
+    of_job: bool = False
+    node: str = ""
+    ready: bool = False
+    finished: bool = False
+    pinned_to: str = ""  # the Cluster UID in its node selector
+    gates: tuple[str, ...] = ()
+    unschedulable: bool = False
+    claims: tuple[str, ...] = ()
+    needs: Needs = Needs()
+    replace_asked: bool = False
+    nudged_at: float = 0
+    wait_note: str = ""
+
+    @property
+    def gated(self) -> bool:
+        return names.GATE in self.gates
+
+
+class Job(Member, frozen=True, gc=False):
+    role: str = "join"
+    finished: bool = False
+    pinned: bool = True
+    claims: tuple[str, ...] = ()
+
+
+class Claim(Member, frozen=True, gc=False):
+    volume: str = ""
+    storage_class: str = ""
+    initialised: bool = True
+    of_primary: bool = False
+
+
+class Backup(Struct, frozen=True, gc=False):
+    meta: Meta
+    cluster: str
+
+
+def read_pod(obj: Json) -> Pod:
+    spec, labels, annotations = obj["spec"], labels_of(obj), annotations_of(obj)
+    selector = dict(spec.get("nodeSelector") or {})
+    pinned_to = selector.pop(names.NODE_CLUSTER_LABEL, "")
+    selector.pop(names.NODE_INSTANCE_LABEL, None)
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    needs = Needs(
+        requests=tuple(sorted(read_requests(spec).items())),
+        terms=read_terms(affinity.get("requiredDuringSchedulingIgnoredDuringExecution"), selector),
+        tolerations=msgspec.convert(spec.get("tolerations") or (), tuple[Toleration, ...]),
+    )
+    return Pod(
+        *_member(obj, labels),
+        of_job=JOB_ROLE_LABEL in labels,
+        node=spec.get("nodeName", ""),
+        ready=holds(obj, "Ready") and "deletionTimestamp" not in obj["metadata"],
+        finished=obj.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        pinned_to=intern(pinned_to),
+        gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
+        unschedulable=condition(obj, "PodScheduled").get("reason") == "Unschedulable",
+        claims=_claims(spec),
+        needs=_shared(needs),
+        replace_asked=names.REPLACE_ANNOTATION in annotations,
+        nudged_at=_nudged_at(annotations),
+        wait_note=annotations.get(names.WAIT_ANNOTATION, ""),
+    )
+
+
+def read_job(obj: Json) -> Job:
+    labels, pod_spec = labels_of(obj), obj["spec"]["template"]["spec"]
+    return Job(
+        *_member(obj, labels),
+        role=labels.get(JOB_ROLE_LABEL, ""),
+        finished=bool(obj.get("status", {}).get("succeeded")) or holds(obj, "Failed"),
+        pinned=names.NODE_CLUSTER_LABEL in (pod_spec.get("nodeSelector") or {}),
+        claims=_claims(pod_spec),
+    )
+
+
+def read_claim(obj: Json) -> Claim:
+    labels = labels_of(obj)
+    return Claim(
+        *_member(obj, labels),
+        volume=obj["spec"].get("volumeName", ""),
+        storage_class=intern(obj["spec"].get("storageClassName") or ""),
+        initialised=annotations_of(obj).get("cnpg.io/pvcStatus") != "initializing",
+        of_primary=labels.get("cnpg.io/instanceRole") == "primary",
+    )
+
+
+def read_running_backup(obj: Json) -> Backup | None:
+    phase = obj.get("status", {}).get("phase", "")
+    if phase not in ("", "pending", "started", "running", "finalizing"):
+        return None
+    return Backup(read_meta(obj), obj.get("spec", {}).get("cluster", {}).get("name", ""))
+
+
+def _member(obj: Json, labels: Mapping[str, str]) -> tuple[Meta, str, str]:
+    return read_meta(obj), intern(labels.get(CLUSTER_LABEL, "")), intern(labels.get(INSTANCE_LABEL, ""))
+
+
+def _claims(pod_spec: Json) -> tuple[str, ...]:
+    volumes = pod_spec.get("volumes") or ()
+    return tuple(v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v)
+
+
+def _nudged_at(annotations: Mapping[str, str]) -> float:
+    try:
+        return parse_time(annotations.get(names.NUDGE_ANNOTATION)) or 0
+    except ValueError:
+        return 0
+
+
+@lru_cache(maxsize=256)
+def _shared(needs: Needs) -> Needs:
+    """Most pods ask for the same, so keep one copy."""
+    return needs

@@ -1,0 +1,123 @@
+"""Leader election with a hard deadline.
+
+The holder may act only until `ACT_SECONDS` after it *sent* its last successful renewal, and others
+wait `LEASE_SECONDS` after they *saw* it. Both use their own monotonic clock, so neither skew, a
+hanging API server nor a paused process lets two act at once.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import Conflict, KubeError
+from cnpg_nstance.kube.resources import LEASES, Json
+from cnpg_nstance.values import format_time
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 15
+ACT_SECONDS = 10
+RENEW_SECONDS = 2
+POLL_SECONDS = 1
+CALL_SECONDS = 3
+
+
+class LeaseWatcher:
+    """Tells whether a Lease is being renewed, from how long it has looked the same."""
+
+    def __init__(self) -> None:
+        self._version = ""
+        self._seen_at = 0.0
+
+    def is_held(self, lease: Json | None) -> bool:
+        if lease is None or not lease.get("spec", {}).get("holderIdentity"):
+            return False
+        now = asyncio.get_running_loop().time()
+        if lease["metadata"]["resourceVersion"] != self._version:
+            self._version, self._seen_at = lease["metadata"]["resourceVersion"], now
+        return bool(now - self._seen_at < lease["spec"].get("leaseDurationSeconds", LEASE_SECONDS))
+
+
+class Lease:
+    def __init__(
+        self, api: KubeApi, namespace: str, name: str, identity: str, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._api, self._namespace, self._name = api, namespace, name
+        self._identity = identity
+        self._clock = clock
+        self._watcher = LeaseWatcher()
+        self._loop = asyncio.get_running_loop()
+        self._deadline = 0.0
+
+    def held(self) -> bool:
+        """Ask right before every write."""
+        return self._loop.time() < self._deadline
+
+    async def lead(self, act: Callable[[], Awaitable[None]]) -> None:
+        """Run `act` whenever we hold the Lease, cancelling it when we no longer do. Hands over on exit."""
+        try:
+            while True:
+                while not await self._claim():
+                    await asyncio.sleep(POLL_SECONDS)
+                log.info("holding Lease %s", self._name)
+                async with asyncio.TaskGroup() as group:
+                    acting = group.create_task(_run(act))
+                    await self._renew_while_held()
+                    acting.cancel()
+                log.warning("lost Lease %s: standing by", self._name)
+        finally:
+            await self._hand_over()
+
+    async def _renew_while_held(self) -> None:
+        while self.held():
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(self._deadline):
+                    await asyncio.sleep(RENEW_SECONDS)
+                    await self._claim()
+
+    async def _claim(self) -> bool:
+        sent = self._loop.time()
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                lease = await self._api.get(LEASES, self._namespace, self._name)
+                if not self._is_ours(lease) and self._watcher.is_held(lease):
+                    self._deadline = 0
+                    return False
+                await self._write_claim(lease)
+        except Conflict:
+            return False
+        except (KubeError, TimeoutError) as error:
+            log.warning("cannot claim Lease %s: %s", self._name, str(error) or "no answer in time")
+            return False
+        self._deadline = sent + ACT_SECONDS
+        return True
+
+    async def _write_claim(self, lease: Json | None) -> None:
+        now = format_time(self._clock(), micro=True)
+        spec = dict((lease or {}).get("spec", {}))
+        if not self._is_ours(lease):
+            spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
+        spec |= {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
+        if lease is None:
+            metadata = {"namespace": self._namespace, "name": self._name}
+            await self._api.create(LEASES, {"metadata": metadata, "spec": spec})
+        else:
+            await self._api.replace(LEASES, {**lease, "spec": spec})
+
+    async def _hand_over(self) -> None:
+        self._deadline = 0
+        with suppress(KubeError, TimeoutError):  # then it expires instead
+            async with asyncio.timeout(CALL_SECONDS):
+                lease = await self._api.get(LEASES, self._namespace, self._name)
+                if lease and self._is_ours(lease):
+                    await self._api.replace(LEASES, {**lease, "spec": lease["spec"] | {"holderIdentity": ""}})
+
+    def _is_ours(self, lease: Json | None) -> bool:
+        return lease is not None and lease.get("spec", {}).get("holderIdentity") == self._identity
+
+
+async def _run(act: Callable[[], Awaitable[None]]) -> None:
+    await act()

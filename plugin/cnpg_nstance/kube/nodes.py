@@ -1,0 +1,74 @@
+"""Nodes, and how to find the one that a VM registered."""
+
+from collections.abc import Mapping
+from sys import intern
+
+import msgspec
+from msgspec import Struct
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.meta import Meta, annotations_of, holds, labels_of, read_meta
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL, Taint, read_quantities
+
+DEDICATED = Taint(names.TAINT, "NoSchedule")
+# Tells Kubernetes that the machine is off, so that it detaches the volumes without waiting for it.
+OUT_OF_SERVICE = Taint("node.kubernetes.io/out-of-service", "NoExecute", "nodeshutdown")
+
+
+class Node(Struct, frozen=True, gc=False):
+    meta: Meta
+    provider_id: str = ""
+    ready: bool = False
+    cordoned: bool = False
+    labels: Mapping[str, str] = {}
+    annotations: Mapping[str, str] = {}  # ours only
+    taints: tuple[Taint, ...] = ()
+    allocatable: Mapping[str, int] = {}
+    attached_volumes: int = 0
+
+    @property
+    def hostname(self) -> str:
+        return self.labels.get(HOSTNAME_LABEL, self.meta.name)
+
+    @property
+    def zone(self) -> str:
+        return self.labels.get(ZONE_LABEL, "")
+
+    @property
+    def cordoned_by_us(self) -> bool:
+        return self.cordoned and names.NODE_CORDON_ANNOTATION in self.annotations
+
+    def has_taint(self, taint: Taint) -> bool:
+        return any((each.key, each.effect) == (taint.key, taint.effect) for each in self.taints)
+
+
+def read_node(obj: Json) -> Node:
+    spec, status = obj.get("spec", {}), obj.get("status", {})
+    return Node(
+        meta=read_meta(obj),
+        provider_id=spec.get("providerID", ""),
+        ready=holds(obj, "Ready"),
+        cordoned=spec.get("unschedulable", False),
+        labels={intern(key): intern(value) for key, value in labels_of(obj).items()},
+        annotations={intern(k): v for k, v in annotations_of(obj).items() if k.startswith(names.PLUGIN)},
+        taints=msgspec.convert(spec.get("taints") or (), tuple[Taint, ...]),
+        allocatable=read_quantities(status.get("allocatable", {})),
+        attached_volumes=len(status.get("volumesAttached") or ()),
+    )
+
+
+def provider_keys(node: Node) -> set[str]:
+    """The provider ids by which a shard may know this Node's VM.
+
+    Clouds wrap the id in a URL of their own, such as aws:///zone/ID; Proxmox Nodes carry it bare.
+    """
+    return {node.provider_id, node.provider_id.rstrip("/").rpartition("/")[2]} - {""}
+
+
+def cordon_patch(cordoned: bool) -> Json:
+    """Cordons and marks the cordon as ours, or lifts both. Never use it on someone else's cordon."""
+    return {
+        "metadata": {"annotations": {names.NODE_CORDON_ANNOTATION: "true" if cordoned else None}},
+        "spec": {"unschedulable": cordoned or None},
+    }

@@ -1,0 +1,171 @@
+"""The PostgresMachine record: one VM, from before it exists until after it is gone."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping
+from enum import StrEnum
+from sys import intern
+
+import msgspec
+from msgspec import Struct
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
+from cnpg_nstance.config import ShardMode
+from cnpg_nstance.kube.meta import Meta, condition, labels_of, read_meta
+from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
+from cnpg_nstance.values import parse_time
+
+
+class Phase(StrEnum):
+    PROVISIONING = "Provisioning"
+    JOINING = "Joining"
+    READY = "Ready"
+    NOT_READY = "NotReady"
+    MOVING = "Moving"
+    DRAINING = "Draining"
+    BLOCKED = "Blocked"
+    RETAINED = "Retained"
+    RELEASING = "Releasing"
+    LOST = "Lost"
+    FAILED = "Failed"
+    FOREIGN = "Foreign"
+
+
+class _Stored(Struct, frozen=True, gc=False, omit_defaults=True, rename="camel"):
+    pass
+
+
+class Settings(_Stored, frozen=True):
+    """What a VM is made from. Empty values are left to the shard."""
+
+    template: str = ""
+    instance_type: str = ""
+    subnet_pool: str = ""
+    vars: Mapping[str, str] = {}
+    revision: str = ""
+
+
+class StoredNotice(_Stored, frozen=True):
+    """A shard replays notices, but not after a failover of its own, so we keep them."""
+
+    received: str
+    deadline: str
+    reason: str = ""
+    # The shard's id to acknowledge. Empty if the notice is only someone else's cordon.
+    instance_id: str = msgspec.field(default="", name="instanceID")
+
+
+class Failure(_Stored, frozen=True):
+    at: str
+    reason: str
+    message: str = ""
+
+
+class Spec(_Stored, frozen=True):
+    shard: str
+    instance_id: str = msgspec.field(name="instanceID")
+    instance: str = ""  # empty for a spare
+    group: str = ""
+    mode: ShardMode = "instances"
+    settings: Settings = Settings()
+    requested: Settings = Settings()  # the part of `settings` that the Cluster itself asked for
+    attempt: int = 0
+    provider_id: str = msgspec.field(default="", name="providerID")
+    node_name: str = ""  # set once the Node has been Ready
+    hostname: str = ""  # only if it differs from the Node's name
+    seal: str = ""
+    notice: StoredNotice | None = None
+    replace: bool = False
+    assume_lost: bool = False
+    failure: Failure | None = None
+    gone: bool = False  # the shard has confirmed that there is no VM
+
+
+class Status(Struct, frozen=True, gc=False):
+    phase: str = ""
+    node_name: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Record(Struct, frozen=True, gc=False):
+    meta: Meta
+    cluster: str
+    spec: Spec
+    status: Status = Status()
+    waiting_since: float = 0
+    ready_since: float = 0
+    finalized: bool = True  # it carries our finalizer
+    other_finalizers: tuple[str, ...] = ()
+    genuine: bool = True  # its seal is ours
+
+
+def seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec) -> str:
+    """Ties a VM to one record in one namespace of one Kubernetes cluster.
+
+    A copy elsewhere, or an edit of any id, no longer matches, and so can never touch the VM.
+    """
+    identity = (namespace, cluster, name, spec.shard, spec.instance_id, spec.group, spec.mode)
+    found = (spec.provider_id, spec.node_name, spec.hostname)
+    digest = hmac.new(installation.encode(), msgspec.json.encode(identity + found), hashlib.sha256)
+    return f"v1:{digest.hexdigest()[:32]}"
+
+
+def group_key(*identity: str) -> str:
+    """At most 32 characters, as shards require."""
+    return names.GROUP_PREFIX + hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:24]
+
+
+def read_record(obj: Json, installation: str | None) -> Record:
+    """Without `installation` the seal is not checked."""
+    meta, spec = read_meta(obj), msgspec.convert(obj["spec"], Spec)
+    cluster = intern(labels_of(obj).get(CLUSTER_LABEL, ""))
+    status, waiting = obj.get("status", {}), condition(obj, "Waiting")
+    if waiting.get("status") != "True":
+        waiting = {}
+    finalizers = obj["metadata"].get("finalizers") or ()
+    return Record(
+        meta=meta,
+        cluster=cluster,
+        spec=spec,
+        status=Status(
+            intern(status.get("phase", "")),
+            status.get("nodeName", ""),
+            waiting.get("reason", ""),
+            waiting.get("message", ""),
+        ),
+        waiting_since=parse_time(waiting.get("lastTransitionTime")) or 0,
+        ready_since=parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
+        finalized=names.FINALIZER in finalizers,
+        other_finalizers=tuple(each for each in finalizers if each != names.FINALIZER),
+        genuine=installation is None
+        or spec.seal == seal(installation, meta.namespace, cluster, meta.name, spec),
+    )
+
+
+def manifest(namespace: str, cluster: str, name: str, spec: Spec) -> Json:
+    return {
+        "apiVersion": POSTGRES_MACHINES.api_version,
+        "kind": POSTGRES_MACHINES.kind,
+        "metadata": {
+            "name": name,
+            "namespace": namespace,
+            "labels": {CLUSTER_LABEL: cluster},
+            "finalizers": [names.FINALIZER],
+        },
+        "spec": {"instance": "", **msgspec.to_builtins(spec)},
+    }
+
+
+def owned_by(cluster: Meta) -> list[Json]:
+    # Not blocking: a VM that is retained for its volume must not hold up the Cluster's deletion.
+    owner = {"apiVersion": CLUSTERS.api_version, "kind": CLUSTERS.kind, "controller": True}
+    return [{**owner, "name": cluster.name, "uid": cluster.uid}]
+
+
+def stamp(record: Record) -> str:
+    """The record as we keep it on its Node, from where `doctor` can give it back."""
+    spec = msgspec.structs.replace(record.spec, notice=None, replace=False, assume_lost=False, gone=False)
+    body = manifest(record.meta.namespace, record.cluster, record.meta.name, spec)
+    return msgspec.json.encode(body, order="sorted").decode()
