@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import socket
 import ssl
@@ -190,24 +191,55 @@ server.stop(0)
 """
 
 
-def test_only_tls_13_completes_a_handshake(files):
-    def handshake(port, highest):
-        context = ssl.create_default_context(cafile=files.server_cert)
-        context.load_cert_chain(files.client_cert, files.client_key)
-        context.set_alpn_protocols(["h2"])
-        context.maximum_version = highest
-        with (
-            socket.create_connection(("127.0.0.1", port), DEADLINE) as plain,
-            context.wrap_socket(plain, server_hostname=SERVER_NAME) as secured,
-        ):
-            return secured.version()
-
-    command = [sys.executable, "-c", SERVE, files.server_cert, files.server_key, files.client_cert]
+@contextlib.contextmanager
+def served_apart(files, first=""):
+    command = [sys.executable, "-c", first + SERVE, files.server_cert, files.server_key, files.client_cert]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}) as process:
-        port = int(process.stdout.readline())
-        assert handshake(port, ssl.TLSVersion.TLSv1_3) == "TLSv1.3"
+        yield int(process.stdout.readline())
+
+
+def connect(port, files, highest):
+    context = ssl.create_default_context(cafile=files.server_cert)
+    context.load_cert_chain(files.client_cert, files.client_key)
+    context.set_alpn_protocols(["h2"])
+    context.maximum_version = highest
+    with socket.create_connection(("127.0.0.1", port), DEADLINE) as plain:
+        return context.wrap_socket(plain, server_hostname=SERVER_NAME)
+
+
+def test_only_tls_13_completes_a_handshake(files):
+    with served_apart(files) as port:
+        with connect(port, files, ssl.TLSVersion.TLSv1_3) as connection:
+            assert connection.version() == "TLSv1.3"
         with pytest.raises((ssl.SSLError, ConnectionResetError)):
-            handshake(port, ssl.TLSVersion.TLSv1_2)
+            connect(port, files, ssl.TLSVersion.TLSv1_2)
+
+
+def test_tls_12_gets_no_answer_where_grpc_was_in_use_before_the_hooks_started(files):
+    """In bare HTTP/2, since no gRPC client here can be held to TLS 1.2."""
+
+    def frame(kind, flags, stream, body=b""):
+        return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
+
+    headers = {
+        ":method": "POST",
+        ":scheme": "https",
+        ":path": "/cnpgi.identity.v1.Identity/Probe",
+        ":authority": SERVER_NAME,
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    block = "".join(f"\0{len(name):c}{name}{len(value):c}{value}" for name, value in headers.items())
+    call = frame(4, 0, 0) + frame(1, 4, 1, block.encode()) + frame(0, 1, 1, bytes(5))
+    with (
+        served_apart(files, first="import grpc; early = grpc.server(None)") as port,
+        connect(port, files, ssl.TLSVersion.TLSv1_2) as connection,
+    ):
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + call)
+        answer = b""
+        while b"grpc-status" not in answer and (more := connection.recv(4096)):
+            answer += more
+    assert b"TLS 1.3 is required" in answer
 
 
 def test_generate_keeps_keys_private_and_replaces_them_only_when_forced(tmp_path):
