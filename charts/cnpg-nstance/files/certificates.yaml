@@ -1,0 +1,1 @@
+../../../certs/certificates.yaml

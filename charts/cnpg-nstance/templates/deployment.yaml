@@ -1,0 +1,121 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: cnpg-nstance
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    app.kubernetes.io/name: cnpg-nstance
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate:
+      maxUnavailable: 0
+      maxSurge: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cnpg-nstance
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: cnpg-nstance
+      {{- with .Values.config }}
+      # The config is read at start, so a change of it must restart the pods.
+      annotations:
+        checksum/config: {{ toYaml . | sha256sum | quote }}
+      {{- end }}
+    spec:
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      serviceAccountName: cnpg-nstance
+      priorityClassName: cnpg-nstance
+      terminationGracePeriodSeconds: 330
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      topologySpreadConstraints:
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: cnpg-nstance
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: cnpg-nstance
+      containers:
+        - name: cnpg-nstance
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          args:
+            - serve
+            - --config=/etc/cnpg-nstance/config/config.yaml
+            - --server-address=:9090
+            - --server-cert=/etc/cnpg-nstance/server/tls.crt
+            - --server-key=/etc/cnpg-nstance/server/tls.key
+            - --client-cert=/etc/cnpg-nstance/client/ca.crt
+            - --leader-elect
+            - --health-probe-bind-address=:8081
+            - --metrics-bind-address=:8082
+          env:
+            - name: NSTANCE_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+          ports:
+            - {name: hooks, containerPort: 9090}
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 8082}
+          startupProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: config, mountPath: /etc/cnpg-nstance/config, readOnly: true}
+            - {name: server, mountPath: /etc/cnpg-nstance/server, readOnly: true}
+            - {name: client, mountPath: /etc/cnpg-nstance/client, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: config
+          configMap:
+            name: cnpg-nstance-config
+        - name: server
+          secret:
+            secretName: cnpg-nstance-server-tls
+            defaultMode: 0440
+        - name: client
+          secret:
+            secretName: cnpg-nstance-client-tls
+            items:
+              - {key: ca.crt, path: ca.crt}
+        - name: tmp
+          emptyDir: {}

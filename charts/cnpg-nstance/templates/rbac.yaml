@@ -1,0 +1,1 @@
+{{ .Files.Get "files/rbac.yaml" | replace "namespace: cnpg-system" (printf "namespace: %q" .Release.Namespace) }}

@@ -1,0 +1,18 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: cnpg-nstance
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    app.kubernetes.io/name: cnpg-nstance
+    cnpg.io/pluginName: cnpg.nstance.dev
+  annotations:
+    cnpg.io/pluginClientSecret: cnpg-nstance-client-tls
+    cnpg.io/pluginServerSecret: cnpg-nstance-server-tls
+    cnpg.io/pluginPort: "9090"
+spec:
+  selector:
+    app.kubernetes.io/name: cnpg-nstance
+  ports:
+    - {name: hooks, port: 9090, targetPort: hooks}
+    - {name: metrics, port: 8082, targetPort: metrics}

@@ -1,0 +1,255 @@
+"""Every install, built by its own tool and applied to a real API server."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cnpg_nstance import __version__, names
+from cnpg_nstance.certificates import SERVER_NAME
+from cnpg_nstance.cli import serve
+from cnpg_nstance.cnpg.parameters import parse_parameters
+from cnpg_nstance.config_file import load_config
+from cnpg_nstance.sandbox import controlplane
+from cnpg_nstance.sandbox.tools import fetch
+from tests.support.kube import Plane
+from tests.support.wait import wait_for
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts" / "cnpg-nstance"
+EXAMPLES = ROOT / "manifests" / "examples"
+KUSTOMIZATIONS = [
+    str(each.parent.relative_to(ROOT))
+    for top in ("manifests", "certs")
+    for each in sorted((ROOT / top).rglob("kustomization.yaml"))
+]
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    """Not the shared one: these tests point the plugin's cluster-wide binding at other accounts."""
+    folder = tmp_path_factory.mktemp("install")
+    with controlplane.control_plane(folder, folder) as running:
+        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+        apply(plane, [cert_manager_crd("Issuer"), cert_manager_crd("Certificate")])
+        wait_for(
+            lambda: (
+                len(plane.run_kubectl("api-resources", "--api-group=cert-manager.io", "-oname").split()) == 2
+            ),
+            "cert-manager's kinds",
+        )
+        yield plane
+        plane.kube.close()
+
+
+def cert_manager_crd(kind):
+    """Without a schema: cert-manager itself has no part in these tests."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.cert-manager.io"},
+        "spec": {
+            "group": "cert-manager.io",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.fixture
+def namespace(plane):
+    name = plane.kube.new_namespace()
+    plane.run_kubectl("label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
+    return name
+
+
+@pytest.fixture
+def kustomize(plane, tmp_path):
+    def build(namespace, *bases, **extra):
+        for top in ("manifests", "certs"):
+            shutil.copytree(ROOT / top, tmp_path / top, dirs_exist_ok=True)
+        overlay = {"namespace": namespace, "resources": list(bases), **extra}
+        (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+        return by_name(plane.run_kubectl("kustomize", str(tmp_path)))
+
+    return build
+
+
+@pytest.fixture
+def helm(plane, tmp_path):
+    def run(*arguments):
+        environment = {"HOME": str(tmp_path), "KUBECONFIG": str(plane.kubeconfig)}
+        program = fetch("kubernetes-helm==3.19.0") / "helm"
+        result = subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+def by_name(text):
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each}
+
+
+def apply(plane, objects, *flags):
+    items = json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)})
+    return plane.run_kubectl("apply", "--server-side", "--force-conflicts", "-f-", *flags, input=items)
+
+
+def check_runs_the_plugin(plane, namespace, deployment):
+    """Its pod passes Pod Security, its account has the plugin's rights, and `serve` knows its flags."""
+    spec = json.loads(plane.run_kubectl("get", "deployment", deployment, "-n", namespace, "-ojson"))
+    spec = spec["spec"]["template"]["spec"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p", "namespace": namespace}, "spec": spec}
+    apply(plane, [pod], "--dry-run=server")
+
+    def may(verb, resource, **where):
+        user = f"system:serviceaccount:{namespace}:{spec['serviceAccountName']}"
+        review = {"spec": {"user": user, "resourceAttributes": {"verb": verb, "resource": resource, **where}}}
+        answer = plane.kube.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+        return answer["status"]["allowed"]
+
+    wait_for(lambda: may("patch", "nodes"), "the ClusterRole")
+    wait_for(lambda: may("get", "secrets", namespace=namespace, name="nstance-operator-cert"), "the Role")
+    assert not may("get", "secrets", namespace="default", name="nstance-operator-cert")
+    assert not may("list", "secrets", namespace=namespace)
+
+    [plugin] = (
+        each for each in spec["containers"] + spec.get("initContainers", []) if each["name"] == "cnpg-nstance"
+    )
+    flags = dict(argument.partition("=")[::2] for argument in plugin["args"][1:])
+    assert set(flags) <= {flag for option in serve.command.params for flag in option.opts}
+    mounted = {"/tmp", *(str(Path(value).parent) for value in flags.values() if value.startswith("/etc/"))}
+    assert mounted <= {mount["mountPath"] for mount in plugin["volumeMounts"]}
+    assert plugin["image"] == f"cnpg-nstance:{__version__}"
+    assert plugin["securityContext"]["readOnlyRootFilesystem"]
+    return spec, plugin, flags
+
+
+@pytest.mark.parametrize("folder", KUSTOMIZATIONS)
+def test_every_kustomization_applies_as_it_is(plane, folder):
+    assert "applied" in plane.run_kubectl(
+        "apply", "--server-side", "--force-conflicts", "-k", str(ROOT / folder)
+    )
+
+
+def test_service_install_in_any_namespace(plane, kustomize, namespace):
+    objects = kustomize(namespace, "manifests/service", "certs")
+    assert "cnpg-system" not in json.dumps(list(objects.values()))
+    apply(plane, objects.values())
+    spec, _, flags = check_runs_the_plugin(plane, namespace, "cnpg-nstance")
+
+    service = objects["Service", SERVER_NAME]
+    discovery = service["metadata"]["annotations"]
+    assert service["metadata"]["labels"]["cnpg.io/pluginName"] == names.PLUGIN
+    assert flags["--server-address"] == f":{discovery['cnpg.io/pluginPort']}"
+    assert int(discovery["cnpg.io/pluginPort"]) in [port["port"] for port in service["spec"]["ports"]]
+    mounted = {each["name"]: each["secret"]["secretName"] for each in spec["volumes"] if "secret" in each}
+    for side in ("server", "client"):
+        issued = objects["Certificate", f"cnpg-nstance-{side}"]["spec"]
+        assert issued["secretName"] == mounted[side] == discovery[f"cnpg.io/plugin{side.title()}Secret"]
+    assert objects["Certificate", "cnpg-nstance-server"]["spec"]["dnsNames"] == [SERVER_NAME]
+
+
+def operator(namespace):
+    """As much of CloudNativePG's own install as the sidecar's patch meets."""
+    labels = {"app.kubernetes.io/name": "cloudnative-pg"}
+    manager = {
+        "name": "manager",
+        "image": "operator",
+        "securityContext": RESTRICTED,
+        "volumeMounts": [{"name": "scratch", "mountPath": "/controller"}],
+    }
+    pod = {"serviceAccountName": "cnpg-manager", "containers": [manager], "volumes": [{"name": "scratch"}]}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": "cnpg-manager", "namespace": namespace},
+        },
+        {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": "cnpg-controller-manager", "namespace": namespace},
+            "spec": {
+                "selector": {"matchLabels": labels},
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            },
+        },
+    ]
+
+
+def test_sidecar_install_in_any_namespace(plane, kustomize, namespace):
+    objects = kustomize(namespace, "manifests/sidecar")
+    assert "ServiceAccount" not in {kind for kind, _ in objects}
+    apply(plane, [*operator(namespace), *objects.values()])
+    patch = ROOT / "manifests" / "sidecar" / "operator-patch.yaml"
+    plane.run_kubectl("patch", "deployment/cnpg-controller-manager", "-n", namespace, f"--patch-file={patch}")
+    spec, plugin, flags = check_runs_the_plugin(plane, namespace, "cnpg-controller-manager")
+
+    assert spec["initContainers"] == [plugin]
+    assert plugin["restartPolicy"] == "Always"
+    assert flags["--health-probe-bind-address"] == f":{plugin['startupProbe']['httpGet']['port']}"
+    ours, theirs = (
+        {m["mountPath"]: m["name"] for m in each["volumeMounts"]} for each in (plugin, *spec["containers"])
+    )
+    assert theirs == {"/controller": "scratch", "/plugins": ours[flags["--plugin-path"]]}
+
+
+def test_the_chart_and_the_manifests_agree(helm, kustomize):
+    chart = by_name(helm("template", "any-name", CHART, "-n", "operators"))
+    manifests = kustomize("operators", "manifests/service", "certs")
+    metadata = chart["CustomResourceDefinition", "postgresmachines.cnpg.nstance.dev"]["metadata"]
+    assert metadata["annotations"].pop("helm.sh/resource-policy") == "keep"
+    if not metadata["annotations"]:
+        del metadata["annotations"]
+    assert chart == manifests
+
+
+def test_the_chart_installs_and_leaves_the_crd_behind(plane, helm, namespace, tmp_path):
+    helm("lint", "--strict", CHART)
+    options = [
+        "--take-ownership",
+        f"--set-file=config={EXAMPLES / 'config.yaml'}",
+        "--set=nodeSelector.pool=system",
+    ]
+    helm("install", "plugin", CHART, "-n", namespace, *options)
+    spec, _, _ = check_runs_the_plugin(plane, namespace, "cnpg-nstance")
+    assert spec["nodeSelector"] == {"pool": "system"}
+    stored = tmp_path / "configmap.yaml"
+    stored.write_text(plane.run_kubectl("get", "configmap/cnpg-nstance-config", "-n", namespace, "-oyaml"))
+    assert load_config(stored, {}) == load_config(EXAMPLES / "config.yaml", {})
+    helm("uninstall", "plugin", "-n", namespace)
+    assert plane.run_kubectl("get", "deployments,postgresmachines", "-n", namespace, "-oname") == ""
+
+
+def test_the_chart_takes_the_config_as_values_and_needs_no_cert_manager(helm, tmp_path):
+    values = {
+        "config": yaml.safe_load((EXAMPLES / "config.yaml").read_text()),
+        "certManager": {"enabled": False},
+    }
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    (tmp_path / "all.yaml").write_text(rendered := helm("template", CHART, "-f", tmp_path / "values.yaml"))
+    assert load_config(tmp_path / "all.yaml", {}) == load_config(EXAMPLES / "config.yaml", {})
+    assert "cert-manager.io" not in rendered
+
+
+def test_the_example_cluster_is_allowed_by_the_example_config(plane, namespace):
+    cluster = yaml.safe_load((EXAMPLES / "cluster.yaml").read_text())
+    apply(plane, [cluster], "-n", namespace, "--dry-run=server")
+    [stanza] = cluster["spec"]["plugins"]
+    assert (
+        parse_parameters(stanza["parameters"], load_config(EXAMPLES / "config.yaml", {})).template
+        == "postgres"
+    )
