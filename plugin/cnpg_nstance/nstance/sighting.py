@@ -1,0 +1,43 @@
+"""What the shard last said of one VM, and when that amounts to proof that it is gone."""
+
+from enum import Enum, auto
+
+from msgspec import Struct, structs
+
+# One not-found proves nothing: an old shard says it of live VMs just after a failover.
+PROOF_COUNT = 3
+PROOF_SECONDS = 10
+
+
+class Seen(Enum):
+    UNASKED = auto()
+    ALIVE = auto()
+    STARTING = auto()  # the shard has the id but no VM: its create is running, or was cut short
+    ABSENT = auto()  # the shard's own not-found, or a deleted status
+    UNCLEAR = auto()  # the shard answered with an error, which proves nothing
+    UNREACHABLE = auto()
+    REFUSED = auto()  # our create failed, and left no VM
+    DESTROYED = auto()  # our delete succeeded
+
+
+class Sighting(Struct, frozen=True, gc=False):
+    seen: Seen = Seen.UNASKED
+    detail: str = ""
+    # In groups mode, every VM of the group: it holds two while the shard replaces one.
+    provider_ids: tuple[str, ...] = ()
+    at: float = 0
+    since: float = 0
+    count: int = 0
+
+    @property
+    def proves_gone(self) -> bool:
+        if self.seen is Seen.ABSENT:
+            return self.count >= PROOF_COUNT and self.at - self.since >= PROOF_SECONDS
+        return self.seen in (Seen.REFUSED, Seen.DESTROYED)
+
+    def then(self, latest: "Sighting", now: float) -> "Sighting":
+        """Add the latest answer. Any different answer starts the count again."""
+        same = latest.seen is self.seen
+        return structs.replace(
+            latest, at=now, since=self.since if same else now, count=self.count + 1 if same else 1
+        )

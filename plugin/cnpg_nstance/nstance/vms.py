@@ -1,0 +1,165 @@
+"""Starting, checking and deleting one VM. Every operation is safe to repeat, and none raises."""
+
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cnpg_nstance.config import ShardMode
+from cnpg_nstance.nstance.errors import (
+    GroupNotFound,
+    IdInUse,
+    InstanceNotFound,
+    NoProviderId,
+    OnDemandUnsupported,
+    ProviderFailed,
+    ShardError,
+    ShardRefused,
+    ShardUnavailable,
+)
+from cnpg_nstance.nstance.shard import Shard
+from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.nstance.types import Group, GroupSettings
+
+
+@dataclass(frozen=True)
+class Vm:
+    instance_id: str
+    group: str
+    template: str = ""
+    instance_type: str = ""
+    subnet_pool: str = ""
+    vars: Mapping[str, str] = field(default_factory=dict)
+    provider_id: str = ""
+    # If set, the group is ours, and is made with these settings before the VM.
+    own_group: GroupSettings | None = None
+
+
+class Vms(Protocol):
+    async def launch(self, vm: Vm) -> Sighting: ...
+
+    async def observe(self, vm: Vm) -> Sighting: ...
+
+    async def destroy(self, vm: Vm) -> Sighting: ...
+
+
+def vms_of(shard: Shard, mode: ShardMode) -> Vms:
+    return GroupVms(shard) if mode == "groups" else OnDemandVms(shard)
+
+
+class OnDemandVms:
+    """VMs that the shard neither scales down nor rotates."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    async def launch(self, vm: Vm) -> Sighting:
+        try:
+            if vm.own_group:
+                # Asked first, since a bad upsert can break every group of an old shard.
+                if await self._shard.generation() == "old":
+                    raise OnDemandUnsupported(self._shard.name, "old generation")
+                await self._shard.upsert_group(vm.group, vm.own_group)
+            await self._shard.create_instance(
+                vm.instance_id, vm.group, vm.template, vm.instance_type, vm.subnet_pool, vm.vars
+            )
+        except IdInUse:
+            pass
+        except ShardRefused as refusal:
+            if vm.own_group and isinstance(refusal, GroupNotFound):
+                return _trouble(refusal)  # deleted under us: the next try makes it again
+            # An earlier try, whose reply we lost, may have made the VM all the same.
+            found = await self.observe(vm)
+            failed_row = found.seen is Seen.STARTING and isinstance(refusal, ProviderFailed)
+            return Sighting(Seen.REFUSED, str(refusal)) if failed_row or found.seen is Seen.ABSENT else found
+        except ShardError as error:
+            return _trouble(error)
+        return await self.observe(vm)
+
+    async def observe(self, vm: Vm) -> Sighting:
+        try:
+            status = await self._shard.instance_status(vm.instance_id)
+        except InstanceNotFound:
+            return Sighting(Seen.ABSENT)
+        except NoProviderId as error:
+            return Sighting(Seen.STARTING, str(error))
+        except ShardError as error:
+            return _trouble(error)
+        if status.status == "deleted":
+            return Sighting(Seen.ABSENT)
+        return Sighting(Seen.ALIVE, status.status, (status.provider_id,) if status.provider_id else ())
+
+    async def destroy(self, vm: Vm) -> Sighting:
+        try:
+            if await self._shard.delete_instance(vm.instance_id) in ("deleting", "deleted"):
+                return Sighting(Seen.DESTROYED)
+        except InstanceNotFound:
+            return Sighting(Seen.ABSENT)
+        except ShardError as error:
+            return _trouble(error)
+        # "unknown" covers both a missing VM and a cloud error, and nothing was deleted.
+        return await self.observe(vm)
+
+
+class GroupVms:
+    """For old shards: each VM is the only member of a managed group."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    async def launch(self, vm: Vm) -> Sighting:
+        try:
+            group = await self._group(vm)
+            # Never upsert a live group: while the shard replaces its VM, that deletes the old one.
+            if group is None or group.size == 0:
+                if group is None:
+                    await self._check_template(vm)
+                settings = GroupSettings(vm.template, 1, vm.instance_type, vm.subnet_pool, vm.vars)
+                await self._shard.upsert_group(vm.group, settings)
+        except ShardRefused as refusal:
+            found = await self.observe(vm)
+            return Sighting(Seen.REFUSED, str(refusal)) if found.seen is Seen.ABSENT else found
+        except ShardError as error:
+            return _trouble(error)
+        return await self.observe(vm)
+
+    async def observe(self, vm: Vm) -> Sighting:
+        try:
+            group = await self._group(vm)
+        except ShardError as error:
+            return _trouble(error)
+        if group is None or group.size == 0 or (vm.provider_id and vm.provider_id not in group.provider_ids):
+            return Sighting(Seen.ABSENT)
+        if not group.provider_ids:
+            return Sighting(Seen.STARTING, f"Shard {self._shard.name} has yet to start the group's VM")
+        return Sighting(Seen.ALIVE, "", group.provider_ids)
+
+    async def destroy(self, vm: Vm) -> Sighting:
+        return await attempt(self._shard.delete_group(vm.group)) or Sighting(Seen.DESTROYED)
+
+    async def _group(self, vm: Vm) -> Group | None:
+        return next((group for group in await self._shard.list_groups() if group.key == vm.group), None)
+
+    async def _check_template(self, vm: Vm) -> None:
+        """An old shard stores an unknown template that comes with a subnet pool, and then fails for all."""
+        if not vm.subnet_pool:
+            return
+        try:
+            await self._shard.upsert_group(vm.group, GroupSettings(vm.template))
+        except ShardRefused as refusal:
+            if "has no subnet pool configured" not in refusal.message:
+                raise
+
+
+async def attempt(call: Awaitable[object]) -> Sighting | None:
+    """None if the call succeeded, else what its failure tells us."""
+    try:
+        await call
+    except InstanceNotFound:
+        return Sighting(Seen.ABSENT)
+    except ShardError as error:
+        return _trouble(error)
+    return None
+
+
+def _trouble(error: ShardError) -> Sighting:
+    return Sighting(Seen.UNREACHABLE if isinstance(error, ShardUnavailable) else Seen.UNCLEAR, str(error))
