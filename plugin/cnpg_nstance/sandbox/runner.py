@@ -7,9 +7,11 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import yaml
@@ -17,7 +19,8 @@ import yaml
 from cnpg_nstance import names
 from cnpg_nstance.certificates import CertificateFiles, generate_certificates
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import CRDS, Json
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.types import Generation
 from cnpg_nstance.sandbox import control, realoperator
@@ -25,6 +28,7 @@ from cnpg_nstance.sandbox.actions import Actions
 from cnpg_nstance.sandbox.controlplane import ControlPlane, control_plane
 from cnpg_nstance.sandbox.folder import Folder
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin
+from cnpg_nstance.sandbox.objects import condition
 from cnpg_nstance.sandbox.processes import LOOPBACK, START_TIMEOUT, Child
 from cnpg_nstance.sandbox.shards import Shards
 from cnpg_nstance.sandbox.simulation import Simulation
@@ -34,6 +38,8 @@ from cnpg_nstance.sandbox.world import World
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# The API server holds up, by two seconds, each create of a kind whose CRD is younger than this.
+_NEW_CRD_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class _Sandbox:
 
             await self._start_programs(plugins[names.PLUGIN])
             stack.callback((await control.serve(folder.control_socket, Actions(simulation, shards))).close)
+            await self._outwait_new_crds(api)
             on_ready(self._write_summary())
             await self._supervise()
 
@@ -152,6 +159,13 @@ class _Sandbox:
             await _until(plugin_ready, self._plugin)
         if program:
             await _until(manager_ready, manager)
+
+    async def _outwait_new_crds(self, api: KubeApi) -> None:
+        established = [
+            condition(crd, "Established").get("lastTransitionTime") for crd in await api.list(CRDS)
+        ]
+        latest = datetime.fromisoformat(max(filter(None, established))).timestamp()
+        await asyncio.sleep(min(latest - time.time(), 0) + _NEW_CRD_SECONDS)
 
     def _write_summary(self) -> Json:
         summary = {
