@@ -1,0 +1,101 @@
+"""`python -m tests.chaos`: the sweep, one case of it with a trace, or the SIGKILL sample."""
+
+import asyncio
+import logging
+import os
+import sys
+import zlib
+
+import click
+
+from tests.chaos.faults import Fault
+from tests.chaos.scenarios import SCENARIOS
+from tests.chaos.sweep import replay, sweep
+
+HARMS = ("leaked", "doubled", "wrongly_deleted")
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def main(context):
+    """Without a command, runs the whole sweep."""
+    if not context.invoked_subcommand:
+        context.invoke(sweep_command)
+
+
+@main.command("sweep")
+@click.argument("scenarios", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--fault", "faults", multiple=True, type=click.Choice([each.value for each in Fault]))
+@click.option("--one-in", default=1, type=click.IntRange(1), help="Try only a fixed sample of the cases.")
+def sweep_command(scenarios, faults, one_in):
+    """Every fault at every write and watch event, on a virtual clock."""
+    logging.root.setLevel(logging.ERROR)
+
+    def wanted(case):
+        return (not faults or case.fault in faults) and zlib.crc32(str(case).encode()) % one_in == 0
+
+    columns = ("scenario", *Fault, "faults", *HARMS, "failed", "slowest")
+    _print_row(columns, columns)
+    results = []
+    for name in scenarios or SCENARIOS:
+        found = sweep(SCENARIOS[name], wanted)
+        _print_row(columns, (name, *_figures(found)))
+        results += found
+    _print_row(columns, ("all", *_figures(results)))
+    if cut := [result.cut_off for case, result in results if case.fault is Fault.CUT_CREATE]:
+        print(
+            f"\nNot counted above: the shard lost {sum(cut)} VMs in the {len(cut)} {Fault.CUT_CREATE} runs."
+        )
+    print(f"{sum(os.times()[:4]):.0f} s of CPU.")
+    failed = [(case, result) for case, result in results if result.problems]
+    for case, result in failed:
+        print(f"\nFAILED {case} ({case.what})", *result.problems[:5], sep="\n  ")
+    if failed:
+        sys.exit("\nTo see one: python -m tests.chaos trace CASE")
+
+
+@main.command()
+@click.argument("case")
+def trace(case):
+    """Runs one CASE, such as drain:crash-after:12 or drain, and prints every change."""
+    if not (scenario := SCENARIOS.get(case.partition(":")[0])):
+        raise click.BadParameter(f"the scenarios are {', '.join(SCENARIOS)}")
+    logging.root.setLevel(logging.ERROR)
+
+    def strikes(each):
+        if not logging.root.isEnabledFor(logging.DEBUG):
+            handler = logging.StreamHandler(sys.stdout)
+            handler.setFormatter(_VirtualTime("%(asctime)s %(message)s"))
+            logging.root.addHandler(handler)
+            logging.root.setLevel(logging.DEBUG)
+        return str(each) == case
+
+    struck, result = replay(scenario, strikes)
+    if ":" in case and not struck:
+        raise click.BadParameter("the scenario has no such case")
+    print(result.outcome, *result.problems, sep="\n")
+    sys.exit(bool(result.problems))
+
+
+class _VirtualTime(logging.Formatter):
+    def formatTime(self, record, datefmt=None):
+        return f"{asyncio.get_running_loop().time():8.3f}"
+
+
+def _figures(results):
+    tried = [sum(case.fault is fault for case, _ in results) for fault in Fault]
+    harms = [sum(getattr(result, harm) for _, result in results) for harm in HARMS]
+    failed = sum(bool(result.problems) for _, result in results)
+    return *tried, sum(tried), *harms, failed, f"{max(result.seconds for _, result in results):.0f} s"
+
+
+def _print_row(columns, cells):
+    rest = (f"{cell:>{len(column)}}" for column, cell in zip(columns[1:], cells[1:], strict=True))
+    print(f"{cells[0]:<14}", *rest, sep="  ", flush=True)
+
+
+if __name__ == "__main__":
+    # The order of a set of strings can decide which write goes first, and so what a case's number means.
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
+    main(prog_name="python -m tests.chaos")

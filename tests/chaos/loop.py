@@ -1,0 +1,49 @@
+"""An event loop with no I/O, whose clock jumps to the next timer."""
+
+import asyncio
+from contextvars import ContextVar
+
+EPOCH = 1_800_000_000
+_SPIN_LIMIT = 20_000
+
+# A dictionary, as an ordered set, that every task started in this context is added to.
+TASKS = ContextVar("tasks", default=None)
+
+
+class Stuck(Exception):
+    """The code under test waits for nothing, or spins without ever waiting."""
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    def __init__(self):
+        super().__init__()
+        self._selector = self
+        self._clock_resolution = 1e-7
+        self._now = 0.0
+        self._spins = 0
+
+    def time(self):
+        return self._now
+
+    def date(self):
+        return EPOCH + self._now
+
+    def select(self, timeout):
+        self._spins = 0 if timeout else self._spins + 1
+        if timeout is None or self._spins > _SPIN_LIMIT:
+            raise Stuck(f"time stands still at {self._now:.3f} s")
+        self._now += timeout
+        return ()
+
+    def create_task(self, coro, *, context=None, **options):
+        task = super().create_task(coro, context=context, **options)
+        if (tasks := TASKS.get() if context is None else context.get(TASKS)) is not None:
+            tasks[task] = None
+            task.add_done_callback(tasks.pop)
+        return task
+
+    def _process_events(self, events):
+        pass
+
+    def _write_to_self(self):
+        pass

@@ -1,0 +1,96 @@
+"""One life of the plugin: its own parts, wired as in `serve`, without sockets or a Lease."""
+
+import asyncio
+from contextvars import Context
+
+from cnpg_nstance.hooks.services import Hooks
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.nstance.shard import Shard
+from cnpg_nstance.nstance.streams import Streams
+from cnpg_nstance.sandbox.standin.plugins import PluginError
+from tests.chaos.faults import RESTART_SECONDS, KubeWire, ShardWire
+from tests.chaos.loop import TASKS
+
+
+class Process:
+    kube_wire = KubeWire
+
+    def __init__(self, stage):
+        self.stage = stage
+        self.dead = False
+        self.watches_resume_at = 0
+        self.hooks = {}
+        self._tasks = {}
+        context = Context()
+        context.run(TASKS.set, self._tasks)
+        asyncio.get_running_loop().create_task(self._run(), context=context)
+
+    def crash(self):
+        """Every task ends, shielded or not. Soon another process starts, which knows nothing."""
+        self.dead = True
+        for task in list(self._tasks):
+            task.cancel()
+        asyncio.get_running_loop().call_later(RESTART_SECONDS, self.stage.start_plugin, context=Context())
+
+    async def die(self):
+        self.crash()
+        await self.halt_if_dead()
+
+    async def halt_if_dead(self):
+        """SIGKILL runs no clean-up code, so nothing that a cancelled task still sends may arrive."""
+        if self.dead:
+            raise asyncio.CancelledError
+
+    async def _run(self):
+        stage, config = self.stage, self.stage.config
+        api = KubeApi(self.kube_wire(self))
+        shards = {
+            name: Shard(name, ShardWire(self, core, config.tenant)) for name, core in stage.cores.items()
+        }
+        streams = Streams(shards, config.tenant)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for part in (*self._parts(api, shards, streams), streams):
+                    group.create_task(part.run())
+        except Exception as error:
+            stage.referee.violation(f"the plugin exited with {error!r}")
+
+    def _parts(self, api, shards, streams):
+        stage, config = self.stage, self.stage.config
+        if stage.cluster_api:
+            from cnpg_nstance.clusterapi.manager import Manager
+
+            return [Manager(api, config, shards, streams, clock=stage.clock)]
+        from cnpg_nstance.postgres.caches import Caches
+        from cnpg_nstance.postgres.controller import Controller
+
+        caches = Caches(api)
+        controller = Controller(api, config, caches, shards, clock=stage.clock)
+        streams.on_notice(controller.on_notice)
+        streams.on_fault(controller.on_fault)
+        for service, answers in Hooks(config, caches).services().items():
+            self.hooks |= {f"/{service}/{method}": answer for method, answer in answers.items()}
+        return [caches, controller]
+
+
+class HookChannel:
+    """Takes the place of a gRPC channel from the operator to whichever process is alive."""
+
+    def __init__(self, stage):
+        self._stage = stage
+
+    def unary_unary(self, method, request_serializer, response_deserializer, **_):
+        async def call(request, timeout):
+            process = self._stage.process
+            if process.dead or not process.hooks:
+                raise PluginError("connection refused")
+            try:
+                reply = response_deserializer(process.hooks[method](request_serializer(request)))
+            except Exception as error:
+                self._stage.referee.violation(f"{method} failed with {error!r}")
+                raise PluginError(str(error)) from error
+            if method.endswith("/Pre") and reply.behavior != reply.BEHAVIOR_CONTINUE:
+                self._stage.referee.violation("Pre stopped the operator")
+            return reply
+
+        return call

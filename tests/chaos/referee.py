@@ -1,0 +1,159 @@
+"""The invariants, judged from the world's side at the instant of each write, launch and termination."""
+
+import asyncio
+from contextlib import contextmanager
+
+import msgspec
+
+from cnpg_nstance.kube.resources import (
+    CLAIMS,
+    CLUSTERS,
+    NODES,
+    PODS,
+    POSTGRES_MACHINES,
+    VOLUME_ATTACHMENTS,
+    VOLUMES,
+    Resource,
+)
+from cnpg_nstance.sandbox.objects import (
+    INSTANCE_LABEL,
+    deleting,
+    finished,
+    is_instance,
+    label,
+    name_of,
+    node_of,
+    phase,
+    primaries,
+    ready,
+    taint_keys,
+)
+from tests.chaos.builtin import admits
+from tests.chaos.store import kind_of
+
+NSTANCE_MACHINES = Resource("infrastructure.cluster.x-k8s.io/v1beta1", "NstanceMachine", "nstancemachines")
+_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
+
+
+class Referee:
+    def __init__(self, stage):
+        self.violations = []
+        self.wrongly_deleted = set()
+        self.promotions = 0
+        # Whether the scenario gives the plugin no reason to disturb more than one instance, or to hurry.
+        self.planned = False
+        self._stage = stage
+        self._store = stage.store
+        self._by_plugin = False
+        stage.store.listeners.append(self._changed)
+
+    def violation(self, text):
+        self.violations.append(f"at {asyncio.get_running_loop().time():.3f} s: {text}")
+
+    @contextmanager
+    def plugin_writing(self):
+        self._by_plugin = True
+        try:
+            yield
+        finally:
+            self._by_plugin = False
+
+    def on_record(self, vm):
+        """Whether something stored in Kubernetes would lead a new process to this VM, or launch request."""
+        name = (vm.instance_id if vm.on_demand else vm.group).encode()
+        records = self._store.all(POSTGRES_MACHINES) + self._store.all(NSTANCE_MACHINES)
+        return name in msgspec.json.encode(records)
+
+    def ours(self, vm):
+        """False for the replacement that a shard starts by itself beside an on-demand VM."""
+        return vm.on_demand or self._stage.mode == "groups"
+
+    def launching(self, request):
+        if self.ours(request) and not self.on_record(request):
+            self.violation(f"{request.instance_id} was launched before its record was stored")
+
+    def terminating(self, vm):
+        if vm.ended_by or (vm.deadline is not None and vm.deadline <= self._stage.clock()):
+            return
+        if harm := next(self._reasons_to_keep(vm), None):
+            self.wrongly_deleted.add(vm.instance_id)
+            self.violation(f"the VM of {vm.node} was deleted while {harm}")
+
+    def _reasons_to_keep(self, vm):
+        store = self._store
+        if not (node := store.get(NODES, "", vm.node)):
+            return
+        for pod in store.all(PODS):
+            if node_of(pod) == vm.node and not finished(pod):
+                yield f"pod {name_of(pod)} ran on it"
+        # No scenario holds a detach up, so the bounded wait never runs out.
+        if any(each["spec"]["nodeName"] == vm.node for each in store.all(VOLUME_ATTACHMENTS)):
+            yield "a volume was attached"
+        for volume in store.all(VOLUMES):
+            if "local" in volume["spec"] and admits(volume, node) and phase(volume) != "Released":
+                yield "it held a local volume"
+
+    def _changed(self, kind, old, new):
+        if not old:
+            return
+        if kind == kind_of(CLUSTERS) and new:
+            self.promotions += primaries(old)[0] not in ("", primaries(new)[0])
+        if not new and kind in (kind_of(POSTGRES_MACHINES), kind_of(NSTANCE_MACHINES)):
+            for vm in self._stage.cloud.live():
+                if vm.on_demand and vm.instance_id.encode() in msgspec.json.encode(old):
+                    self.violation(f"record {name_of(old)} went before its VM")
+        if self._by_plugin:
+            self._judge_write(kind, old, new)
+
+    def _judge_write(self, kind, old, new):
+        removed = not deleting(old) and (not new or deleting(new))
+        if kind == kind_of(CLUSTERS):
+            self.violation("the plugin wrote to the Cluster")
+        elif kind == kind_of(NODES):
+            if (removed or _OUT_OF_SERVICE in taint_keys(new)) and self._stage.cloud.behind(name_of(old)):
+                self.violation(f"Node {name_of(old)} was written off while its VM ran")
+        elif kind == kind_of(CLAIMS) and removed and self._is_primary(old):
+            self.violation(f"the primary's claim {name_of(old)} was deleted")
+        elif kind == kind_of(PODS) and removed and is_instance(old) and ready(old):
+            self._judge_stop(old)
+
+    def _judge_stop(self, pod):
+        name, vm = name_of(pod), self._stage.cloud.behind(node_of(pod))
+        if not vm:
+            return
+        others = [each for each in self._store.all(PODS) if is_instance(each) and name_of(each) != name]
+        up = sum(ready(each) and not deleting(each) for each in others)
+        if up and self._is_primary(pod):
+            self.violation(f"the primary {name} was stopped without a switchover")
+        if self.planned:
+            if any(up < cluster["spec"]["instances"] - 1 for cluster in self._store.all(CLUSTERS)):
+                self.violation(f"{name} was stopped while another instance was down")
+            busy = set(map(node_of, [pod, *others]))
+            free = [each for each in self._stage.cloud.live() if each.on_demand and each.node not in busy]
+            if not any(each.node and each.launched_at > vm.launched_at for each in free):
+                self.violation(f"{name} was stopped before its new VM was ready")
+
+    def _is_primary(self, obj):
+        return any(label(obj, INSTANCE_LABEL) in primaries(cluster) for cluster in self._store.all(CLUSTERS))
+
+
+class WatchedProvider:
+    """The simulated cloud as the shards see it. A launch takes no time unless its id is in `slow`."""
+
+    def __init__(self, cloud, referee):
+        self.slow = {}
+        self.status = cloud.status
+        self._cloud = cloud
+        self._referee = referee
+
+    async def launch(self, request):
+        self._referee.launching(request)
+        if seconds := self.slow.get(request.instance_id):
+            await asyncio.sleep(seconds)
+        return await self._cloud.launch(request)
+
+    async def terminate(self, provider_id):
+        for vm in self._cloud.live():
+            if vm.provider_id == provider_id:
+                self._referee.terminating(vm)
+        await self._cloud.terminate(provider_id)

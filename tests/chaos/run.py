@@ -1,0 +1,101 @@
+"""One run of one scenario, and its verdict."""
+
+import asyncio
+import logging
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from unittest import mock
+
+from cnpg_nstance.kube.cache import RELIST_SECONDS
+from tests.chaos.loop import Stuck, VirtualLoop
+from tests.chaos.outcome import Ledger
+from tests.chaos.stage import Stage
+
+# A run is over when it has reached its end state and nobody has written anything for this long.
+QUIET_SECONDS = 65
+# The undisturbed run must stay quiet past every timer, a relist included.
+LONG_QUIET_SECONDS = RELIST_SECONDS + 100
+PATIENCE_SECONDS = 2 * RELIST_SECONDS
+
+
+@dataclass
+class Result:
+    outcome: dict = field(default_factory=dict)
+    problems: list = field(default_factory=list)
+    leaked: int = 0
+    doubled: int = 0
+    wrongly_deleted: int = 0
+    cut_off: int = 0
+    # From the scenario's last step to the last write.
+    seconds: float = 0
+
+
+def run(scenario, choose_fault=lambda what, faults: None, expected=None, on_result=None, **stage_options):
+    """Without `expected`, the outcome of an undisturbed run, it is held to the scenario's own figures."""
+    loop, result = VirtualLoop(), Result()
+    # Instance ids are random, and their order decides ties.
+    with mock.patch("os.urandom", random.Random(0).randbytes), _errors_into(result.problems):
+        try:
+            loop.run_until_complete(_play(scenario, choose_fault, expected, result, stage_options))
+        except Stuck as error:
+            result.problems.append(str(error))
+    if on_result:
+        on_result(result)
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks))
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+    return result
+
+
+async def _play(scenario, choose_fault, expected, result, stage_options):
+    loop = asyncio.get_running_loop()
+    stage = Stage(**scenario.stage, **stage_options)
+    await stage.start()
+    stage.start_plugin()
+    *preparation, last = scenario.steps
+    for step in preparation:
+        await step(stage)
+        await stage.quiet_for(QUIET_SECONDS, loop.time() + PATIENCE_SECONDS)
+
+    ledger, started = Ledger(stage), loop.time()
+    stage.referee.planned, stage.choose_fault, stage.active_at = scenario.planned, choose_fault, started
+    await last(stage)
+    wanted = expected or {key: getattr(scenario, key) for key in ("types", "ready", "bought", "promotions")}
+    limit = started + PATIENCE_SECONDS
+    while settled := await stage.quiet_for(QUIET_SECONDS if expected else LONG_QUIET_SECONDS, limit):
+        if wanted.items() <= ledger.outcome().items() or loop.time() > limit:
+            break
+        await asyncio.sleep(QUIET_SECONDS)
+
+    outcome = result.outcome = ledger.outcome()
+    result.seconds = stage.active_at - started
+    result.leaked, result.cut_off = len(ledger.leaked()), len(ledger.cut_off())
+    result.doubled = max(outcome["bought"] - wanted["bought"], 0)
+    missing = set(wanted.get("kept", ())) - set(outcome["kept"])
+    lost = {vm.instance_id for vm in stage.cloud.ledger() if vm.hostname in missing}
+    result.wrongly_deleted = len(stage.referee.wrongly_deleted | lost)
+    result.problems += stage.referee.violations
+    result.problems += [] if settled else ["it never stopped writing"]
+    result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked()]
+    result.problems += [f"{key}: {outcome[key]}, not {v}" for key, v in wanted.items() if outcome[key] != v]
+
+
+@contextmanager
+def _errors_into(problems):
+    """An error in the log is a bug, even if a retry hides it."""
+
+    class Collector(logging.Handler):
+        def emit(self, record):
+            cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
+            problems.append(f"{record.name} logged {record.getMessage()[:200]}{cause}")
+
+    handler = Collector(logging.ERROR)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)

@@ -1,0 +1,134 @@
+"""One world in memory: Kubernetes, the sandbox's simulated parts, three shards and the plugin."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from cnpg_nstance import names
+from cnpg_nstance.config import Config, Defaults, ShardConfig
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import CRDS, NAMESPACES
+from cnpg_nstance.sandbox.hookclient import GrpcPlugin
+from cnpg_nstance.sandbox.simulated.cloud import ZONES
+from cnpg_nstance.sandbox.simulation import Simulation
+from cnpg_nstance.sandbox.world import World
+from cnpg_nstance.shardserver.core import ShardCore
+from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
+from tests.chaos.apiserver import ApiServer
+from tests.chaos.builtin import BuiltinControllers
+from tests.chaos.process import HookChannel, Process
+from tests.chaos.referee import Referee, WatchedProvider
+from tests.chaos.store import Store
+
+log = logging.getLogger(__name__)
+
+NAMESPACE = "default"
+TENANT = "default"
+BOOT_SECONDS = 5
+# On the shards of a Cluster API scenario.
+STATIC_GROUP = "workers"
+
+
+class Stage:
+    def __init__(self, *, mode="instances", cluster_api=False, process=Process):
+        self._loop = asyncio.get_running_loop()
+        self.clock = self._loop.date
+        self.mode = mode
+        self.cluster_api = cluster_api
+        self.choose_fault = lambda what, faults: None
+        self.active_at = 0
+        self.process = None
+        self._new_process = process
+
+        self.store = Store(self.clock)
+        self.store.listeners.append(self._note_change)
+        self.server = ApiServer(self.store)
+        BuiltinControllers(self.store)
+        hooks = {names.PLUGIN: GrpcPlugin(HookChannel(self))}
+        self._simulation = Simulation(World(KubeApi(self.server), self.clock), BOOT_SECONDS, hooks)
+        self.cloud = self._simulation.cloud
+        self.cloud.on_loss = lambda vm: self._start(self._miss_agent(vm))
+        self.referee = Referee(self)
+        self.provider = WatchedProvider(self.cloud, self.referee)
+        self.cores = {
+            zone: ShardCore(self._settings(zone), self.provider, clock=self.clock) for zone in ZONES
+        }
+        self.config = Config(
+            cluster_id="sandbox",
+            tenant=TENANT,
+            shards={zone: ShardConfig("127.0.0.1:1", "127.0.0.1:1", zone, mode) for zone in ZONES},
+            defaults=Defaults("postgres", "small"),
+        )
+        self._tasks = []
+
+    async def start(self):
+        for name in ("kube-system", NAMESPACE):
+            self.store.create(NAMESPACES, {"metadata": {"name": name}})
+        self.store.create(CRDS, {"metadata": {"name": "postgresmachines.cnpg.nstance.dev"}})
+        for part in (self._simulation, *self.cores.values()):
+            self._start(part.run())
+        await self._simulation.started.wait()
+
+    def start_plugin(self):
+        self.active_at = self._loop.time()
+        self.process = self._new_process(self)
+
+    def fault_at(self, what, faults):
+        fault = self.choose_fault(what, faults)
+        if not what.startswith("event"):
+            self.active_at = self._loop.time()
+            log.info("plugin: %s", what)
+        if fault:
+            log.warning("%s at %s", fault.upper(), what)
+        return fault
+
+    async def quiet_for(self, seconds, limit):
+        """Waits until nothing has been written for that long. False if that takes until the time `limit`."""
+        while (left := self.active_at + seconds - self._loop.time()) > 0.001:
+            if self._loop.time() > limit:
+                return False
+            await asyncio.sleep(left)
+        return True
+
+    def _settings(self, zone):
+        return ShardSettings(
+            shard=zone,
+            generation="old" if self.mode == "groups" else "new",
+            groups={TENANT: {STATIC_GROUP: StaticGroup("postgres")}} if self.cluster_api else {},
+        )
+
+    def _start(self, coroutine):
+        def ended(task):
+            if not task.cancelled() and task.exception():
+                log.error("a part of the world failed", exc_info=task.exception())
+
+        self._tasks.append(asyncio.create_task(coroutine))
+        self._tasks[-1].add_done_callback(ended)
+
+    def _note_change(self, kind, old, new):
+        self.active_at = self._loop.time()
+        log.debug("%s", _Change(kind, old, new))
+
+    async def _miss_agent(self, vm):
+        await asyncio.sleep(1)
+        with suppress(KeyError):  # the shard has deleted it since
+            await self.cores[vm.shard].agent_disconnected(vm.instance_id)
+
+
+class _Change:
+    """Puts off comparing the two until a trace is printed."""
+
+    def __init__(self, kind, old, new):
+        self._plural, self._old, self._new = kind[1], old, new
+
+    def __str__(self):
+        old, new = self._old, self._new
+        what = "gone" if not new else _difference(old, new) if old else new.get("message", "made")
+        return f"  {self._plural} {(old or new)['metadata']['name']}: {str(what)[:400]}"
+
+
+def _difference(old, new):
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    changed = (key for key in old | new if old.get(key) != new.get(key) and key != "resourceVersion")
+    return {key: part for key in changed if (part := _difference(old.get(key), new.get(key))) != {}}
