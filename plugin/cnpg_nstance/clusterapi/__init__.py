@@ -1,0 +1,1 @@
+"""The Cluster API mode, which stands in for the stock Nstance operator."""

@@ -1,0 +1,1 @@
+"""The decisions of the Cluster API mode. Nothing here does I/O."""
