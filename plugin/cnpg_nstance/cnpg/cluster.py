@@ -27,6 +27,7 @@ class Cluster(Struct, frozen=True, gc=False):
     parameters: Mapping[str, str] = {}
     instances: int = 1
     phase: str = HEALTHY
+    phase_reason: str = ""
     current_primary: str = ""
     target_primary: str = ""
 
@@ -65,6 +66,7 @@ def read_cluster(obj: Json) -> Cluster:
         parameters=(stanza or {}).get("parameters") or {},
         instances=spec.get("instances", 1),
         phase=status.get("phase", ""),
+        phase_reason=status.get("phaseReason", ""),
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
         hibernating=hibernating,

@@ -23,7 +23,7 @@ MAX_RETRY_SECONDS = 5
 class Cache(Generic[T]):
     """Keeps `view(object)` for each object, so that only the fields in use take memory.
 
-    A view of None leaves the object out. `get` and `by` may be called from other threads.
+    A view of None leaves the object out. `get`, `by` and `values` may be called from other threads.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Cache(Generic[T]):
         return len(self._indexes[index].get(value, ()))
 
     def values(self) -> list[T]:
-        return [view for _, view in self._entries.values()]
+        return [view for _, view in list(self._entries.values())]
 
     def on_change(self, listener: Callable[[T | None, T | None], None]) -> None:
         """Call `listener(old, new)` whenever a view appears, changes or goes."""

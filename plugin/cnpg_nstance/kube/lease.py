@@ -14,7 +14,7 @@ from contextlib import suppress
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.resources import LEASES, Json
-from cnpg_nstance.values import format_time
+from cnpg_nstance.values import format_time, parse_time
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +23,20 @@ ACT_SECONDS = 10
 RENEW_SECONDS = 2
 POLL_SECONDS = 1
 CALL_SECONDS = 3
+SKEW_SECONDS = 5
 
 
-class LeaseWatcher:
+def looks_held(lease: Json | None, now: float) -> bool:
+    """By the holder's own timestamps: good for knowing who runs, not for taking the Lease."""
+    spec = (lease or {}).get("spec", {})
+    renewed = parse_time(spec.get("renewTime")) or 0
+    return (
+        bool(spec.get("holderIdentity"))
+        and now < renewed + spec.get("leaseDurationSeconds", 0) + SKEW_SECONDS
+    )
+
+
+class _LeaseWatcher:
     """Tells whether a Lease is being renewed, from how long it has looked the same."""
 
     def __init__(self) -> None:
@@ -48,7 +59,7 @@ class Lease:
         self._api, self._namespace, self._name = api, namespace, name
         self._identity = identity
         self._clock = clock
-        self._watcher = LeaseWatcher()
+        self._watcher = _LeaseWatcher()
         self._loop = asyncio.get_running_loop()
         self._deadline = 0.0
 
@@ -83,7 +94,7 @@ class Lease:
         try:
             async with asyncio.timeout(CALL_SECONDS):
                 lease = await self._api.get(LEASES, self._namespace, self._name)
-                if not self._is_ours(lease) and self._watcher.is_held(lease):
+                if not self.is_ours(lease) and self._watcher.is_held(lease):
                     self._deadline = 0
                     return False
                 await self._write_claim(lease)
@@ -98,7 +109,7 @@ class Lease:
     async def _write_claim(self, lease: Json | None) -> None:
         now = format_time(self._clock(), micro=True)
         spec = dict((lease or {}).get("spec", {}))
-        if not self._is_ours(lease):
+        if not self.is_ours(lease):
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         spec |= {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         if lease is None:
@@ -112,10 +123,10 @@ class Lease:
         with suppress(KubeError, TimeoutError):  # then it expires instead
             async with asyncio.timeout(CALL_SECONDS):
                 lease = await self._api.get(LEASES, self._namespace, self._name)
-                if lease and self._is_ours(lease):
+                if lease and self.is_ours(lease):
                     await self._api.replace(LEASES, {**lease, "spec": lease["spec"] | {"holderIdentity": ""}})
 
-    def _is_ours(self, lease: Json | None) -> bool:
+    def is_ours(self, lease: Json | None) -> bool:
         return lease is not None and lease.get("spec", {}).get("holderIdentity") == self._identity
 
 

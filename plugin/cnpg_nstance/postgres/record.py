@@ -12,7 +12,7 @@ from msgspec import Struct
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
 from cnpg_nstance.config import ShardMode
-from cnpg_nstance.kube.meta import Meta, condition, labels_of, read_meta
+from cnpg_nstance.kube.meta import Meta, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
 from cnpg_nstance.values import parse_time
 
@@ -95,13 +95,14 @@ class Record(Struct, frozen=True, gc=False):
     spec: Spec
     status: Status = Status()
     waiting_since: float = 0
+    ready: bool = False
     ready_since: float = 0
     finalized: bool = True  # it carries our finalizer
     other_finalizers: tuple[str, ...] = ()
     genuine: bool = True  # its seal is ours
 
 
-def seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec) -> str:
+def _seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec) -> str:
     """Ties a VM to one record in one namespace of one Kubernetes cluster.
 
     A copy elsewhere, or an edit of any id, no longer matches, and so can never touch the VM.
@@ -110,6 +111,10 @@ def seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec)
     found = (spec.provider_id, spec.node_name, spec.hostname)
     digest = hmac.new(installation.encode(), msgspec.json.encode(identity + found), hashlib.sha256)
     return f"v1:{digest.hexdigest()[:32]}"
+
+
+def sealed(installation: str, namespace: str, cluster: str, name: str, spec: Spec) -> Spec:
+    return msgspec.structs.replace(spec, seal=_seal(installation, namespace, cluster, name, spec))
 
 
 def group_key(*identity: str) -> str:
@@ -136,11 +141,12 @@ def read_record(obj: Json, installation: str | None) -> Record:
             waiting.get("message", ""),
         ),
         waiting_since=parse_time(waiting.get("lastTransitionTime")) or 0,
+        ready=holds(obj, "Ready"),
         ready_since=parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         finalized=names.FINALIZER in finalizers,
         other_finalizers=tuple(each for each in finalizers if each != names.FINALIZER),
         genuine=installation is None
-        or spec.seal == seal(installation, meta.namespace, cluster, meta.name, spec),
+        or spec.seal == _seal(installation, meta.namespace, cluster, meta.name, spec),
     )
 
 
@@ -164,8 +170,8 @@ def owned_by(cluster: Meta) -> list[Json]:
     return [{**owner, "name": cluster.name, "uid": cluster.uid}]
 
 
-def stamp(record: Record) -> str:
+def stamp(record: Record, spec: Spec) -> str:
     """The record as we keep it on its Node, from where `doctor` can give it back."""
-    spec = msgspec.structs.replace(record.spec, notice=None, replace=False, assume_lost=False, gone=False)
-    body = manifest(record.meta.namespace, record.cluster, record.meta.name, spec)
+    lasting = msgspec.structs.replace(spec, notice=None, replace=False, assume_lost=False)
+    body = manifest(record.meta.namespace, record.cluster, record.meta.name, lasting)
     return msgspec.json.encode(body, order="sorted").decode()

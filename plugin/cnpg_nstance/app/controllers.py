@@ -1,0 +1,158 @@
+"""Wiring of everything behind the hooks: caches, Leases, the shard connection and the controllers."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from cnpg_nstance import metrics, names
+from cnpg_nstance.config import Config
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.lease import Lease, looks_held
+from cnpg_nstance.kube.resources import LEASES
+from cnpg_nstance.nstance.fleet import Fleet
+from cnpg_nstance.nstance.streams import Streams
+from cnpg_nstance.postgres.caches import Caches
+from cnpg_nstance.postgres.controller import Controller
+
+log = logging.getLogger(__name__)
+
+RESTART_SECONDS = 2
+STOCK_OPERATOR_POLL_SECONDS = 3
+
+
+class App:
+    def __init__(
+        self, api: KubeApi, config: Config, *, postgres: bool, leader_elect: bool, cluster_api: bool
+    ) -> None:
+        self._api, self._config = api, config
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        namespace = config.environment.namespace
+        self.caches = Caches(api) if postgres else None
+        own_lease = Lease(api, namespace, names.LEASE, identity) if postgres and leader_elect else None
+        self._stock_lease = (
+            Lease(api, namespace, names.STOCK_OPERATOR_LEASE, identity) if cluster_api else None
+        )
+        # With both controllers in one process, the stock operator's Lease covers only the Cluster API ones.
+        self._main_lease = own_lease if postgres else self._stock_lease
+        self.fleet = Fleet(
+            config,
+            api,
+            may_write=self.acting,
+            on_error=lambda shard, rpc, _: metrics.SHARD_ERRORS.labels(shard, rpc).inc(),
+        )
+        self._controller: Controller | None = None
+        # The Cluster API controllers' streams, while they run here.
+        self._shared_streams: Streams | None = None
+
+    async def run(self) -> None:
+        """Until cancelled. Nothing that fails in here may end the process, which also serves the hooks."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                if self.caches:
+                    group.create_task(_keep_running(self.caches.run))
+                group.create_task(_keep_running(self._lead))
+        finally:
+            await self.fleet.drain_calls()
+
+    def acting(self) -> bool:
+        return self._main_lease is None or self._main_lease.held()
+
+    async def _lead(self) -> None:
+        await (self._main_lease.lead(self._act) if self._main_lease else self._act())
+
+    async def _act(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.fleet.run())
+            if not self.caches:
+                await self._run_cluster_api()
+                return
+            if self._stock_lease:
+                group.create_task(self._stock_lease.lead(self._run_cluster_api))
+            await self._run_postgres(self.caches)
+
+    async def _run_postgres(self, caches: Caches) -> None:
+        controller = Controller(self._api.fenced(self.acting), self._config, caches, self.fleet.shards)
+        self._controller = controller
+        metrics.LEADER.set(1)
+        try:
+            async with _in_background(controller.run):
+                await self._follow_streams(controller)
+        finally:
+            self._controller = None
+            metrics.LEADER.set(0)
+
+    async def _run_cluster_api(self) -> None:
+        from cnpg_nstance.clusterapi.manager import Manager  # only those who use it pay for it
+
+        assert self._stock_lease is not None
+        streams = self._new_streams()
+        manager = Manager(self._api.fenced(self._stock_lease.held), self._config, self.fleet.shards, streams)
+        self._shared_streams = streams
+        try:
+            async with _in_background(streams.run):
+                await manager.run()
+        finally:
+            self._shared_streams = None
+
+    def _new_streams(self) -> Streams:
+        streams = Streams(self.fleet.shards, self._config.tenant)
+        if self.caches:
+            streams.on_notice(lambda notice: self._controller and self._controller.on_notice(notice))
+            streams.on_fault(lambda fault: self._controller and self._controller.on_fault(fault))
+        return streams
+
+    async def _follow_streams(self, controller: Controller) -> None:
+        """A shard serves one subscriber, so we subscribe only while nobody else should."""
+        held_by_other: bool | None = None  # not known yet
+
+        async def decide() -> bool:
+            nonlocal held_by_other
+            if self._config.streams == "auto":
+                try:
+                    lease = await self._api.get(
+                        LEASES, self._config.environment.namespace, names.STOCK_OPERATOR_LEASE
+                    )
+                    ours = self._stock_lease is not None and self._stock_lease.is_ours(lease)
+                    held_by_other = not ours and looks_held(lease, time.time())
+                except KubeError as error:
+                    log.warning("cannot tell whether the stock Nstance operator runs: %s", error)
+            else:
+                held_by_other = self._config.streams == "never"
+            controller.read_cordons_as_notices(bool(held_by_other))
+            return held_by_other is False and self._shared_streams is None
+
+        while True:
+            if await decide():
+                log.info("subscribing to the shards' streams")
+                async with _in_background(self._new_streams().run):
+                    while True:
+                        await asyncio.sleep(STOCK_OPERATOR_POLL_SECONDS)
+                        if not await decide():
+                            break
+                log.info("leaving the shards' streams to the holder of %s", names.STOCK_OPERATOR_LEASE)
+            await asyncio.sleep(STOCK_OPERATOR_POLL_SECONDS)
+
+
+@asynccontextmanager
+async def _in_background(work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    async def run() -> None:
+        await work()
+
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(run())
+        yield
+        task.cancel()
+
+
+async def _keep_running(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await work()
+        except Exception:
+            log.exception("starting again after an unexpected error")
+        await asyncio.sleep(RESTART_SECONDS)

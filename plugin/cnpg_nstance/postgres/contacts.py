@@ -1,0 +1,117 @@
+"""Shard calls about single VMs. They run in the background, so that a slow shard holds up no Cluster."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from msgspec import structs
+
+from cnpg_nstance import names
+from cnpg_nstance.nstance.shard import Shard
+from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.nstance.types import GroupSettings
+from cnpg_nstance.nstance.vms import Vm, attempt, vms_of
+from cnpg_nstance.postgres.caches import Key
+from cnpg_nstance.postgres.plan.actions import Call
+from cnpg_nstance.postgres.plan.snapshot import Contact
+from cnpg_nstance.postgres.record import Record, Spec, StoredNotice
+
+log = logging.getLogger(__name__)
+
+TAINT_VARS = {names.TAINT_VARIABLE: f"{names.TAINT}=:NoSchedule"}
+_NO_CONTACT = Contact()
+
+
+class Contacts:
+    def __init__(
+        self, shards: Mapping[str, Shard], clock: Callable[[], float], answered: Callable[[Key], None]
+    ) -> None:
+        self._shards = shards
+        self._clock = clock
+        self._answered = answered
+        self._contacts: dict[str, Contact] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+        self._group_drops: dict[tuple[str, str], asyncio.Task[None]] = {}
+
+    def of(self, record: Record) -> Contact:
+        return self._contacts.get(record.spec.instance_id, _NO_CONTACT)
+
+    def hear(self, record: Record, notice: StoredNotice) -> None:
+        self._update(record, notice=self.of(record).notice or notice)
+
+    def keep_only(self, has_record: Callable[[str], bool]) -> None:
+        self._contacts = {id_: c for id_, c in self._contacts.items() if c.busy or has_record(id_)}
+
+    def start(self, record: Record, call: Call) -> None:
+        self._update(record, busy=True)
+        if call in (Call.DESTROY, Call.ACKNOWLEDGE):
+            self._update(record, disposal_began=self._clock())
+        task = asyncio.create_task(self._run(record, call))
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        if call is Call.DROP_GROUP:
+            place = (record.spec.shard, record.spec.group)
+            self._group_drops[place] = task
+            task.add_done_callback(
+                lambda _: self._group_drops.get(place) is task and self._group_drops.pop(place)
+            )
+
+    async def cancel_all(self) -> None:
+        """A create in flight goes on all the same: the shard client shields it."""
+        for task in self._calls:
+            task.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    async def _run(self, record: Record, call: Call) -> None:
+        try:
+            sighting = await self._call(record, call)
+        except Exception as error:
+            log.exception("unexpected error in a call about %s", record.meta.name)
+            sighting = Sighting(Seen.UNCLEAR, f"Unexpected error: {error!r}")
+        self._update(record, busy=False, sighting=self.of(record).sighting.then(sighting, self._clock()))
+        self._answered((record.meta.namespace, record.cluster))
+
+    async def _call(self, record: Record, call: Call) -> Sighting:
+        spec = record.spec
+        shard = self._shards.get(spec.shard)
+        if shard is None:
+            return Sighting(
+                Seen.UNREACHABLE, f"Shard {spec.shard} is not in the plugin's config: put it back"
+            )
+        vms, vm = vms_of(shard, spec.mode), _vm(spec)
+        match call:
+            case Call.LAUNCH:
+                if drop := self._group_drops.get((spec.shard, spec.group)):
+                    await asyncio.wait([drop])  # or it could take the group from under the new VM
+                return await vms.launch(vm)
+            case Call.OBSERVE:
+                return await vms.observe(vm)
+            case Call.DESTROY:
+                return await vms.destroy(vm)
+            case Call.ACKNOWLEDGE:
+                assert spec.notice is not None
+                if (trouble := await attempt(shard.acknowledge_drained(spec.notice.instance_id))) is None:
+                    return await vms.observe(vm)
+                return trouble
+            case Call.DROP_GROUP:
+                trouble = await attempt(shard.delete_group(spec.group))
+                self._update(record, group_dropped=trouble is None)
+                return trouble or Sighting(Seen.DESTROYED)
+
+    def _update(self, record: Record, **changes: object) -> None:
+        self._contacts[record.spec.instance_id] = structs.replace(self.of(record), **changes)
+
+
+def _vm(spec: Spec) -> Vm:
+    settings = spec.settings
+    return Vm(
+        spec.instance_id,
+        spec.group,
+        settings.template,
+        settings.instance_type,
+        settings.subnet_pool,
+        {**settings.vars, **TAINT_VARS},
+        spec.provider_id,
+        # Nothing more: a group's values can never be unset, and would leak into later VMs.
+        own_group=GroupSettings(settings.template, 0, subnet_pool=settings.subnet_pool, vars=TAINT_VARS),
+    )

@@ -1,0 +1,95 @@
+"""Which records are ours to act on, and keeping them whole: owner, finalizer and notices."""
+
+from cnpg_nstance.postgres.plan.actions import Forget, Reissue, Why
+from cnpg_nstance.postgres.plan.draft import Draft
+from cnpg_nstance.postgres.plan.reasons import Reason
+from cnpg_nstance.postgres.plan.snapshot import Machine
+from cnpg_nstance.postgres.record import Phase, StoredNotice
+from cnpg_nstance.values import format_time, parse_time
+
+# A shard's default, which is all we can assume of a cordon.
+DEFAULT_NOTICE_SECONDS = 300
+
+
+def sort_out(draft: Draft) -> None:
+    genuine = [machine for machine in draft.snapshot.machines if machine.record.genuine]
+    live_ids = {machine.spec.instance_id for machine in genuine if not machine.deleting}
+    for machine in draft.snapshot.machines:
+        record = machine.record
+        if machine.deleting and not record.finalized:
+            continue
+        if machine.deleting and (not record.genuine or machine.spec.instance_id in live_ids):
+            draft.do(Forget(record))
+        elif not record.genuine:
+            draft.phases[machine.name] = Phase.FOREIGN
+            draft.wait(
+                machine,
+                Reason.FOREIGN_RECORD,
+                f"{machine.name} was copied or edited, so the VM that it names is left alone. Delete it.",
+            )
+        else:
+            draft.machines.append(machine)
+            if not record.finalized:
+                draft.amend(machine)  # every amendment restores the finalizer
+            _track_notice(draft, machine)
+
+
+def adopt(draft: Draft) -> None:
+    """Take over orphans, and VMs of an earlier Cluster of this name that hold this one's data."""
+    if draft.cluster is None:
+        return
+    homes = {instance.home.name for instance in draft.instances if instance.home and instance.hosts}
+    for machine in draft.machines:
+        owner = machine.record.meta.owner_uid
+        if owner not in ("", draft.cluster.meta.uid) and machine.name not in homes:
+            continue
+        why = Why("Adopted", f"Adopted VM {machine.spec.instance_id} of {machine.name}")
+        if owner != draft.cluster.meta.uid and not machine.deleting:
+            draft.amend(machine, why, adopt=True)
+        elif owner not in ("", draft.cluster.meta.uid):
+            name = draft.new_name()
+            draft.do(Reissue(name, draft.sealed(name, machine.spec), why=why))
+        if not machine.lost and not machine.spec.failure:
+            draft.usable.append(machine)
+            if draft.wanted.from_parameters and not draft.wanted.outdates(machine.spec):
+                _note_request(draft, machine)
+
+
+def _note_request(draft: Draft, machine: Machine) -> None:
+    """A parameter that only repeats what the VM has still decides what a later change moves."""
+    if machine.spec.requested != draft.wanted.requested:
+        draft.amend(machine, requested=draft.wanted.requested)
+
+
+def deadline_of(notice: StoredNotice) -> float:
+    return parse_time(notice.deadline) or 0
+
+
+def _track_notice(draft: Draft, machine: Machine) -> None:
+    stored, heard, node = machine.spec.notice, machine.contact.notice, machine.node
+    if machine.spec.gone:
+        return
+    cordoned = node is not None and node.cordoned and not node.cordoned_by_us
+    if stored and not stored.instance_id and node and not (cordoned and draft.snapshot.cordon_is_notice):
+        draft.amend(
+            machine, Why("NoticeWithdrawn", f"No drain is under way on Node {node.meta.name}"), notice=None
+        )
+    elif heard and not _lapsed(draft, machine, heard) and not (stored and stored.instance_id):
+        _store(draft, machine, heard)
+    elif stored and stored.instance_id and _lapsed(draft, machine, stored):
+        draft.amend(machine, Why("NoticeWithdrawn", f"{machine.name} outlived its deadline"), notice=None)
+    elif not stored and cordoned and draft.snapshot.cordon_is_notice:
+        deadline = format_time(draft.now + DEFAULT_NOTICE_SECONDS)
+        _store(draft, machine, StoredNotice(format_time(draft.now), deadline, "cordoned"))
+
+
+def _lapsed(draft: Draft, machine: Machine, notice: StoredNotice) -> bool:
+    """A shard forgets its drains in a failover, and the VM then lives on."""
+    return (
+        machine.ready and not machine.deleting and draft.reached(deadline_of(notice) + DEFAULT_NOTICE_SECONDS)
+    )
+
+
+def _store(draft: Draft, machine: Machine, notice: StoredNotice) -> None:
+    message = f"The VM of {machine.name} will be deleted at {notice.deadline} ({notice.reason})"
+    draft.amend(machine, Why("DrainNotice", message, warning=True), notice=notice)

@@ -1,0 +1,206 @@
+"""Reading one Cluster's objects: from the caches, or afresh before a step that cannot be undone."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg import objects
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Cluster, read_cluster
+from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.kube import resources
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.meta import labels_of
+from cnpg_nstance.kube.nodes import Node, provider_keys
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.kube.scheduling import add_requests, read_requests
+from cnpg_nstance.kube.volumes import Volume, read_volume
+from cnpg_nstance.postgres.caches import Caches, Key
+from cnpg_nstance.postgres.plan.snapshot import Contact, Machine
+from cnpg_nstance.postgres.record import Record
+
+T = TypeVar("T")
+
+OUR_CRD = f"{resources.POSTGRES_MACHINES.plural}.{names.PLUGIN}"
+CLOCK_SKEW_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Objects:
+    cluster: Cluster | None
+    records: list[Record]
+    pods: list[Pod]
+    jobs: list[Job]
+    claims: list[Claim]
+    backups: list[str]
+    volumes: dict[str, Volume] = field(default_factory=dict)  # those of the claims
+    nodes: dict[str, Node] = field(default_factory=dict)
+    local_volumes: list[Volume] = field(default_factory=list)
+    # By Node name.
+    database_pods: dict[str, list[Pod]] = field(default_factory=dict)
+    reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
+    being_removed: bool = False
+
+    def machines(self, contact_of: Callable[[Record], Contact]) -> tuple[Machine, ...]:
+        records = sorted(self.records, key=lambda record: record.meta.name)
+        return tuple(self._machine(record, contact_of(record)) for record in records)
+
+    def _machine(self, record: Record, contact: Contact) -> Machine:
+        if not record.genuine:
+            return Machine(record)
+        node = next((node for node in self.nodes.values() if _is_node_of(node, record)), None)
+        name = (
+            node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
+        )
+        hosts = frozenset(
+            {record.spec.node_name, record.spec.hostname, name, node.hostname if node else ""} - {""}
+        )
+        return Machine(
+            record,
+            contact,
+            node,
+            name,
+            hosts,
+            tuple(p.meta.name for p in self.database_pods.get(name, ()) if not (p.of_job and p.finished)),
+            tuple({v.name for v in self.local_volumes if v.holds_data and v.hosts & hosts}),
+            self.reserved.get(name, {}),
+        )
+
+
+def _is_node_of(node: Node, record: Record) -> bool:
+    """Clouds reuse both provider ids and host names, so neither is enough alone."""
+    spec = record.spec
+    if not spec.provider_id or spec.provider_id not in provider_keys(node):
+        return False
+    if stamp := node.annotations.get(names.NODE_RECORD_ANNOTATION):
+        return f'"{spec.instance_id}"' in stamp
+    if spec.node_name:
+        return node.meta.name == spec.node_name and not spec.gone
+    recent = node.meta.created >= record.meta.created - CLOCK_SKEW_SECONDS
+    return recent or (node.ready and not spec.gone)
+
+
+class Reader:
+    def __init__(self, api: KubeApi, caches: Caches) -> None:
+        self._api = api
+        self._caches = caches
+        self._listing_volumes = asyncio.Lock()
+        self._lists_begun = 0
+        self._latest_list = 0
+        self._local_volumes: list[Volume] = []
+
+    def cached(self, key: Key) -> Objects:
+        caches = self._caches
+        found = Objects(
+            caches.clusters.get(*key),
+            caches.records.by("cluster", key),
+            caches.pods.by("cluster", key),
+            caches.jobs.by("cluster", key),
+            caches.claims.by("cluster", key),
+            [backup.meta.name for backup in caches.backups.by("cluster", key)],
+        )
+        for name in self._node_names(found):
+            if node := caches.nodes.get("", name):
+                found.nodes[name] = node
+            found.database_pods[name] = caches.pods.by("node", name)
+        found.volumes.update((v.name, v) for c in found.claims if (v := caches.volumes.get("", c.volume)))
+        hosts = {*found.database_pods, *(node.hostname for node in found.nodes.values())}
+        found.local_volumes.extend(volume for host in hosts for volume in caches.volumes.by("host", host))
+        return found
+
+    async def fresh(self, key: Key, *, deletes_vm: bool) -> Objects:
+        """Any failed read raises. Only a VM's deletion is worth listing every PersistentVolume."""
+        namespace, name = key
+        api, caches = self._api, self._caches
+        label = f"{CLUSTER_LABEL}={name}"
+        members = f"{label},{objects.INSTANCE_LABEL}"
+        records, pods, jobs, claims, backups = await asyncio.gather(
+            self._list(caches.records, namespace, label),
+            self._list(caches.pods, namespace, members),
+            self._list(caches.jobs, namespace, members),
+            self._list(caches.claims, namespace, members),
+            self._list(caches.backups, namespace, ""),
+        )
+        running = [backup.meta.name for backup in backups if backup.cluster == name]
+        found = Objects(None, records, pods, jobs, claims, running)
+        ours = {node for record in records for node in self._node_names_of(record)}
+        nodes, volumes, _, being_removed = await asyncio.gather(
+            self._get_each(caches.nodes, self._node_names(found)),
+            self._get_each(caches.volumes, {claim.volume for claim in claims} - {""}),
+            asyncio.gather(*(self._read_pods_on(node, key, found) for node in ours)),
+            self._is_being_removed(namespace) if records or pods else asyncio.sleep(0, False),
+        )
+        hosts = {*ours, *(node.hostname for node in nodes.values())}
+        # After the pods: a volume is bound before its pod runs, and stays bound after it has gone.
+        if deletes_vm:
+            local = await self._list_local_volumes()
+        else:
+            local = [volume for host in hosts for volume in caches.volumes.by("host", host)]
+        # Last, so that who is primary is as recent as it can be.
+        cluster = await api.get(resources.CLUSTERS, namespace, name)
+        if cluster:
+            caches.clusters.observe(cluster)
+        return replace(
+            found,
+            cluster=read_cluster(cluster) if cluster else None,
+            nodes=nodes,
+            volumes=volumes,
+            local_volumes=[*local, *volumes.values()],
+            being_removed=being_removed,
+        )
+
+    def _node_names(self, found: Objects) -> set[str]:
+        ours = {name for record in found.records for name in self._node_names_of(record)}
+        return (ours | {pod.node for pod in found.pods}) - {""}
+
+    def _node_names_of(self, record: Record) -> list[str]:
+        if record.spec.node_name:
+            return [record.spec.node_name]
+        return [node.meta.name for node in self._caches.nodes.by("provider", record.spec.provider_id)]
+
+    async def _list(self, cache: Cache[T], namespace: str, labels: str) -> list[T]:
+        listed = await self._api.list(cache.resource, namespace, labels=labels)
+        return [view for obj in listed if (view := _observe(cache, obj)) is not None]
+
+    async def _get_each(self, cache: Cache[T], wanted: Iterable[str]) -> dict[str, T]:
+        found = await asyncio.gather(*(self._api.get(cache.resource, "", name) for name in sorted(wanted)))
+        return {
+            obj["metadata"]["name"]: v for obj in found if obj and (v := _observe(cache, obj)) is not None
+        }
+
+    async def _read_pods_on(self, node: str, key: Key, found: Objects) -> None:
+        pods = await self._api.list(resources.PODS, fields=f"spec.nodeName={node}")
+        found.database_pods[node] = [
+            objects.read_pod(pod) for pod in pods if objects.INSTANCE_LABEL in labels_of(pod)
+        ]
+        found.reserved[node] = add_requests(
+            read_requests(pod["spec"])
+            for pod in pods
+            if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+            and (pod["metadata"]["namespace"], labels_of(pod).get(CLUSTER_LABEL)) != key
+        )
+
+    async def _is_being_removed(self, namespace: str) -> bool:
+        found = await asyncio.gather(
+            self._api.get(resources.NAMESPACES, "", namespace), self._api.get(resources.CRDS, "", OUR_CRD)
+        )
+        return any(obj is not None and "deletionTimestamp" in obj["metadata"] for obj in found)
+
+    async def _list_local_volumes(self) -> list[Volume]:
+        """Callers that wait together share one list, but never one that began before they asked."""
+        asked_at = self._lists_begun
+        async with self._listing_volumes:
+            if self._latest_list <= asked_at:
+                self._lists_begun += 1
+                local = []
+                async for page in self._api.pages(resources.VOLUMES):
+                    local += [volume for volume in map(read_volume, page["items"]) if volume.hosts]
+                self._local_volumes, self._latest_list = local, self._lists_begun
+            return self._local_volumes
+
+
+def _observe(cache: Cache[T], obj: Json) -> T | None:
+    cache.observe(obj)
+    return cache.view(obj)
