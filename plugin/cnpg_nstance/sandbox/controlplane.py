@@ -17,7 +17,7 @@ import yaml
 
 import cnpg_nstance
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.sandbox import crds, pki, tools
+from cnpg_nstance.sandbox import clusterapi, crds, pki, tools
 from cnpg_nstance.sandbox.processes import LOOPBACK, Child, Children, PortTaken, free_ports
 
 NAMESPACE = "cnpg-system"
@@ -50,6 +50,7 @@ def control_plane(state: Path, logs: Path) -> Iterator[ControlPlane]:
         *crds.read_manifests(_INSTALL / "crds"),
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}},
         *crds.read_manifests(_INSTALL / "rbac"),
+        *crds.read_manifests(_INSTALL),
     ]
     for attempt in range(1, _ATTEMPTS + 1):
         with ExitStack() as stack:
@@ -92,7 +93,7 @@ class _Launch:
         apiserver = self._start_apiserver()
         apiserver.wait_until(lambda: self._get("/readyz"))
         self._start_client("kube-scheduler")
-        self._apply(manifests)
+        self._apply([*manifests, *clusterapi.extras(NAMESPACE, self._cert.read_text())])
         # The garbage collector looks for new kinds only twice a minute, so the CRDs come first.
         for crd in (each["spec"] for each in manifests if each["kind"] == "CustomResourceDefinition"):
             self._await_discovery(apiserver, crd)
@@ -145,7 +146,8 @@ class _Launch:
             f"--service-account-key-file={self._key}",
             f"--service-account-signing-key-file={self._key}",
             "--service-cluster-ip-range=10.96.0.0/16",
-            "--feature-gates=WatchList=false",
+            "--feature-gates=WatchList=false,MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
             # No container runs to use a token, and no node controller to lift a new Node's taint.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",

@@ -1,0 +1,1 @@
+../../../manifests/cluster-api/on-demand-gate.yaml
