@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+import math
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -64,13 +65,13 @@ def kubeconfig_of(cluster: str, ca: str, token: str) -> str:
     )
 
 
-def is_due(secret: Json, now: float) -> bool:
-    """A Secret without our expiry is someone else's, and never due."""
+def due_in(secret: Json, now: float) -> float:
+    """Seconds until its token must be replaced. A Secret without our expiry is someone else's."""
     expiry = annotations_of(secret).get(kinds.TOKEN_EXPIRY_ANNOTATION)
     try:
-        return expiry is not None and (parse_time(expiry) or 0) - now <= RENEW_WITHIN
+        return math.inf if expiry is None else (parse_time(expiry) or 0) - RENEW_WITHIN - now
     except ValueError:
-        return True
+        return 0
 
 
 def _encoded(text: str) -> str:
@@ -105,16 +106,16 @@ class ClusterController:
         try:
             await ensure_cluster(self._context, namespace)
             if not self._context.config.environment.capi_endpoint:
-                await self._keep_kubeconfig(namespace, f"{self._context.cluster}-kubeconfig")
+                return await self._keep_kubeconfig(namespace, f"{self._context.cluster}-kubeconfig")
         except (UserError, Refused, NotFound) as error:
             log.error("Cannot set up Cluster API's Cluster and kubeconfig (see the role): %s", error)
         return CHECK_EVERY
 
-    async def _keep_kubeconfig(self, namespace: str, name: str) -> None:
+    async def _keep_kubeconfig(self, namespace: str, name: str) -> float:
         context, api = self._context, self._context.api
         secret = await api.get(SECRETS, namespace, name)
-        if secret and not is_due(secret, context.clock()):
-            return
+        if secret and (left := due_in(secret, context.clock())) > 0:
+            return min(left, CHECK_EVERY)
         if (root := await api.get(CONFIG_MAPS, namespace, ROOT_CA)) is None:
             raise UserError(f"ConfigMap {namespace}/{ROOT_CA} does not exist.")
         request = {
@@ -134,3 +135,4 @@ class ClusterController:
         kubeconfig = kubeconfig_of(context.cluster, root["data"]["ca.crt"], issued["token"])
         body["data"] = {"value": _encoded(kubeconfig)}
         await (api.replace if secret else api.create)(SECRETS, body)
+        return CHECK_EVERY

@@ -61,7 +61,9 @@ def reference_to(kind: Resource, obj: Json) -> Json:
 def infrastructure_name(obj: Json, kind: Resource) -> str:
     """The name that a Machine or MachinePool refers to, if it refers to that kind."""
     spec = obj.get("spec", {})
-    reference = spec.get("template", {}).get("spec", spec).get("infrastructureRef", {})
+    if isinstance(template := spec.get("template"), dict):  # in our own kinds it is a name
+        spec = template.get("spec", {})
+    reference = spec.get("infrastructureRef", {})
     return str(reference.get("name", "")) if reference.get("kind") == kind.kind else ""
 
 
