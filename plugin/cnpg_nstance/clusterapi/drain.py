@@ -18,7 +18,7 @@ from cnpg_nstance.values import parse_time
 
 log = logging.getLogger(__name__)
 
-POLL = 2.0
+POLL = 1.0
 DEFAULT_DEADLINE = 300.0
 WORKERS = 16
 

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 PERIOD = 30.0
 # No event tells of a VM that has come or gone, so a group on its way to its size is polled.
-HURRIED_PERIOD = 3.0
+FIRST_HURRIED_PERIOD = 0.25
+LONGEST_HURRIED_PERIOD = 5.0
 
 
 class Inventory:
@@ -25,6 +26,7 @@ class Inventory:
         self.errors: dict[str, ShardError] = {}
         self._shards = shards
         self._queue = WorkQueue[str]()
+        self._delays: dict[str, float] = {}
         self._listeners: list[Callable[[str, set[str] | None], object]] = []
         # Orders answers by when they were asked for, so that a slow one cannot undo a later one.
         self._asked = 0
@@ -97,7 +99,9 @@ class Inventory:
             group.size == group.actual_size == len(group.provider_ids)
             for group in self.groups[shard].values()
         )
-        return PERIOD if settled else HURRIED_PERIOD
+        delay = self._delays.get(shard, FIRST_HURRIED_PERIOD)
+        self._delays[shard] = min(2 * delay, LONGEST_HURRIED_PERIOD)
+        return PERIOD if settled else delay
 
     def _store(self, shard: str, turn: int, groups: dict[str, Group]) -> None:
         if turn < self._stored[shard]:
@@ -111,5 +115,6 @@ class Inventory:
             self._tell(shard, changed)
 
     def _tell(self, shard: str, keys: set[str] | None) -> None:
+        self._delays.pop(shard, None)
         for listener in self._listeners:
             listener(shard, keys)

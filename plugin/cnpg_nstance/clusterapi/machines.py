@@ -75,6 +75,7 @@ class MachineController:
         on_intent(context.nstance_machines, lambda known: self._queue.add(known.key))
         on_intent(context.machines, lambda known: self._wake((known.meta.namespace, known.target)))
         on_any(context.nodes, self._node_changed)
+        context.inventory.on_change(self._shard_changed)
 
     def heard(self, notice: Notice) -> None:
         for known in self._context.nstance_machines.by("vm", notice.instance_id):
@@ -92,6 +93,11 @@ class MachineController:
     def _wake(self, key: Key) -> None:
         if self._context.nstance_machines.get(*key):
             self._queue.add(key)
+
+    def _shard_changed(self, shard: str, groups: set[str] | None) -> None:
+        for known in self._context.nstance_machines.values():
+            if not known.vm_ids and (groups is None or known.group in groups):
+                self._queue.add(known.key)
 
     def _node_changed(self, node: Node) -> None:
         for vm_id in node_keys(node):
@@ -148,10 +154,8 @@ class MachineController:
         if not all(shard in inventory.groups or shard in inventory.errors for shard in allowed):
             return POLL
         if not (able := [s for s in allowed if inventory.answers(s) and inventory.group(s, group)]):
-            for shard in allowed:
-                inventory.wake(shard)
             message = f"No shard that answers has group {group}. Asked: {', '.join(sorted(allowed))}."
-            return await self._wait(obj, "NoShard", message, POLL)
+            return await self._wait(obj, "NoShard", message, RESYNC)
         instance_id = new_instance_id(ID_PREFIX, context.clock())
         memory.sighting = Sighting()
         await context.set_status(
@@ -203,7 +207,8 @@ class MachineController:
             return await self._gone(obj, memory)
         if sighting.seen is not Seen.ALIVE:
             reason = _WAIT_REASONS.get(sighting.seen, "ProviderError")
-            return await self._wait(obj, reason, sighting.detail or "The shard does not know the VM.")
+            message = sighting.detail or "The shard does not know the VM."
+            return await self._wait(obj, reason, message, POLL if sighting.count == 1 else RETRY)
         if is_deleting(obj):
             return await self._tear_down(obj, memory, vms, vm)
         return await self._publish(obj, sighting)
@@ -236,7 +241,7 @@ class MachineController:
             fields["nodeName"] = node.meta.name
         if node and node.provider_id:
             if obj["spec"].get("providerID") != node.provider_id:
-                # A providerID without `launched` would pass for a copy's, were the VM lost just now.
+                # First, so that a crash here cannot lead to a second VM behind the same providerID.
                 obj = await context.set_status(NSTANCE_MACHINES, obj, launched=True)
                 obj = await context.patch(NSTANCE_MACHINES, obj, {"spec": {"providerID": node.provider_id}})
             fields["initialization"] = {"provisioned": True}

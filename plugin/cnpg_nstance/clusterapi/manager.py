@@ -60,11 +60,11 @@ class Manager:
         streams.on_state(lambda shard, rpc, connected: context.inventory.wake(shard))
 
     async def run(self) -> None:
-        caches, reported = self._context.caches, ""
+        caches, reported, pause = self._context.caches, "", 0.25
         while problem := " ".join(filter(None, [await self._problem(cache.resource) for cache in caches])):
             if problem != reported:
                 log.error("The Cluster API mode is waiting. %s", reported := problem)
-            await asyncio.sleep(RETRY)
+            await asyncio.sleep(pause := min(2 * pause, RETRY))
         async with asyncio.TaskGroup() as group:
             for cache in caches:
                 group.create_task(cache.run())

@@ -74,13 +74,13 @@ class PodController:
 
     async def _dismiss(self, pod: Json) -> None:
         """Whatever VM it had is in the care of the NstanceMachine's finalizer by now."""
-        if plan.group_of(pod) and not plan.has_ended(pod):
+        if plan.group_of(pod) and not (plan.has_ended(pod) or plan.is_pinned(pod)):
             message = (
                 f"It was scheduled to Node {plan.node_of(pod)}, so it gets no VM. "
                 f"Create it with the scheduling gate {kinds.ON_DEMAND}."
             )
             self._context.tell(PODS, pod, "ScheduledElsewhere", message, warning=True)
-        if plan.is_gated(pod) and POD_FINALIZER in finalizers_of(pod) and not plan.has_ended(pod):
+        if plan.is_gated(pod) and not plan.has_ended(pod):
             pod = await self._context.patch(PODS, pod, {"spec": plan.ungating(pod)})
         await self._context.let_go(PODS, pod, POD_FINALIZER)
 
@@ -163,10 +163,11 @@ class PodController:
 
 
 def _runs_elsewhere(pod: Json, machine: Json | None) -> bool:
+    """A Pod that is on a Node cannot move, so no other VM is of use to it, even if its own is lost."""
     if not (node := plan.node_of(pod)):
         return False
     if machine is None or plan.pod_of(machine)[1] != uid_of(pod):
-        return not plan.is_pinned(pod)
+        return True
     # The stock operator never pinned a Pod, and taking over must not delete its VMs.
     return (
         kinds.POD_ANNOTATION in annotations_of(machine) and status_of(machine).get("nodeName", node) != node

@@ -19,7 +19,7 @@ from cnpg_nstance.clusterapi.objects import (
     title_of,
     uid_of,
 )
-from cnpg_nstance.clusterapi.plan.groups import SETTINGS, describe, moves_vms, spread
+from cnpg_nstance.clusterapi.plan.groups import SETTINGS, cover_for, describe, moves_vms, spread
 from cnpg_nstance.clusterapi.plan.nodes import node_keys
 from cnpg_nstance.clusterapi.shardgroups import delete_group
 from cnpg_nstance.clusterapi.sync import SyncManager
@@ -110,17 +110,23 @@ class PoolController:
         current = await self._current_sizes(pool, members)
         machine_pool = await self._machine_pool(pool, sum(current.get(shard, 0) for shard in shards))
         replicas = None if is_deleting(machine_pool) else machine_pool["spec"].get("replicas")
+        newcomers = [
+            shard
+            for shard in shards
+            if not context.inventory.group(shard, pool["spec"]["group"])
+            and "observedGeneration" not in status_of(members.get(shard, {}))
+        ]
         if replicas is not None:
             sizes = spread(max(replicas, 0), shards, current)
             if not members.keys() >= set(shards) and moves_vms(current, sizes):
                 message = f"From {describe(current)} to {describe(sizes)}. The shards delete VMs undrained."
                 context.tell(POOLS, pool, "Rebalancing", message, warning=True)
             with self._sync.paused():
-                for shard, size in sizes.items():
+                for shard, size in cover_for(newcomers, sizes, current).items():
                     members[shard] = await self._ensure_member(pool, shard, size, members.get(shard))
         listed = [members[shard] for shard in shards if shard in members]
         # Not before the group exists where it is going.
-        if any(map(_is_synced, listed)):
+        if any(map(_is_synced, listed)) and not newcomers:
             for shard, member in members.items():
                 if shard not in shards and owner_of(member, POOLS).get("uid") == uid_of(pool):
                     await context.delete(SHARD_GROUPS, member)
@@ -186,7 +192,7 @@ class PoolController:
         }
         if ready.holds:
             fields["initialization"] = {"provisioned": True}
-        # Cluster API deletes the Nodes that leave the list, so it changes only when every shard has a say.
+        # Cluster API deletes the Nodes that leave the list, so it shrinks only when every shard has a say.
         heard = [set(status.get("providerIDs", ())) for status in statuses]
         vm_ids = set[str]().union(*heard)
         nodes = {node.provider_id for vm_id in vm_ids for node in context.cached_nodes("", vm_id)} - {""}

@@ -162,6 +162,10 @@ class SyncManager:
         for kind, obj in orphans:
             if not self._orphans[uid_of(obj)].proves_gone:
                 continue
+            # Cluster API deletes a MachinePool's pool with it, and one may have been made just now.
+            name = infrastructure_name(obj, POOLS)
+            if name and await context.api.get(POOLS, self._namespace, name):
+                continue
             log.info("Deleting %s %s: no shard has its group", kind.kind, title_of(obj))
             await context.delete(kind, obj)
             if kind is POOLS:

@@ -35,6 +35,17 @@ def spread(total: int, shards: Collection[str], current: Mapping[str, int]) -> d
     return result
 
 
+def cover_for(
+    newcomers: Collection[str], sizes: Mapping[str, int], current: Mapping[str, int]
+) -> dict[str, int]:
+    """Until some shards have accepted the group, the others keep the VMs that are to move there."""
+    running = {name: current.get(name, 0) for name in sizes if name not in newcomers}
+    if not running:
+        return dict(sizes)
+    kept = spread(min(sum(sizes.values()), sum(running.values())), running, running)
+    return {name: max(size, kept.get(name, 0)) for name, size in sizes.items()}
+
+
 def describe(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{size} in {shard}" for shard, size in sorted(sizes.items()))
 
