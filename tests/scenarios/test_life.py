@@ -70,7 +70,8 @@ def test_a_settled_cluster_gets_no_write_and_no_restart_across_a_plugin_restart(
     about_db = [
         write
         for write in sandbox.plugin_writes()[writes:]
-        if write["objectRef"].get("name", "").startswith("db") or write["objectRef"].get("name") in db.nodes().values()
+        if write["objectRef"].get("name", "").startswith("db")
+        or write["objectRef"].get("name") in db.nodes().values()
     ]
     assert about_db == []
     assert db.watcher.since(mark).stopped == []
@@ -161,7 +162,9 @@ def test_a_cluster_made_again_after_an_orphan_deletion_adopts_its_vms(db):
     db.wait(lambda: "PodsRunning" in db.waits(), "the VMs to be held by their pods")
     db.create(2, storage=LOCAL).settled(lambda: set(pods.values()).isdisjoint(db.uids().values()))
     assert db.nodes() == nodes
-    assert {r["metadata"]["ownerReferences"][0]["uid"] for r in db.records()} == {db.cluster()["metadata"]["uid"]}
+    assert {r["metadata"]["ownerReferences"][0]["uid"] for r in db.records()} == {
+        db.cluster()["metadata"]["uid"]
+    }
 
 
 def test_a_retained_volume_keeps_its_vm_for_a_restored_cluster(db):
@@ -173,7 +176,12 @@ def test_a_retained_volume_keeps_its_vm_for_a_restored_cluster(db):
 
     db.kube.patch(VOLUMES, "", volume, {"spec": {"claimRef": {"uid": None, "resourceVersion": None}}})
     annotations = {k: v for k, v in claim["metadata"]["annotations"].items() if k.startswith("cnpg.io/")}
-    metadata = {"name": "db-1", "namespace": db.namespace, "labels": labels_of(claim), "annotations": annotations}
+    metadata = {
+        "name": "db-1",
+        "namespace": db.namespace,
+        "labels": labels_of(claim),
+        "annotations": annotations,
+    }
     db.kube.create(CLAIMS, {"metadata": metadata, "spec": claim["spec"]})
     assert db.create(1, storage=LOCAL).settled().nodes() == nodes
     assert len(db.watcher.ledger()) == 1
@@ -198,5 +206,7 @@ def test_a_major_upgrade_reuses_the_replicas_vms(db):
 
 def test_a_record_that_lost_its_finalizer_gets_it_back(db):
     (record,) = db.create(1).settled().records()
-    db.kube.patch(POSTGRES_MACHINES, db.namespace, record["metadata"]["name"], {"metadata": {"finalizers": None}})
+    db.kube.patch(
+        POSTGRES_MACHINES, db.namespace, record["metadata"]["name"], {"metadata": {"finalizers": None}}
+    )
     db.wait(lambda: db.records()[0]["metadata"].get("finalizers") == [names.FINALIZER], "the finalizer")

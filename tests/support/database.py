@@ -41,7 +41,11 @@ class Database:
     # Changing
 
     def create(self, instances=3, parameters=None, **spec):
-        defaults = {"instances": instances, "storage": {"size": "1Gi"}, "plugins": [stanza(**parameters or {})]}
+        defaults = {
+            "instances": instances,
+            "storage": {"size": "1Gi"},
+            "plugins": [stanza(**parameters or {})],
+        }
         metadata = {"namespace": self.namespace, "name": self.name}
         self.kube.create(CLUSTERS, {"metadata": metadata, "spec": defaults | spec})
         return self
@@ -111,7 +115,10 @@ class Database:
         return self.node(node)["spec"].get("unschedulable", False)
 
     def zones(self):
-        return {name: labels_of(self.node(node))["topology.kubernetes.io/zone"] for name, node in self.nodes().items()}
+        return {
+            name: labels_of(self.node(node))["topology.kubernetes.io/zone"]
+            for name, node in self.nodes().items()
+        }
 
     def records(self):
         return list(self.all(POSTGRES_MACHINES).values())
@@ -132,11 +139,16 @@ class Database:
     def waits(self):
         """{reason: message}, as `status` would show them."""
         waiting = [condition(record, "Waiting") for record in self.records()]
-        notes = [pod["metadata"].get("annotations", {}).get(names.WAIT_ANNOTATION) for pod in self.all(PODS).values()]
+        notes = [
+            pod["metadata"].get("annotations", {}).get(names.WAIT_ANNOTATION)
+            for pod in self.all(PODS).values()
+        ]
         return {w["reason"]: w["message"] for w in waiting if w} | dict(n.split(": ", 1) for n in notes if n)
 
     def events(self):
-        listed = self.kube.list(EVENTS, self.namespace, fields=f"source=cnpg-nstance,involvedObject.name={self.name}")
+        listed = self.kube.list(
+            EVENTS, self.namespace, fields=f"source=cnpg-nstance,involvedObject.name={self.name}"
+        )
         return [(event["reason"], event["message"]) for event in listed]
 
     def status(self):
@@ -194,16 +206,30 @@ class Database:
 
     def describe(self):
         status = (self.cluster() or {}).get("status", {})
-        lines = [repr({key: status.get(key) for key in ("phase", "phaseReason", "currentPrimary", "targetPrimary")})]
+        lines = [
+            repr(
+                {key: status.get(key) for key in ("phase", "phaseReason", "currentPrimary", "targetPrimary")}
+            )
+        ]
         for name, pod in self.all(PODS).items():
             spec = pod["spec"]
-            lines.append(f"pod {name} {spec.get('nodeName')} serves={serves(pod)} {spec.get('schedulingGates')}")
+            lines.append(
+                f"pod {name} {spec.get('nodeName')} serves={serves(pod)} {spec.get('schedulingGates')}"
+            )
         lines.append(f"jobs {list(self.all(JOBS))} claims {list(self.all(CLAIMS))}")
         for record in self.records():
             spec, status = record["spec"], record.get("status", {})
-            facts = {key: spec[key] for key in ("instance", "shard", "nodeName", "gone", "notice") if key in spec}
-            lines.append(f"{record['metadata']['name']} {facts} {status.get('phase')} {condition(record, 'Waiting')}")
-        lines += [f"vm {vm['instance_id']} {vm['node']} {vm['group']}" for vm in self.vms()] if self.watcher else []
+            facts = {
+                key: spec[key] for key in ("instance", "shard", "nodeName", "gone", "notice") if key in spec
+            }
+            lines.append(
+                f"{record['metadata']['name']} {facts} {status.get('phase')} {condition(record, 'Waiting')}"
+            )
+        lines += (
+            [f"vm {vm['instance_id']} {vm['node']} {vm['group']}" for vm in self.vms()]
+            if self.watcher
+            else []
+        )
         lines += [f"event {reason}: {message}" for reason, message in self.events()]
         return "\n".join(lines)
 

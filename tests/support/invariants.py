@@ -92,9 +92,16 @@ class Watcher:
             if resource is CLAIMS and before and "deletionTimestamp" in obj["metadata"]:
                 cluster = state[CLUSTERS].get(labels_of(obj).get("cnpg.io/cluster"), {})
                 status, owners = cluster.get("status", {}), obj["metadata"].get("ownerReferences", [])
-                is_primary = labels_of(obj).get(INSTANCE) in map(status.get, ("currentPrimary", "targetPrimary"))
+                is_primary = labels_of(obj).get(INSTANCE) in map(
+                    status.get, ("currentPrimary", "targetPrimary")
+                )
                 fresh = "deletionTimestamp" not in before["metadata"]
-                if fresh and cluster and is_primary and cluster["metadata"]["uid"] in [o["uid"] for o in owners]:
+                if (
+                    fresh
+                    and cluster
+                    and is_primary
+                    and cluster["metadata"]["uid"] in [o["uid"] for o in owners]
+                ):
                     yield f"claim {name} of the primary was deleted"
             if resource is PODS and (node := state[NODES].get(obj["spec"].get("nodeName"))):
                 bound_now = not (before and before["spec"].get("nodeName"))
@@ -111,13 +118,20 @@ class Watcher:
         if node["status"].get("volumesAttached") and not self.allow_attached:
             yield "with a volume attached"
         for volume in state[VOLUMES].values():
-            kept = volume["status"].get("phase") == "Bound" or volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+            kept = (
+                volume["status"].get("phase") == "Bound"
+                or volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+            )
             if kept and repr(name) in repr(volume["spec"].get("nodeAffinity")):
                 yield f"with local volume {volume['metadata']['name']}"
 
     def _leak_problems(self, ledger):
         ours = [vm for vm in ledger if vm["on_demand"]]
-        yield from (f"VM {id_} was made twice" for id_, n in Counter(vm["instance_id"] for vm in ours).items() if n > 1)
+        yield from (
+            f"VM {id_} was made twice"
+            for id_, n in Counter(vm["instance_id"] for vm in ours).items()
+            if n > 1
+        )
         recorded, live, forgotten = set(), defaultdict(set), {}
         for _, resource, kind, obj, seen_at in sorted(self._events, key=lambda event: event[0]):
             if resource is POSTGRES_MACHINES:
@@ -154,7 +168,9 @@ class Watcher:
         while not self._stopping.is_set():
             try:
                 with suppress(urllib3.exceptions.HTTPError):
-                    for kind, obj in kube.watch(resource, self.namespace, version=self._seen[resource], seconds=20):
+                    for kind, obj in kube.watch(
+                        resource, self.namespace, version=self._seen[resource], seconds=20
+                    ):
                         self._events.append((version(obj), resource, kind, obj, time.time()))
                         self._seen[resource] = version(obj)
             except KubeError as error:
@@ -173,7 +189,9 @@ class Story:
 
     def add(self, resource, kind, obj, before, state, cluster):
         def own(resource):
-            return [each for each in state[resource].values() if labels_of(each).get("cnpg.io/cluster") == cluster]
+            return [
+                each for each in state[resource].values() if labels_of(each).get("cnpg.io/cluster") == cluster
+            ]
 
         if resource is CLUSTERS and before:
             primary = obj.get("status", {}).get("currentPrimary")
@@ -181,10 +199,14 @@ class Story:
             if primary != before.get("status", {}).get("currentPrimary"):
                 self.primaries.append(primary)
         if resource is PODS and is_instance_pod(obj) and cluster in state[CLUSTERS]:
-            was_running = before and before["spec"].get("nodeName") and "deletionTimestamp" not in before["metadata"]
+            was_running = (
+                before and before["spec"].get("nodeName") and "deletionTimestamp" not in before["metadata"]
+            )
             if was_running and (kind == "DELETED" or "deletionTimestamp" in obj["metadata"]):
                 self.stopped.append(obj["metadata"]["name"])
             serving = sum(is_instance_pod(pod) and serves(pod) for pod in own(PODS))
             self.most_down = max(self.most_down, state[CLUSTERS][cluster]["spec"]["instances"] - serving)
         if resource is POSTGRES_MACHINES:
-            self.most_machines = max(self.most_machines, sum(not each["spec"].get("gone") for each in own(resource)))
+            self.most_machines = max(
+                self.most_machines, sum(not each["spec"].get("gone") for each in own(resource))
+            )

@@ -72,7 +72,7 @@ class Shard:
         self._deadlines = deadlines or Deadlines()
         self._backoff = 0.0
         self._retry_at = 0.0
-        self._last_failure = ""
+        self.last_failure = ""
         self._creates: set[asyncio.Task[Any]] = set()
 
     async def create_instance(
@@ -193,7 +193,7 @@ class Shard:
             async with lender as stub:
                 yield stub
         except NoIdentity as reason:
-            self.reachable = False
+            self.reachable, self.last_failure = False, str(reason)
             raise ShardUnavailable(self.name, str(reason), sent=False) from None
         except (NotConnected, Broken) as cause:
             error = ShardUnavailable(self.name, str(cause), sent=isinstance(cause, Broken))
@@ -208,7 +208,7 @@ class Shard:
         if self._backoff:
             now = asyncio.get_running_loop().time()
             if now < self._retry_at:
-                raise ShardUnavailable(self.name, self._last_failure, sent=False)
+                raise ShardUnavailable(self.name, self.last_failure, sent=False)
             self._backoff = min(self._backoff * 2, LONGEST_BACKOFF)
             self._retry_at = now + self._backoff
 
@@ -217,7 +217,7 @@ class Shard:
 
     def _failed(self, rpc: str, error: ShardError) -> ShardError:
         if isinstance(error, ShardUnavailable):
-            self.reachable, self._last_failure = False, error.message
+            self.reachable, self.last_failure = False, error.message
             self._backoff = self._backoff or FIRST_BACKOFF
             self._retry_at = asyncio.get_running_loop().time() + self._backoff
         else:

@@ -199,7 +199,9 @@ class Controller:
             storage_classes={each.name: each for each in self._caches.storage_classes.values()},
             nodes=objects.nodes,
             backups=tuple(objects.backups),
-            shards_down=frozenset(name for name, shard in self._shards.items() if not shard.reachable),
+            shards_down={
+                name: shard.last_failure for name, shard in self._shards.items() if not shard.reachable
+            },
             room=self._room(key),
             holds_move_slot=key in self._moving,
             move_slot_free=len(self._moving) < self._config.limits.concurrent_moves,

@@ -17,7 +17,7 @@ def assign(draft: Draft, cluster: Cluster) -> None:
                 take(draft, instance, best)
             elif instance.placeable and _may_buy_for(draft, instance):
                 draft.demands.append(Demand(instance))
-            elif instance.pending and not instance.placeable:
+            elif instance.pending and instance.claims and not instance.placeable:
                 draft.wait(instance, Reason.CLAIM_UNBOUND, f"The claims of {instance.name} are not bound yet")
 
     claimed = {instance.name for instance in draft.instances if not instance.departing}

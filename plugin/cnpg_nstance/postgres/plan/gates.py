@@ -75,7 +75,7 @@ def _why_remove(draft: Draft, cluster: Cluster, instance: Instance, pod: Pod, bl
 
 
 def _primary_is_shut_out(draft: Draft, cluster: Cluster) -> bool:
-    """The primary has no pod, no replica can take over, and CloudNativePG would make the primary's pod first."""
+    """The primary has no pod, no replica can take over, and its pod would be made first."""
     primary = next((instance for instance in draft.instances if draft.is_primary(instance)), None)
     if primary is None or cluster.switching or cluster.hibernating or cluster.upgrading:
         return False

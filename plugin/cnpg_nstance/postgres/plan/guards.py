@@ -14,7 +14,8 @@ def volume_block(draft: Draft, instance: Instance, *, deadline: bool) -> Wait | 
     if not draft.others(instance):
         return Wait(
             Reason.ONLY_COPY,
-            f"{instance.name} cannot move: its node-local volume is the only copy of the data. Add an instance",
+            f"{instance.name} cannot move: its node-local volume is the only copy of the data. "
+            "Add an instance",
         )
     if not deadline and not draft.wanted.rebuild_replicas:
         return Wait(

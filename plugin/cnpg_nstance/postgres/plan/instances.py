@@ -64,7 +64,7 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     found: dict[str, Instance] = {}
 
     def belongs(member: Member) -> bool:
-        # Orphans count: CloudNativePG adopts them. Those of an earlier Cluster of this name are on their way out.
+        # CloudNativePG adopts orphans. What an earlier Cluster of this name owns is on its way out.
         return member.meta.owner_uid in ("", cluster.meta.uid)
 
     def instance_of(member: Member) -> Instance:

@@ -70,8 +70,10 @@ def failures(draft: Draft, settings: Settings, shard: str | None = None) -> list
 def trouble(draft: Draft, shard: str, settings: Settings) -> Wait | None:
     """Why this shard is not worth asking for such a VM right now."""
     if shard in draft.snapshot.shards_down:
-        draft.look_again(FIRST_BACKOFF)
-        return Wait(Reason.SHARD_UNAVAILABLE, f"Shard {shard} does not answer")
+        draft.look_again(2)
+        return Wait(
+            Reason.SHARD_UNAVAILABLE, f"Shard {shard} is unavailable: {draft.snapshot.shards_down[shard]}"
+        )
     for machine in failures(draft, settings, shard):
         failure = machine.spec.failure
         assert failure is not None

@@ -78,7 +78,7 @@ class Snapshot(Struct, frozen=True):
     nodes: Mapping[str, Node] = {}  # those that the pods are on
     backups: tuple[str, ...] = ()  # running
 
-    shards_down: frozenset[str] = frozenset()
+    shards_down: Mapping[str, str] = {}  # and why
     room: int | None = None  # VMs that the limits still allow
     holds_move_slot: bool = False
     move_slot_free: bool = True

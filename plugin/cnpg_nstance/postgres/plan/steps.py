@@ -42,7 +42,7 @@ def cordon(draft: Draft, machine: Machine, *, deadline: bool = False) -> bool:
 
 
 def await_switchover(draft: Draft, instance: Instance) -> Wait:
-    """CloudNativePG does not retry a switchover that it refused, but any change to a pod makes it look again."""
+    """CloudNativePG does not retry a refused switchover, but any change to a pod makes it look again."""
     switching = draft.cluster is not None and draft.cluster.switching
     possible = any(guards.can_take_over(draft, other) for other in draft.others(instance))
     if not possible and not switching:

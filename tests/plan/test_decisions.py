@@ -1,0 +1,185 @@
+"""The planner's decisions, case by case."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from cnpg_nstance.cnpg.objects import Job
+from cnpg_nstance.kube.scheduling import ZONE_LABEL
+from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.postgres.plan import actions as do
+from cnpg_nstance.postgres.plan.reasons import Reason
+from tests.support.snapshots import GIB, NOW, Scene, meta, notice, pinned_to
+
+LARGE = {"instanceType": "large"}
+
+
+def reasons(scene):
+    found = {report.status.reason for report in scene.actions(do.Report)}
+    return (found | {wait.reason for wait in scene.plan().waits}) - {""}
+
+
+def bought(scene):
+    return sorted((buy.spec.shard, buy.spec.instance) for buy in scene.actions(do.Buy))
+
+
+def stopped(scene):
+    return [(stop.pod.meta.name, stop.how) for stop in scene.actions(do.StopPod)]
+
+
+def resizing(instances=3, n=2):
+    """Instance n has its new VM, and its old Node is cordoned."""
+    scene = Scene(instances).with_cluster(parameters=LARGE)
+    return scene.add_vm(9, f"db-{n}", "abc"[n - 1], "large").cordoned(n)
+
+
+def test_a_settled_cluster_needs_nothing():
+    assert Scene().plan() == do.Plan()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "facts", "zones"),
+    [
+        ({}, {}, "abc"),
+        ({"parameters": {"shards": "b"}}, {}, "bbb"),
+        ({"node_terms": pinned_to(ZONE_LABEL, "c")}, {}, "ccc"),
+        ({}, {"shards_down": dict.fromkeys("ab", "down")}, "ccc"),
+        ({"one_per_zone": True}, {"shards_down": {"a": "down"}}, "bc"),
+        ({"max_zone_skew": 1}, {"shards_down": {"a": "down"}}, "bc"),
+        ({"max_zone_skew": 2}, {"shards_down": dict.fromkeys("ab", "down")}, "cc"),
+        ({"parameters": {"shards": "a"}}, {"room": 2}, "aa"),
+        ({"parameters": {"colour": "red"}}, {}, ""),
+    ],
+)
+def test_where_a_new_clusters_vms_go(cluster, facts, zones):
+    scene = Scene(started=False).with_cluster(**cluster).with_facts(**facts)
+    assert "".join(shard for shard, _ in bought(scene)) == zones
+    assert bool(reasons(scene)) == (len(zones) < 3)
+
+
+def test_a_volumes_zone_outranks_the_shards_parameter():
+    scene = Scene(2).with_cluster(parameters={"shards": "c"})
+    for kind in ("records", "nodes", "pods"):
+        scene.without(kind, 1, 2)
+    assert bought(scene) == [("a", "db-1"), ("b", "db-2")]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "moves"),
+    [
+        ({"instanceType": "small"}, False),
+        ({"shards": "a"}, False),
+        ({"rebuildReplicas": "true"}, False),
+        ({"instanceType": "large"}, True),
+        ({"template": "other"}, True),
+        ({"subnetPool": "db"}, True),
+        ({"revision": "2"}, True),
+    ],
+)
+def test_which_parameters_move(parameters, moves):
+    assert bought(Scene().with_cluster(parameters=parameters)) == ([("b", "db-2")] if moves else [])
+
+
+@pytest.mark.parametrize(
+    ("reason", "change"),
+    [
+        (Reason.PAUSED, lambda s: s.with_cluster(paused=True)),
+        (Reason.RECONCILIATION_DISABLED, lambda s: s.with_cluster(reconciliation_disabled=True)),
+        (Reason.FENCED, lambda s: s.with_cluster(fenced=True)),
+        (Reason.MAJOR_UPGRADE, lambda s: s.with_cluster(upgrading=True)),
+        (Reason.HIBERNATING, lambda s: s.with_cluster(hibernating=True)),
+        (Reason.CLUSTER_UNHEALTHY, lambda s: s.with_cluster(phase="Failing over")),
+        (Reason.CLUSTER_UNHEALTHY, lambda s: s.with_cluster(target_primary="db-3")),
+        (Reason.CLUSTER_UNHEALTHY, lambda s: s.with_("pods", 3, ready=False)),
+        (Reason.CLUSTER_UNHEALTHY, lambda s: s.with_("nodes", 3, ready=False)),
+        (Reason.NEEDS_APPROVAL, lambda s: s.with_cluster(synchronous_replicas=2)),
+        (Reason.BACKUP_RUNNING, lambda s: s.with_facts(backups=("nightly",))),
+        (Reason.BEING_DELETED, lambda s: s.with_facts(being_removed=True)),
+        (Reason.TOO_MANY_MOVES, lambda s: s.with_facts(move_slot_free=False)),
+        (Reason.JOB_RUNNING, lambda s: s.with_facts(jobs=(Job(meta("db-3-join"), "db", "db-3"),))),
+    ],
+)
+def test_what_holds_a_planned_move_before_its_vm_and_before_its_eviction(reason, change):
+    before = change(Scene().with_cluster(parameters=LARGE))
+    assert (bought(before), reason in reasons(before)) == ([], True)
+    assert stopped(resizing()) == [("db-2", do.Stop.EVICT)]
+    assert stopped(change(resizing())) == []
+
+
+def test_a_new_vm_with_no_room_beside_its_daemons_stops_no_pod():
+    scene = resizing().with_("nodes", 9, allocatable={"memory": 3 * GIB})
+    assert (stopped(scene), Reason.DOES_NOT_FIT in reasons(scene)) == ([], True)
+    assert [edit.cordon for edit in scene.actions(do.EditNode) if edit.node.meta.name == "node2"] == [False]
+
+
+def test_a_restarting_pod_does_not_lose_its_vm_to_an_unchecked_one():
+    scene = Scene().with_cluster(parameters=LARGE).add_vm(9, "db-2", "b", "large", labelled=False)
+    assert "db-vm2" not in [
+        release.record.meta.name for release in scene.without("pods", 2).actions(do.Release)
+    ]
+
+
+def test_an_instance_that_cannot_be_scheduled_moves_though_the_cluster_is_unhealthy():
+    scene = Scene().with_cluster(parameters=LARGE, phase="Waiting").pending(3)
+    assert bought(scene.with_("nodes", 3, allocatable={"memory": GIB})) == [("c", "db-3")]
+
+
+@pytest.mark.parametrize(
+    ("scene", "seconds_left", "stops"),
+    [
+        (lambda: Scene().with_spec(2, notice=notice(211)), 211, []),
+        (lambda: Scene().with_spec(2, notice=notice(210)), 210, ["db-2"]),
+        # A primary that can switch over gets the chance, however short the notice.
+        (lambda: Scene().with_spec(1, notice=notice(120)), 120, []),
+        (lambda: Scene().with_spec(1, notice=notice(10)), 10, []),
+        (lambda: Scene().with_spec(1, notice=notice(30, NOW - 90)), 30, ["db-1"]),
+        (lambda: Scene(1).with_spec(1, notice=notice(120)), 120, ["db-1"]),
+        # So does WAL that only a local volume holds.
+        (lambda: Scene(1, local=True).with_spec(1, notice=notice(120)), 120, []),
+        (lambda: Scene(local=True).with_spec(2, notice=notice(120)).with_("pods", 2, ready=False), 120, []),
+    ],
+)
+def test_when_a_deadline_deletes_the_pod(scene, seconds_left, stops):
+    scene = scene().cordoned(1 if scene().records[1].spec.notice else 2)
+    assert stopped(scene) == [(name, do.Stop.DELETE) for name in stops]
+    assert stops or scene.plan().recheck < seconds_left
+
+
+@pytest.mark.parametrize(
+    ("seen", "count", "seconds", "node_ready", "gone"),
+    [
+        (Seen.ABSENT, 3, 10, False, True),
+        (Seen.ABSENT, 2, 60, False, False),
+        (Seen.ABSENT, 9, 9, False, False),
+        (Seen.ABSENT, 9, 60, True, False),
+        (Seen.UNCLEAR, 99, 3600, False, False),
+        (Seen.UNREACHABLE, 99, 3600, False, False),
+        (Seen.STARTING, 99, 3600, False, False),
+    ],
+)
+def test_what_proves_a_loss(seen, count, seconds, node_ready, gone):
+    sighting = Sighting(seen, at=NOW, since=NOW - seconds, count=count)
+    scene = Scene().with_("nodes", 2, ready=node_ready).seen(2, sighting)
+    assert any(amend.spec.gone for amend in scene.actions(do.Amend)) == gone
+
+
+def test_any_other_answer_starts_the_proof_again():
+    sighting = Sighting()
+    for at, seen in enumerate([Seen.ABSENT] * 8 + [Seen.UNCLEAR] + [Seen.ABSENT] * 8):
+        sighting = sighting.then(Sighting(seen), at)
+        assert not sighting.proves_gone
+
+
+def test_gated_replicas_make_way_for_a_primary_without_a_pod():
+    def scene():
+        waiting = Scene().pending(2).without("pods", 1, 3)
+        return waiting.without("records", 2).without("nodes", 2)
+
+    assert stopped(scene()) == [("db-2", do.Stop.DELETE)]
+    assert stopped(scene().with_cluster(target_primary="db-2")) == []
+
+
+def test_every_reason_has_its_remedy_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/waiting.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) >= set(Reason)
