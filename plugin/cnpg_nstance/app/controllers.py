@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import secrets
-import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -12,10 +10,11 @@ from cnpg_nstance import metrics, names
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.kube.lease import Lease, looks_held
+from cnpg_nstance.kube.lease import Lease, looks_held, new_identity
 from cnpg_nstance.kube.resources import LEASES
 from cnpg_nstance.nstance.fleet import Fleet
 from cnpg_nstance.nstance.streams import Streams
+from cnpg_nstance.nstance.types import Notice, ShardFault
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.controller import Controller
 
@@ -30,7 +29,7 @@ class App:
         self, api: KubeApi, config: Config, *, postgres: bool, leader_elect: bool, cluster_api: bool
     ) -> None:
         self._api, self._config = api, config
-        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        identity = new_identity()
         namespace = config.environment.namespace
         self.caches = Caches(api) if postgres else None
         own_lease = Lease(api, namespace, names.LEASE, identity) if postgres and leader_elect else None
@@ -85,6 +84,7 @@ class App:
         finally:
             self._controller = None
             metrics.LEADER.set(0)
+            metrics.MOVING.set(0)
 
     async def _run_cluster_api(self) -> None:
         from cnpg_nstance.clusterapi.manager import Manager  # only those who use it pay for it
@@ -102,9 +102,17 @@ class App:
     def _new_streams(self) -> Streams:
         streams = Streams(self.fleet.shards, self._config.tenant)
         if self.caches:
-            streams.on_notice(lambda notice: self._controller and self._controller.on_notice(notice))
-            streams.on_fault(lambda fault: self._controller and self._controller.on_fault(fault))
+            streams.on_notice(self._on_notice)
+            streams.on_fault(self._on_fault)
         return streams
+
+    def _on_notice(self, notice: Notice) -> None:
+        if self._controller:
+            self._controller.on_notice(notice)
+
+    def _on_fault(self, fault: ShardFault) -> None:
+        if self._controller:
+            self._controller.on_fault(fault)
 
     async def _follow_streams(self, controller: Controller) -> None:
         """A shard serves one subscriber, so we subscribe only while nobody else should."""

@@ -7,6 +7,8 @@ hanging API server nor a paused process lets two act at once.
 
 import asyncio
 import logging
+import secrets
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -24,6 +26,16 @@ RENEW_SECONDS = 2
 POLL_SECONDS = 1
 CALL_SECONDS = 3
 SKEW_SECONDS = 5
+# Tells our processes from the stock Nstance operator, whose Lease they may hold.
+_IDENTITY_PREFIX = "cnpg-nstance_"
+
+
+def new_identity() -> str:
+    return f"{_IDENTITY_PREFIX}{socket.gethostname()}_{secrets.token_hex(4)}"
+
+
+def held_by_this_program(lease: Json) -> bool:
+    return str(lease.get("spec", {}).get("holderIdentity")).startswith(_IDENTITY_PREFIX)
 
 
 def looks_held(lease: Json | None, now: float) -> bool:

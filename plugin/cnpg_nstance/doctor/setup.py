@@ -1,0 +1,144 @@
+"""Checks of what an install puts into Kubernetes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
+from cnpg_nstance.doctor.facts import Facts
+from cnpg_nstance.doctor.findings import Finding, failure, ok, warning
+from cnpg_nstance.kube.lease import looks_held
+from cnpg_nstance.kube.meta import holds
+from cnpg_nstance.kube.resources import Json
+
+_APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
+
+
+def check_reads(facts: Facts) -> Iterator[Finding]:
+    for cause in facts.unread:
+        yield warning(f"Left unchecked: {cause}", "Run doctor as a user who may read that.")
+
+
+def check_install(facts: Facts) -> Iterator[Finding]:
+    if facts.installs is None:
+        return
+    if (install := facts.install) is None:
+        if facts.operator_namespaces:
+            yield failure(
+                f"CloudNativePG runs in {', '.join(facts.operator_namespaces)}, "
+                "but no Deployment runs the plugin.",
+                "Install it there (docs/install.md). Upgrading the operator can drop the sidecar's patch.",
+            )
+        else:
+            yield warning(
+                "No Deployment runs the plugin or CloudNativePG.",
+                "Nothing, if they run outside Kubernetes, as in the sandbox. Else see docs/install.md.",
+            )
+        return
+    for each in facts.installs:
+        look = (
+            f"See its Events, and: kubectl -n {each.namespace} logs deployment/{each.name} --all-containers"
+        )
+        count = f"{each} has {each.ready_replicas} of {each.replicas} replicas ready."
+        if not each.ready_replicas:
+            yield failure(count + (" No Cluster that uses it fails over." if each.serves_hooks else ""), look)
+        else:
+            yield warning(count, look) if each.ready_replicas < each.replicas else ok(count)
+    if len(serving := [each for each in facts.installs if each.serves_hooks]) > 1:
+        yield warning(
+            f"The plugin is installed more than once: {', '.join(map(str, serving))}. The first is checked.",
+            "Keep one install for each CloudNativePG operator. -n chooses which to check.",
+        )
+    if not install.serves_hooks:
+        return
+    if "--leader-elect" not in install.flags:
+        if install.replicas > 1:
+            yield failure(f"All replicas of {install} act at once.", "Add --leader-elect to its arguments.")
+    elif (
+        install.ready_replicas and facts.own_lease is not None and not looks_held(facts.own_lease, facts.now)
+    ):
+        yield failure(
+            f"No replica holds the Lease {names.LEASE}, so no VM is managed.",
+            "Look for \"cannot claim Lease\" in the plugin's log, and check this machine's clock.",
+        )
+
+
+def check_config(facts: Facts) -> Iterator[Finding]:
+    if facts.config:
+        yield ok(f"{facts.config_source} is valid.")
+    elif facts.config_problem:
+        yield failure(facts.config_problem, "Correct it (docs/configure.md), and restart the plugin.")
+    else:
+        yield warning(
+            f"Found no config in namespace {facts.namespace}, so the shards are left unchecked.",
+            "Name it with --config. A sandbox's is config.yaml in its folder.",
+        )
+
+
+def check_crds(facts: Facts) -> Iterator[Finding]:
+    problems = [found for name in facts.needed_crds if (found := _crd_problem(facts, name))]
+    yield from problems
+    if not problems and None not in facts.crds.values():
+        yield ok(f"All {len(facts.crds)} are installed.")
+
+
+def _crd_problem(facts: Facts, name: str) -> Finding | None:
+    crd, shipped = facts.crds[name], facts.needed_crds[name]
+    if crd is None:
+        return None
+    if not holds(crd, "Established"):
+        owner = "CloudNativePG" if name.endswith("cnpg.io") else "Cluster API"
+        return failure(f"The CRD {name} is not installed.", _APPLY_CRDS if shipped else f"Install {owner}.")
+    if "deletionTimestamp" in crd["metadata"]:
+        return failure(
+            f"The CRD {name} is being deleted.", "Once it has gone, install it and run doctor again."
+        )
+    # Kubernetes drops the fields that a CRD does not know, without a word.
+    if shipped and (missing := sorted(_fields(shipped) - _fields(crd))):
+        return failure(f"The CRD {name} is out of date: it lacks {', '.join(missing[:3])}.", _APPLY_CRDS)
+    return None
+
+
+def _fields(crd: Json) -> set[str]:
+    def below(schema: Json, path: str) -> Iterator[str]:
+        yield path
+        for key, inner in schema.get("properties", {}).items():
+            yield from below(inner, f"{path}.{key}")
+
+    served = (version for version in crd["spec"]["versions"] if version["served"])
+    return {path for each in served for path in below(each["schema"]["openAPIV3Schema"], each["name"])}
+
+
+def check_rights(facts: Facts) -> Iterator[Finding]:
+    account = f"ServiceAccount {facts.namespace}/{facts.account}"
+    if facts.denied:
+        verbs = defaultdict(list)
+        for right in facts.denied:
+            verbs[f"{right.resource} {right.name}".strip()].append(right.verb)
+        yield failure(
+            f"{account} may not: {'; '.join(f'{each} ({_joined(verbs[each])})' for each in verbs)}.",
+            "Apply this version's roles from manifests/, bound to that account (docs/install.md). "
+            "A Secret that an NSTANCE_* variable renames needs its new name in the Role.",
+        )
+    elif facts.denied is not None:
+        yield ok(f"{account} has every right that it needs.")
+
+
+def _joined(verbs: list[str]) -> str:
+    return ", ".join(dict.fromkeys(verbs))
+
+
+def check_clusters(facts: Facts) -> Iterator[Finding]:
+    if facts.clusters is None:
+        return
+    ours = [cluster for cluster in map(read_cluster, facts.clusters) if cluster.stanza is Stanza.ENABLED]
+    # CloudNativePG has two such phases: for a plugin that it does not know, and for one that fails.
+    stuck = [cluster for cluster in ours if "plugin" in cluster.phase]
+    for cluster in stuck:
+        yield failure(
+            f"Cluster {cluster.meta.namespace}/{cluster.meta.name} cannot fail over: "
+            f"{cluster.phase_reason or cluster.phase}",
+            "Correct the parameter, or bring back the plugin, that this names.",
+        )
+    if not stuck:
+        yield ok(f"{len(ours)} use the plugin, and none is held up by a plugin.")
