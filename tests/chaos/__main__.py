@@ -4,13 +4,17 @@ import asyncio
 import logging
 import os
 import sys
+import tempfile
 import zlib
 
 import click
 
 from tests.chaos.faults import Fault
 from tests.chaos.scenarios import SCENARIOS
+from tests.chaos.sigkill import STEPS, Killer
 from tests.chaos.sweep import replay, sweep
+from tests.support.database import watched_database
+from tests.support.sandbox import Sandbox
 
 HARMS = ("leaked", "doubled", "wrongly_deleted")
 
@@ -75,6 +79,22 @@ def trace(case):
         raise click.BadParameter("the scenario has no such case")
     print(result.outcome, *result.problems, sep="\n")
     sys.exit(bool(result.problems))
+
+
+@main.command()
+@click.option("--seed", default=1, show_default=True)
+@click.option("--kills", default=4, show_default=True, help="At most, for each step.")
+def sigkill(seed, kills):
+    """Takes a Cluster through its life in the sandbox, killing the plugin's process on the way."""
+    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Sandbox(folder) as sandbox:
+        sandbox.start_plugin()
+        killer = Killer(sandbox, seed, kills)
+        with watched_database(sandbox) as db:
+            for step in STEPS:
+                before = killer.kills
+                step(db, killer.until)
+                print(f"{step.__name__:<14}{killer.kills - before} kills", flush=True)
+    print(f"Seed {seed}: {killer.kills} kills, and no VM leaked, doubled or wrongly deleted.")
 
 
 class _VirtualTime(logging.Formatter):

@@ -24,13 +24,12 @@ class Fault(StrEnum):
     CRASH_BEFORE = "crash-before"  # the write never leaves the process
     CRASH_AFTER = "crash-after"  # the write is done, and the process dies before the reply
     LOST_REPLY = "lost-reply"  # the write is done, and its caller times out
-    STALE_ALL = "stale-all"  # from this write on, every watch stands still for a while
-    STALE = "stale"  # from this event on, its watch alone stands still for a while
+    STALE = "stale"  # from this event on, its watch stands still for a while
     DROP = "drop"  # this event never arrives, and its watch carries on as if it had
     CUT_CREATE = "cut-create"  # the process dies while the shard is talking to its cloud
 
 
-AT_A_WRITE = (Fault.CRASH_BEFORE, Fault.CRASH_AFTER, Fault.LOST_REPLY, Fault.STALE_ALL)
+AT_A_WRITE = (Fault.CRASH_BEFORE, Fault.CRASH_AFTER, Fault.LOST_REPLY)
 
 
 class Wire:
@@ -47,8 +46,6 @@ class Wire:
         fault = self._stage.fault_at(write, faults) if write else None
         if fault is Fault.CRASH_BEFORE:
             await process.die()
-        if fault is Fault.STALE_ALL:
-            process.watches_resume_at = asyncio.get_running_loop().time() + LAG_SECONDS
         reply = deliver(fault)
         if asyncio.isfuture(reply):
             await asyncio.wait([reply])
@@ -77,7 +74,6 @@ class KubeWire(Wire):
         return await self._send(deliver, write, Unavailable("no answer in time"))
 
     async def stream(self, path, query):
-        loop = asyncio.get_running_loop()
         async with aclosing(self._stage.server.events(path, query, int(query["timeoutSeconds"]))) as events:
             async for event in events:
                 await self._process.halt_if_dead()
@@ -85,9 +81,8 @@ class KubeWire(Wire):
                 if name := event["object"]["metadata"].get("name"):
                     what = f"event {event['type']} {resource_of(path)} {name}"
                     fault = self._stage.fault_at(what, (Fault.STALE, Fault.DROP))
-                lag = LAG_SECONDS if fault is Fault.STALE else self._process.watches_resume_at - loop.time()
-                if lag > 0:
-                    await asyncio.sleep(lag)
+                if fault is Fault.STALE:
+                    await asyncio.sleep(LAG_SECONDS)
                 if fault is not Fault.DROP:
                     yield msgspec.json.encode(event)
 

@@ -1,24 +1,30 @@
 """One life of the plugin: its own parts, wired as in `serve`, without sockets or a Lease."""
 
 import asyncio
+import logging
 from contextvars import Context
 
+from cnpg_nstance.clusterapi.manager import Manager
 from cnpg_nstance.hooks.services import Hooks
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
+from cnpg_nstance.postgres.caches import Caches
+from cnpg_nstance.postgres.controller import Controller
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from tests.chaos.faults import RESTART_SECONDS, KubeWire, ShardWire
 from tests.chaos.loop import TASKS
 
+log = logging.getLogger(__name__)
+
 
 class Process:
     kube_wire = KubeWire
+    shard_wire = ShardWire
 
     def __init__(self, stage):
         self.stage = stage
         self.dead = False
-        self.watches_resume_at = 0
         self.hooks = {}
         self._tasks = {}
         context = Context()
@@ -45,25 +51,21 @@ class Process:
         stage, config = self.stage, self.stage.config
         api = KubeApi(self.kube_wire(self))
         shards = {
-            name: Shard(name, ShardWire(self, core, config.tenant)) for name, core in stage.cores.items()
+            name: Shard(name, self.shard_wire(self, core, config.tenant))
+            for name, core in stage.cores.items()
         }
         streams = Streams(shards, config.tenant)
         try:
             async with asyncio.TaskGroup() as group:
                 for part in (*self._parts(api, shards, streams), streams):
                     group.create_task(part.run())
-        except Exception as error:
-            stage.referee.violation(f"the plugin exited with {error!r}")
+        except Exception:
+            log.exception("the plugin exited")
 
     def _parts(self, api, shards, streams):
         stage, config = self.stage, self.stage.config
         if stage.cluster_api:
-            from cnpg_nstance.clusterapi.manager import Manager
-
             return [Manager(api, config, shards, streams, clock=stage.clock)]
-        from cnpg_nstance.postgres.caches import Caches
-        from cnpg_nstance.postgres.controller import Controller
-
         caches = Caches(api)
         controller = Controller(api, config, caches, shards, clock=stage.clock)
         streams.on_notice(controller.on_notice)

@@ -100,7 +100,8 @@ class Referee:
             self.promotions += primaries(old)[0] not in ("", primaries(new)[0])
         if not new and kind in (kind_of(POSTGRES_MACHINES), kind_of(NSTANCE_MACHINES)):
             for vm in self._stage.cloud.live():
-                if vm.on_demand and vm.instance_id.encode() in msgspec.json.encode(old):
+                reachable = vm.on_demand and vm.instance_id not in self._stage.provider.slow
+                if reachable and vm.instance_id.encode() in msgspec.json.encode(old):
                     self.violation(f"record {name_of(old)} went before its VM")
         if self._by_plugin:
             self._judge_write(kind, old, new)

@@ -67,6 +67,9 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     wanted = expected or {key: getattr(scenario, key) for key in ("types", "ready", "bought", "promotions")}
     limit = started + PATIENCE_SECONDS
     while settled := await stage.quiet_for(QUIET_SECONDS if expected else LONG_QUIET_SECONDS, limit):
+        if ledger.cut_off():
+            # That create failed, and a shard that fails is rightly passed over.
+            wanted = {key: value for key, value in wanted.items() if key not in ("zones", "groups")}
         if wanted.items() <= ledger.outcome().items() or loop.time() > limit:
             break
         await asyncio.sleep(QUIET_SECONDS)
@@ -81,7 +84,13 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     result.problems += stage.referee.violations
     result.problems += [] if settled else ["it never stopped writing"]
     result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked()]
-    result.problems += [f"{key}: {outcome[key]}, not {v}" for key, v in wanted.items() if outcome[key] != v]
+    result.problems += [_contrast(key, outcome[key], v) for key, v in wanted.items() if outcome[key] != v]
+
+
+def _contrast(key, found, wanted):
+    if isinstance(found, list):
+        found, wanted = [x for x in found if x not in wanted] or found, [x for x in wanted if x not in found]
+    return f"{key}: {found}, not {wanted}"
 
 
 @contextmanager
@@ -90,7 +99,7 @@ def _errors_into(problems):
 
     class Collector(logging.Handler):
         def emit(self, record):
-            cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
+            cause = "\n" + logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
             problems.append(f"{record.name} logged {record.getMessage()[:200]}{cause}")
 
     handler = Collector(logging.ERROR)

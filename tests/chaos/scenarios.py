@@ -99,9 +99,9 @@ SCENARIOS = {
         Scenario("resize", (create(), _RESIZE), "large large large", 3, bought=3, promotions=1),
         Scenario("drain", (create(), drain_primary), _THREE, 3, bought=1, promotions=1, planned=False),
         Scenario("loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False),
-        Scenario("hibernate", (create(), hibernation("on")), "", 0),
+        Scenario("hibernate", (create(2), hibernation("on")), "", 0),
         Scenario("wake", (create(2), hibernation("on"), hibernation("off")), _TWO, 2, bought=2),
-        Scenario("delete", (create(), delete), "", 0),
+        Scenario("delete", (create(2), delete), "", 0),
         Scenario(
             "local-rebuild",
             (create(storage="local"), drain_primary),

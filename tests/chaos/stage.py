@@ -7,7 +7,7 @@ from contextlib import suppress
 from cnpg_nstance import names
 from cnpg_nstance.config import Config, Defaults, ShardConfig
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.resources import CRDS, NAMESPACES
+from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, SERVICE_ACCOUNTS
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.simulation import Simulation
@@ -65,6 +65,11 @@ class Stage:
         for name in ("kube-system", NAMESPACE):
             self.store.create(NAMESPACES, {"metadata": {"name": name}})
         self.store.create(CRDS, {"metadata": {"name": "postgresmachines.cnpg.nstance.dev"}})
+        for kind, name, content in (
+            (CONFIG_MAPS, "kube-root-ca.crt", {"data": {"ca.crt": "simulated"}}),
+            (SERVICE_ACCOUNTS, self.config.environment.capi_serviceaccount, {}),
+        ):
+            self.store.create(kind, {"metadata": {"namespace": NAMESPACE, "name": name}, **content})
         for part in (self._simulation, *self.cores.values()):
             self._start(part.run())
         await self._simulation.started.wait()

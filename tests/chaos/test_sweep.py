@@ -1,0 +1,81 @@
+"""A slice of the sweep, and proof that the harness notices a broken plugin."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from tests.chaos.faults import Fault, KubeWire, ShardWire, resource_of
+from tests.chaos.process import Process
+from tests.chaos.run import run
+from tests.chaos.scenarios import SCENARIOS
+from tests.chaos.sweep import replay
+
+
+def test_a_slice_of_the_sweep_finds_nothing():
+    # In a process of its own, since it forks.
+    command = [sys.executable, "-m", "tests.chaos", "sweep", "--one-in=60"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    heading, *rows = (line.split() for line in result.stdout.splitlines()[: len(SCENARIOS) + 2])
+    tried = dict(zip(heading, rows[-1], strict=False))
+    assert all(int(tried[fault]) for fault in Fault if fault is not Fault.CUT_CREATE)
+
+
+def crash_after_create(case):
+    return case.fault is Fault.CRASH_AFTER and case.what.startswith("CreateInstance")
+
+
+class StoresLate(KubeWire):
+    """Says at once that the third record is stored, and stores it a second later if the process lives."""
+
+    async def request(self, method, path, query, body, content_type):
+        if (method, resource_of(path)) == ("POST", "postgresmachines") and self._third_for_the_first_time():
+            self.later = asyncio.create_task(self._store_later(method, path, query, body, content_type))
+            record = msgspec.json.decode(body)
+            record["metadata"]["resourceVersion"] = "0"
+            return 201, msgspec.json.encode(record)
+        return await super().request(method, path, query, body, content_type)
+
+    def _third_for_the_first_time(self):
+        return len(self._stage.cloud.ledger()) == 2
+
+    async def _store_later(self, *request):
+        await asyncio.sleep(1)
+        await super().request(*request)
+
+
+def test_calling_the_shard_before_storing_the_record_is_reported_as_a_leak():
+    class Careless(Process):
+        kube_wire = StoresLate
+
+    _, sound = replay(SCENARIOS["scale-up"], crash_after_create)
+    struck, broken = replay(SCENARIOS["scale-up"], crash_after_create, process=Careless)
+    assert struck
+    assert (sound.leaked, sound.doubled, sound.problems) == (0, 0, [])
+    assert (broken.leaked, broken.doubled) == (1, 1)
+    assert any("before its record was stored" in problem for problem in broken.problems)
+
+
+def test_acknowledging_a_notice_at_once_is_reported_as_a_wrong_deletion():
+    class AcknowledgesAtOnce(ShardWire):
+        async def stream(self, rpc, request):
+            async for event in super().stream(rpc, request):
+                if rpc == "WatchInstances":
+                    await self.unary("AcknowledgeDrained", event)
+                yield event
+
+    class Hasty(Process):
+        shard_wire = AcknowledgesAtOnce
+
+    result = run(SCENARIOS["drain"], process=Hasty)
+    assert result.wrongly_deleted == 1
+    assert any("while pod db-1 ran on it" in problem for problem in result.problems)
+
+
+def test_a_create_cut_off_in_the_shard_loses_that_vm_and_nothing_else():
+    struck, result = replay(SCENARIOS["scale-up"], lambda case: case.fault is Fault.CUT_CREATE)
+    assert struck
+    assert (result.cut_off, result.problems) == (1, [])
