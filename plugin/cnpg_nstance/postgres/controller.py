@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 WORKERS = 8
 FIRST_CONTACT_SECONDS = 2
+WAKE_SECONDS = 0.5
 TIDY_SECONDS = 300
 # When a fresh read disagrees with the caches, no event may ever tell us that it no longer does.
 DISAGREEMENT_SECONDS = 5
@@ -60,6 +61,7 @@ class Controller:
         self._events = Events(api, clock)
         self._sweepers = {name: StraySweeper(shard, caches) for name, shard in shards.items()}
         self._early_notices: list[Notice] = []
+        self._woken: set[Key] = set()  # filled by the hook threads
         self._cordon_is_notice = False
         self._moving: set[Key] = set()
         self._urgent: set[Key] = set()
@@ -69,7 +71,6 @@ class Controller:
 
     async def run(self) -> None:
         await self._caches.synced.wait()
-        loop = asyncio.get_running_loop()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._events.run())
@@ -80,10 +81,8 @@ class Controller:
                         for sweeper in self._sweepers.values():
                             await sweeper.tried.wait()
 
-                def wake(key: Key) -> None:
-                    loop.call_soon_threadsafe(self._add, key)
-
-                self._caches.on_change, self._caches.on_wake = self._add, wake
+                self._caches.on_change, self._caches.on_wake = self._add, self._woken.add
+                group.create_task(self._heed_hooks())
                 self._resume()
                 group.create_task(self._queue.run(self._reconcile, WORKERS))
                 while True:
@@ -125,6 +124,13 @@ class Controller:
 
     def _add(self, key: Key) -> None:
         self._queue.add(key, urgent=key in self._urgent)
+
+    async def _heed_hooks(self) -> None:
+        """In batches, so that no hook competes with its own reconcile. The watches are the fast path."""
+        while True:
+            await asyncio.sleep(WAKE_SECONDS)
+            while self._woken:
+                self._add(self._woken.pop())
 
     def _resume(self) -> None:
         for notice in self._early_notices:
