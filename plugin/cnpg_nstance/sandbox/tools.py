@@ -12,7 +12,7 @@ from pathlib import Path
 from cnpg_nstance.errors import UserError
 
 KUBERNETES = ("etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1.34.3")
-MISSING_EXTRA = "The sandbox needs its extra packages: pip install 'cnpg-nstance[sandbox]'."
+MISSING_EXTRA = "The sandbox needs its extra packages. In the repository, run: pip install '.[sandbox]'"
 
 
 def fetch(*specs: str) -> Path:
