@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 from cnpg_nstance.errors import UserError
 
@@ -34,6 +35,10 @@ def serving(address: tuple[str, int], pages: Mapping[str, Page]) -> Iterator[Non
     class Server(ThreadingHTTPServer):
         both_families = not host and socket.has_dualstack_ipv6()
         address_family = socket.AF_INET6 if both_families or ":" in host else socket.AF_INET
+
+        def server_bind(self) -> None:
+            """Without HTTPServer's look-up of our own name, which would wait for DNS."""
+            TCPServer.server_bind(self)
 
         def handle_error(self, *_: object) -> None:
             """A prober that hangs up is no news."""

@@ -51,6 +51,8 @@ def run(
         }
     if options.metrics:
         relay.observer = lambda rpc, seconds: metrics.HOOK_SECONDS.labels(rpc).observe(seconds)
+        if hooks is None:
+            REGISTRY.unregister(metrics.LEADER)  # its absence is what tells that no process serves hooks
         REGISTRY.register(metrics.State(process.machines, process.shards_up, process.expiries))
         pages.setdefault(options.metrics, {})["/metrics"] = lambda: (200, generate_latest())
     with ExitStack() as endpoints:
@@ -94,9 +96,9 @@ class _Process:
                     )
                     self._relay.placements = self._app.caches
                     await self._app.run()
-            except UserError as error:
+            except Exception as error:
                 # Exiting would stop CloudNativePG from failing over.
-                log.error("no VM is managed for now: %s", error)
+                log.error("no VM is managed for now: %s", error, exc_info=not isinstance(error, UserError))
             await asyncio.sleep(CONNECT_RETRY_SECONDS)
 
     def machines(self) -> list[tuple[str, str]]:

@@ -83,6 +83,9 @@ class Cache(Generic[T]):
                     relist_at = started + RELIST_SECONDS
                 await self._watch()
             except Expired:
+                log.info(
+                    "listing %s again: the API server no longer has what we missed", self.resource.plural
+                )
                 relist_at = 0
             except KubeError as error:
                 log.warning("cannot watch %s: %s", self.resource.plural, error)
@@ -119,7 +122,13 @@ class Cache(Generic[T]):
     def _store(self, obj: Json) -> None:
         key, version = _key(obj), _version(obj)
         if (entry := self._entries.get(key)) is None or entry[0] < version:
-            self._put(key, version, self.view(obj))
+            try:
+                view = self.view(obj)
+            except Exception:
+                # It keeps its last view. Giving up would stop the work on every other object too.
+                log.exception("cannot read %s %s", self.resource.kind, "/".join(filter(None, key)))
+            else:
+                self._put(key, version, view)
 
     def _put(self, key: Key, version: int, new: T | None) -> None:
         held, old = self._entries.get(key, (0, None))

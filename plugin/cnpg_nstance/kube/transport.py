@@ -96,7 +96,10 @@ class HttpTransport:
 async def connect(kubeconfig: str | os.PathLike[str] | None = None) -> AsyncIterator[KubeApi]:
     """Use the given file, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     source = _source(kubeconfig)
-    transport = HttpTransport(source, await _load_settings(source))
+    try:
+        transport = HttpTransport(source, await _load_settings(source))
+    except OSError as error:  # a certificate or key that TLS cannot use
+        raise _unusable(source, error) from error
     try:
         yield KubeApi(transport)
     finally:
