@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +19,10 @@ def about_cluster(namespace: str, name: str) -> Iterator[None]:
     token = _cluster.set((namespace, name))
     try:
         yield
+    except Exception as error:
+        # It is logged further up, where the Cluster is no longer known.
+        vars(error)["about_cluster"] = (namespace, name)
+        raise
     finally:
         _cluster.reset(token)
 
@@ -28,7 +35,7 @@ class _JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        if cluster := _cluster.get():
+        if cluster := _cluster.get() or getattr(sys.exception(), "about_cluster", None):
             line["namespace"], line["cluster"] = cluster
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
@@ -42,3 +49,10 @@ def log_as_json(level: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("cnpg_nstance").setLevel(level.upper())
     logging.captureWarnings(True)
+    threading.excepthook = _log_thread_error
+    # gRPC's C library writes its own lines, in plain text. It reads this on first use.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _log_thread_error(death: threading.ExceptHookArgs) -> None:
+    logging.getLogger(__name__).error("a thread failed", exc_info=death.exc_value)

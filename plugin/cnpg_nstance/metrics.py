@@ -19,6 +19,8 @@ TIME_TO_READY = Histogram(
     buckets=(5, 15, 30, 45, 60, 90, 120, 180, 300, 600),
 )
 MOVES = Counter("cnpg_nstance_moves", "Instances taken off a VM: moving, deadline or lost", ["cause"])
+for _cause in ("moving", "deadline", "lost"):
+    MOVES.labels(_cause)  # or Prometheus misses the first of each
 MOVING = Gauge("cnpg_nstance_moving_clusters", "Clusters in a planned move")
 SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", ["shard", "rpc"])
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")

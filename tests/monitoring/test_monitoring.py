@@ -1,0 +1,145 @@
+"""The alert rules, and the metrics and log of a plugin that has been through some trouble."""
+
+import base64
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cnpg_nstance.kube.resources import SECRETS
+from cnpg_nstance.postgres.plan.reasons import Reason
+from cnpg_nstance.postgres.record import Phase
+from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from tests.support.database import watched_database
+from tests.support.replica import operators_replica
+from tests.support.sandbox import Sandbox
+
+ROOT = Path(__file__).parents[2]
+SPEC = yaml.safe_load((ROOT / "manifests" / "monitoring" / "rules.yaml").read_text())["spec"]
+RULES = [rule for group in SPEC["groups"] for rule in group["rules"]]
+MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+NAME = r"cnpg_nstance_\w+"
+
+
+def check_metrics(plugin):
+    samples = plugin.samples()
+    for rule in RULES:
+        for name, selector in re.findall(rf"({NAME})(?:{{(.*?)}})?", rule["expr"]):
+            exported = [each.labels for each in samples if each.name == name]
+            assert exported, name
+            for label in ", ".join(re.findall(r"by \((.*?)\)", rule["expr"])).replace(",", " ").split():
+                assert label in exported[0], (name, label)
+            for label, values in re.findall(r'(\w+)=~?"(.*?)"', selector):
+                possible = {"reason": Reason, "phase": Phase}.get(label) or [each[label] for each in exported]
+                assert set(values.split("|")) <= set(possible), (name, label)
+    ours = {re.sub("_(bucket|count|sum)$", "", each.name) for each in samples if re.match(NAME, each.name)}
+    assert {name for name in ours if not name.endswith("_created")} == set(re.findall(NAME, MANUAL))
+    assert plugin.metric("machines", phase="Ready") == plugin.metric("moves_total", cause="moving") == 1
+    assert plugin.metric("time_to_ready_seconds_count") == 2
+
+
+def check_log(sandbox, plugin, db):
+    lines = plugin.log_lines()
+    assert all({"time", "level", "logger", "message"} <= line.keys() for line in lines)
+    about = [line for line in lines if re.search(rf"\bdb-|{db.namespace}", line["message"])]
+    assert about
+    assert [
+        line for line in about if (line.get("namespace"), line.get("cluster")) != (db.namespace, "db")
+    ] == []
+
+    hidden = [yaml.safe_load(sandbox.plugin_kubeconfig.read_text())["users"][0]["user"]["token"]]
+    for name, key in (("nonce", "nonce.jwt"), ("key", "private.key"), ("cert", "tls.key")):
+        stored = sandbox.kube.get(SECRETS, NAMESPACE, f"nstance-operator-{name}")["data"][key]
+        hidden += [stored, *base64.b64decode(stored).decode().splitlines()]
+    assert not [each for each in hidden if each in plugin.output()]
+
+
+def test_metrics_and_log_of_a_running_plugin(tmp_path):
+    # A sandbox of its own, so that the log covers the registration.
+    with Sandbox(tmp_path) as sandbox, operators_replica(sandbox, "--log-level=debug") as plugin:
+        with watched_database(sandbox) as db:
+            nodes = db.create(1).settled().nodes().values()
+            with sandbox.fault("sold_out", "large"):
+                db.ask_for(instanceType="large")
+                plugin.wait(
+                    lambda: plugin.metric("shard_errors_total", rpc="CreateInstance"), "a failed create"
+                )
+            db.ask_for(revision="2")
+            db.moved_from(nodes)
+            plugin.wait(lambda: plugin.metric("machines") == 1, "the old record to go")
+            check_metrics(plugin)
+
+        host, port = sandbox.plugin_command[sandbox.plugin_command.index("--server-address") + 1].split(":")
+        with socket.create_connection((host, int(port))) as not_tls:
+            not_tls.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+            not_tls.recv(100)
+        sandbox.stop_plugin()
+        assert "Registered" in plugin.output()
+        check_log(sandbox, plugin, db)
+
+
+def test_the_manual_lists_every_alert():
+    assert set(re.findall(r"CnpgNstance\w+", MANUAL)) == {rule["alert"] for rule in RULES}
+
+
+HEALTHY = {
+    'leader{pod="a"}': "1x60",
+    'leader{pod="b"}': "0x60",
+    'shard_up{shard="a"}': "1x60",
+    'hook_seconds_bucket{le="0.1"}': "0+60x60",
+    'hook_seconds_bucket{le="1"}': "0+60x60",
+    'hook_seconds_bucket{le="+Inf"}': "0+60x60",
+    'machines{phase="Ready",reason=""}': "3x60",
+    'moves_total{cause="lost"}': "0x60",
+    'certificate_expiry_timestamp_seconds{certificate="shard"}': "45000x60",
+    'certificate_expiry_timestamp_seconds{certificate="hook-server"}': "2600000x60",
+}
+TROUBLE = {
+    "": {},
+    "Down": {'leader{pod="a"}': "1", 'leader{pod="b"}': "0"},
+    "NoLeader": {'leader{pod="a"}': "0x60"},
+    "SlowHooks": {'hook_seconds_bucket{le="0.1"}': "0+30x60"},
+    "ShardDown": {'shard_up{shard="a"}': "0x60"},
+    "ShardErrors": {'shard_errors_total{shard="a",rpc="CreateInstance"}': "0+1x60"},
+    "DataAtRisk": {'machines{phase="Blocked",reason="OnlyCopy"}': "1x60"},
+    "NeedsAPerson": {'machines{phase="Failed",reason="GaveUp"}': "1x60"},
+    "MachineStuck": {'machines{phase="Releasing",reason="Unconfirmed"}': "1x60"},
+    "VMLost": {'moves_total{cause="lost"}': "0x40 1x20"},
+    "HookCertificateExpiring": {
+        'certificate_expiry_timestamp_seconds{certificate="hook-server"}': "86400x60"
+    },
+    "ShardCertificateExpiring": {'certificate_expiry_timestamp_seconds{certificate="shard"}': "20000x60"},
+}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, as in Debian's package prometheus")
+def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_path):
+    assert {f"CnpgNstance{name}" for name in TROUBLE if name} == {rule["alert"] for rule in RULES}
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [
+                {"series": f"cnpg_nstance_{series}", "values": values}
+                for series, values in (HEALTHY | changes).items()
+            ],
+            "promql_expr_test": [
+                {
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "eval_time": "50m",
+                    "exp_samples": [{"labels": f'{{alertname="CnpgNstance{name}"}}', "value": 1}]
+                    if name
+                    else [],
+                }
+            ],
+        }
+        for name, changes in TROUBLE.items()
+    ]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(SPEC))
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    for arguments in (("check", "rules", "rules.yaml"), ("test", "rules", "tests.yaml")):
+        result = subprocess.run(["promtool", *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
