@@ -55,7 +55,8 @@ def install(plane, tmp_path):
         (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
         plane.run_kubectl("apply", "--server-side", "--force-conflicts", "-k", str(tmp_path))
         kube.create(DEPLOYMENTS, workload(namespace, OPERATOR, serviceAccountName="cnpg-manager"))
-        put(kube, CONFIG_MAPS, namespace, "cnpg-nstance-config", data={"config.yaml": yaml.safe_dump(CONFIG)})
+        own = "cnpg-nstance-cluster-api" if kind == "cluster-api" else "cnpg-nstance"
+        put(kube, CONFIG_MAPS, namespace, f"{own}-config", data={"config.yaml": yaml.safe_dump(CONFIG)})
         if kind == "sidecar":
             patch = ROOT / "manifests" / "sidecar" / "operator-patch.yaml"
             plane.run_kubectl("-n", namespace, "patch", "deployment", OPERATOR, f"--patch-file={patch}")
@@ -63,7 +64,7 @@ def install(plane, tmp_path):
             for side, data in pairs(tmp_path / "certs").items():
                 put(kube, SECRETS, namespace, f"cnpg-nstance-{side}-tls", data=data)
         ready = {"status": {"replicas": 2, "readyReplicas": 2}}
-        name = OPERATOR if kind == "sidecar" else "cnpg-nstance"
+        name = OPERATOR if kind == "sidecar" else own
         kube.patch(DEPLOYMENTS, namespace, name, ready, subresource="status")
         hold(kube, namespace, names.LEASE, new_identity())
         return namespace
@@ -165,6 +166,23 @@ def test_each_fault_of_a_service_install_is_named(plane, install, tmp_path):
     report = doctor(plane)
     for words in ("server-tls does not exist", "holds no certificate", "0 of 2", "CRD postgresmachines"):
         assert report.lines("FAIL", words), (words, report)
+
+
+def test_the_cluster_api_install_is_checked_against_its_own_role(plane, install):
+    namespace = install("cluster-api")
+    report = doctor(plane)
+    assert report.lines("ok", f"{namespace}/cnpg-nstance-cluster-api-config")
+    # The shipped role names this Secret for another cluster_id and tenant.
+    [denied] = report.lines("FAIL", "may not")
+    assert denied.partition("may not: ")[2].startswith("secrets prod--db-kubeconfig (")
+    assert ";" not in denied
+
+
+def test_a_stock_operator_without_a_lease(plane, install):
+    namespace = install("sidecar")
+    containers = [{"name": "manager", "image": "nstance-operator:1"}]
+    plane.kube.create(DEPLOYMENTS, workload(namespace, "stock", containers=containers))
+    assert doctor(plane).lines("FAIL", "stock Nstance operator", "holds no Lease")
 
 
 def test_a_sidecar_patch_that_an_upgrade_dropped(plane, install):

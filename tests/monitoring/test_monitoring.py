@@ -1,10 +1,12 @@
 """The alert rules, and the metrics and log of a plugin that has been through some trouble."""
 
 import base64
+import json
 import re
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -143,3 +145,30 @@ def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_pa
     for arguments in (("check", "rules", "rules.yaml"), ("test", "rules", "tests.yaml")):
         result = subprocess.run(["promtool", *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_retry_and_a_dead_thread_are_json_and_the_retry_names_its_cluster():
+    program = """
+import asyncio, threading
+from cnpg_nstance.kube.errors import Unavailable
+from cnpg_nstance.kube.queue import WorkQueue
+from cnpg_nstance.logs import about_cluster, log_as_json
+
+async def main():
+    queue, errors = WorkQueue(), [SystemExit(), Unavailable("two\\\\nlines")]
+    async def reconcile(key):
+        with about_cluster(*key):
+            raise errors.pop()
+    queue.add(("shop", "orders"))
+    await queue.run(reconcile, 1)
+
+log_as_json("info")
+thread = threading.Thread(target=lambda: 1 / 0)
+thread.start()
+thread.join()
+asyncio.run(main())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    died, retry, *_ = map(json.loads, result.stderr.splitlines())
+    assert "ZeroDivisionError" in died["traceback"]
+    assert (retry["namespace"], retry["cluster"]) == ("shop", "orders")

@@ -43,6 +43,7 @@ class Facts:
 
     installs: list[Install] | None = None
     operator_namespaces: list[str] = field(default_factory=list)
+    stock_namespaces: list[str] = field(default_factory=list)
     config: Config | None = None
     config_source: str = ""
     config_problem: str = ""

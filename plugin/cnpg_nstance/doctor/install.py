@@ -61,6 +61,19 @@ def operator_namespaces(deployments: Iterable[Json]) -> list[str]:
     )
 
 
+def stock_operator_namespaces(deployments: Iterable[Json]) -> list[str]:
+    """It takes no Lease unless it is given --leader-elect, so it is also known by its image."""
+    return sorted(
+        {
+            each["metadata"]["namespace"]
+            for each in deployments
+            if each["spec"].get("replicas", 1) and not any(_installs_in(each))
+            for container in each["spec"]["template"]["spec"]["containers"]
+            if "nstance-operator" in container.get("image", "")
+        }
+    )
+
+
 def _installs_in(deployment: Json) -> Iterator[Install]:
     pod = deployment["spec"]["template"]["spec"]
     for container in (*pod.get("initContainers", ()), *pod["containers"]):

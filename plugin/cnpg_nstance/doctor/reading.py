@@ -16,7 +16,13 @@ from cnpg_nstance.config import Config, Environment
 from cnpg_nstance.config_file import load_config
 from cnpg_nstance.doctor import service
 from cnpg_nstance.doctor.facts import Facts, Right
-from cnpg_nstance.doctor.install import DEFAULT_NAME, Source, find_installs, operator_namespaces
+from cnpg_nstance.doctor.install import (
+    DEFAULT_NAME,
+    Source,
+    find_installs,
+    operator_namespaces,
+    stock_operator_namespaces,
+)
 from cnpg_nstance.doctor.probing import probe
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
@@ -35,6 +41,7 @@ REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectacc
 
 _SHIPPED = Path(cnpg_nstance.__file__).parent / "install"
 _DEFAULT_CONFIG = Source(f"{DEFAULT_NAME}-config", "config.yaml")
+_EXAMPLE_KUBECONFIG = "prod--default-kubeconfig"
 _CNPG_CRDS = ("clusters.postgresql.cnpg.io", "backups.postgresql.cnpg.io")
 _CLUSTER_API_CRDS = ("clusters.cluster.x-k8s.io", "machinepools.cluster.x-k8s.io")
 
@@ -65,6 +72,7 @@ class Reader:
                 each for each in find_installs(deployments) if namespace in (None, each.namespace)
             ]
             facts.operator_namespaces = operator_namespaces(deployments)
+            facts.stock_namespaces = stock_operator_namespaces(deployments)
         if install := facts.install:
             facts.namespace, facts.account = install.namespace, install.account
             self._environ = install.environ
@@ -120,7 +128,9 @@ class Reader:
         files = ["plugin.yaml"] if install is None or install.serves_hooks else []
         files += ["cluster-api.yaml"] if install and install.cluster_api else []
         environment = facts.config.environment if facts.config else Environment(facts.namespace)
-        rights = list(dict.fromkeys(right for file in files for right in _rights(file, environment)))
+        rights = list(
+            dict.fromkeys(right for file in files for right in _rights(file, environment, facts.config))
+        )
         # One alone first, so that a user who may not ask is told once.
         if await self._try(self._allowed(rights[0])) is not None:
             allowed = await asyncio.gather(*map(self._allowed, rights))
@@ -157,10 +167,10 @@ class Reader:
         facts.stock_leases = await self._list(
             resources.LEASES, fields=f"metadata.name={names.STOCK_OPERATOR_LEASE}"
         )
-        for lease in facts.stock_leases or ():
-            if lease["metadata"]["namespace"] != home:
-                # Its certificate is the only place that is sure to name its tenant.
-                await self._read_secret(lease["metadata"]["namespace"], Environment.cert_secret)
+        with_lease = {lease["metadata"]["namespace"] for lease in facts.stock_leases or ()}
+        for namespace in sorted(with_lease.union(facts.stock_namespaces) - {home}):
+            # Its certificate is the only place that is sure to name its tenant.
+            await self._read_secret(namespace, Environment.cert_secret)
 
     async def _read_machines(self) -> None:
         facts = self._facts
@@ -202,10 +212,14 @@ def _shipped(folder: str, file: str) -> list[Json]:
     return [each for each in yaml.safe_load_all((_SHIPPED / folder / file).read_bytes()) if each]
 
 
-def _rights(file: str, environment: Environment) -> Iterator[Right]:
+def _rights(file: str, environment: Environment, config: Config | None) -> Iterator[Right]:
     """What the role that we ship grants, with the names that this install gives its Secrets."""
     renamed = {stock: getattr(environment, key) for key, stock in vars(Environment()).items()}
-    for role in _shipped("rbac", file):
+    if config:
+        renamed[_EXAMPLE_KUBECONFIG] = f"{config.cluster_id}--{config.tenant}-kubeconfig"
+    account, *objects = _shipped("rbac", file)
+    # A file's other roles are for other accounts.
+    for role in (each for each in objects if each["metadata"]["name"] == account["metadata"]["name"]):
         namespace = environment.namespace if role["kind"] == "Role" else ""
         for rule in role.get("rules") or ():
             yield from (
@@ -213,5 +227,6 @@ def _rights(file: str, environment: Environment) -> Iterator[Right]:
                 for group in rule.get("apiGroups", ())
                 for resource in rule["resources"]
                 for name in rule.get("resourceNames", [""])
+                if config or name != _EXAMPLE_KUBECONFIG
                 for verb in rule["verbs"]
             )

@@ -79,21 +79,27 @@ def _remedy(config: Config, name: str, key: str, error: str) -> str:
 def check_stock_operator(facts: Facts) -> Iterator[Finding]:
     if facts.stock_leases is None:
         return
-    held = [lease for lease in facts.stock_leases if looks_held(lease, facts.now)]
+    held = {each["metadata"]["namespace"]: each for each in facts.stock_leases if looks_held(each, facts.now)}
+    others = sorted({*held, *facts.stock_namespaces})
     streams = facts.config.streams if facts.config else "auto"
-    if not held and streams == "never":
+    if not others and streams == "never":
         yield warning(
             "With streams: never, and no other operator, nobody hears a drain notice.", "Remove streams."
         )
-    elif not held:
-        yield ok("No other Nstance operator holds its Lease.")
-    for lease in held:
-        namespace, ours = lease["metadata"]["namespace"], held_by_this_program(lease)
+    elif not others:
+        yield ok("No other Nstance operator runs.")
+    for namespace in others:
+        ours = held_by_this_program(held.get(namespace, {}))
         who = f"{'The Cluster API mode' if ours else 'The stock Nstance operator'} in {namespace}"
-        if namespace == (facts.config.environment.namespace if facts.config else facts.namespace):
-            yield _beside_us(facts, who, streams, ours=ours)
-        else:
+        if namespace != (facts.config.environment.namespace if facts.config else facts.namespace):
             yield _elsewhere(facts, who, streams, namespace)
+        elif namespace not in held and streams != "never":
+            yield failure(
+                f"{who} holds no Lease, so the plugin cannot see it and takes the shards' streams from it.",
+                f"Give it --leader-elect, or scale it to zero. Better: {_OWN_TENANT}",
+            )
+        else:
+            yield _beside_us(facts, who, streams, ours=ours)
 
 
 def _beside_us(facts: Facts, who: str, streams: str, *, ours: bool) -> Finding:

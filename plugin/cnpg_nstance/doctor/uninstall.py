@@ -70,7 +70,7 @@ def check_groups(facts: Facts) -> Iterator[Finding]:
             yield failure(
                 f"Shard {name} still has the groups {', '.join(groups)}.",
                 "Each goes after its last PostgresMachine. One that stays then is a leftover, or another "
-                "installation's on this tenant: see `cnpg-nstance shard --help` to inspect and delete it.",
+                "installation's on this tenant: see `cnpg-nstance shard groups` and `delete-group`.",
             )
         else:
             yield ok(f"Shard {name} has no group of ours.")
