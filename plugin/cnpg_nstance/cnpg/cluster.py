@@ -126,6 +126,6 @@ def _one_per_zone(name: str, affinity: Json) -> bool:
 
 def _selects_cluster(selector: Json, name: str) -> bool:
     return selector.get("matchLabels", {}).get(CLUSTER_LABEL) == name or any(
-        (each["key"], each["operator"]) == (CLUSTER_LABEL, "In") and name in each["values"]
+        (each["key"], each["operator"]) == (CLUSTER_LABEL, "In") and name in each.get("values", ())
         for each in selector.get("matchExpressions", ())
     )

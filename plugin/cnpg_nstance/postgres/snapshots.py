@@ -114,6 +114,10 @@ class Reader:
         """Any failed read raises. Only a VM's deletion is worth listing every PersistentVolume."""
         namespace, name = key
         api, caches = self._api, self._caches
+        if not name:  # records without our label, which can only be foreign
+            return Objects(
+                None, await self._list(caches.records, namespace, f"!{CLUSTER_LABEL}"), [], [], [], []
+            )
         label = f"{CLUSTER_LABEL}={name}"
         members = f"{label},{objects.INSTANCE_LABEL}"
         records, pods, jobs, claims, backups = await asyncio.gather(

@@ -11,7 +11,8 @@ def volume_block(draft: Draft, instance: Instance, *, deadline: bool) -> Wait | 
     """A node-local volume cannot follow its instance, so moving means rebuilding from another."""
     if not instance.hosts:
         return None
-    if not draft.others(instance):
+    # While another is being rebuilt, a planned move merely waits for it.
+    if not draft.others(instance) and (deadline or (draft.cluster and draft.cluster.instances == 1)):
         return Wait(
             Reason.ONLY_COPY,
             f"{instance.name} cannot move: its node-local volume is the only copy of the data. "

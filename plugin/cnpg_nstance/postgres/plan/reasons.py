@@ -52,8 +52,8 @@ class Reason(StrEnum):
     FOREIGN_RECORD = "ForeignRecord"
 
 
-# Part of every VM's life, so not worth an Event.
-ROUTINE = frozenset({Reason.STARTING, Reason.JOINING, Reason.UNCONFIRMED})
+# Part of every VM's life or every move, so not worth an Event.
+ROUTINE = frozenset({Reason.STARTING, Reason.JOINING, Reason.STOPPING, Reason.UNCONFIRMED})
 # These do not pass by themselves.
 WARNINGS = frozenset(
     {
