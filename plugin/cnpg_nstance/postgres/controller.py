@@ -263,4 +263,9 @@ def _is_not_ours(objects: Objects) -> bool:
 
 
 def _deletes_vm(plan: Plan) -> bool:
-    return any(isinstance(a, AskShard) and a.call in (Call.DESTROY, Call.ACKNOWLEDGE) for a in plan.actions)
+    """Giving up on a VM that was launched counts too, since that is never taken back."""
+    return any(
+        (isinstance(a, AskShard) and a.call in (Call.DESTROY, Call.ACKNOWLEDGE))
+        or (isinstance(a, Amend) and a.spec.provider_id and a.spec.failure != a.record.spec.failure)
+        for a in plan.actions
+    )

@@ -13,7 +13,7 @@ from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.meta import labels_of
-from cnpg_nstance.kube.nodes import Node, provider_keys
+from cnpg_nstance.kube.nodes import Node, provider_keys, read_node
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import add_requests, read_requests
 from cnpg_nstance.kube.volumes import Volume, read_volume
@@ -130,8 +130,12 @@ class Reader:
         running = [backup.meta.name for backup in backups if backup.cluster == name]
         found = Objects(None, records, pods, jobs, claims, running)
         ours = {node for record in records for node in self._node_names_of(record)}
+        if deletes_vm:
+            ours |= await self._find_nodes(
+                {r.spec.provider_id for r in records if not self._node_names_of(r)}
+            )
         nodes, volumes, _, being_removed = await asyncio.gather(
-            self._get_each(caches.nodes, self._node_names(found)),
+            self._get_each(caches.nodes, ours | self._node_names(found)),
             self._get_each(caches.volumes, {claim.volume for claim in claims} - {""}),
             asyncio.gather(*(self._read_pods_on(node, key, found) for node in ours)),
             self._is_being_removed(namespace) if records or pods else asyncio.sleep(0, False),
@@ -163,6 +167,16 @@ class Reader:
         if record.spec.node_name:
             return [record.spec.node_name]
         return [node.meta.name for node in self._caches.nodes.by("provider", record.spec.provider_id)]
+
+    async def _find_nodes(self, provider_ids: set[str]) -> set[str]:
+        """The cache may have missed a Node: only a list of them all proves that a VM has none."""
+        found = set()
+        if any(provider_ids):
+            async for page in self._api.pages(resources.NODES):
+                found |= {
+                    n.meta.name for n in map(read_node, page["items"]) if provider_keys(n) & provider_ids
+                }
+        return found
 
     async def _list(self, cache: Cache[T], namespace: str, labels: str) -> list[T]:
         listed = await self._api.list(cache.resource, namespace, labels=labels)
