@@ -25,6 +25,7 @@ from cnpg_nstance.postgres.record import Record, Spec, group_key, manifest, owne
 from cnpg_nstance.values import format_time
 
 ID_PREFIX = "pgm"
+GRANT_SECONDS = 120
 
 
 class Executor:
@@ -33,6 +34,7 @@ class Executor:
         self._caches = caches
         self._contacts = contacts
         self._clock = clock
+        self._granted: dict[str, float] = {}  # by pod UID
 
     async def execute(self, action: do.Action, snapshot: Snapshot) -> bool:
         """False if a disruption budget refused."""
@@ -131,11 +133,23 @@ class Executor:
 
     async def _stop(self, pod: Pod, how: do.Stop) -> bool:
         meta = pod.meta
-        if how is do.Stop.EVICT:
-            return await evict(self._api, meta.namespace, meta.name, uid=meta.uid, version=meta.version)
+        if how is do.Stop.EVICT and self._granted.get(meta.uid, 0) < self._clock():
+            return await self._evict(meta)
         forced = how is do.Stop.FORCE
         await self._delete(self._caches.pods, meta, exact=not forced, grace=0 if forced else None)
         return True
+
+    async def _evict(self, pod: Meta) -> bool:
+        try:
+            return await evict(self._api, pod.namespace, pod.name, uid=pod.uid, version=pod.version)
+        except Conflict as error:
+            # The API server charges the budget before it checks the preconditions, and would now refuse
+            # this very pod for two minutes. So if the next plan still wants it stopped, we use that grant.
+            if "precondition" in str(error).lower():
+                now = self._clock()
+                self._granted = {uid: until for uid, until in self._granted.items() if until > now}
+                self._granted[pod.uid] = now + GRANT_SECONDS
+            raise
 
     async def _sweep(self, action: do.SweepNode) -> None:
         node = action.node.meta
