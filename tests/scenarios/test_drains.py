@@ -1,10 +1,13 @@
 """A shard's notice that it will delete a VM."""
 
+from contextlib import closing
 from datetime import UTC, datetime
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, JOBS, LEASES, PODS
+from cnpg_nstance.sandbox.processes import Children
 from tests.support.database import LOCAL
+from tests.support.sandbox import COMMAND
 
 REPLICA_CLUSTER = {
     "bootstrap": {"pg_basebackup": {"source": "origin"}},
@@ -146,3 +149,24 @@ def test_beside_the_stock_operator_its_cordon_is_the_notice(db, sandbox):
     db.wait(
         lambda: any(c["rpc"] == "WatchInstances" for c in sandbox.shard_calls()[calls:]), "us to subscribe"
     )
+
+
+def test_a_separate_cluster_api_process_passes_the_notice_on(db, sandbox, tmp_path):
+    node = db.create(2).settled().nodes()["db-1"]
+    command = sandbox.plugin_command
+    flags = [
+        word for flag in ("--config", "--kubeconfig") for word in (flag, command[command.index(flag) + 1])
+    ]
+    with closing(Children(tmp_path)) as children:
+        other = children.start("cluster-api", [*COMMAND, "serve", "--cluster-api", *flags], env={})
+        lease = ("cnpg-system", names.STOCK_OPERATOR_LEASE)
+        db.wait(
+            lambda: (db.kube.get(LEASES, *lease) or {}).get("spec", {}).get("holderIdentity"), "its Lease"
+        )
+        sandbox.restart_plugin()
+        sandbox.drain(node, deadline=AMPLE)
+        db.moved_from([node])
+        other.process.terminate()
+        other.process.wait()
+    assert "cordoned" in dict(db.events())["DrainNotice"]
+    assert not acknowledged(db, node)

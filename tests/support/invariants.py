@@ -83,10 +83,15 @@ class Watcher:
 
     def _data_problems(self, ledger):
         deleted_by_us = {vm["node"] for vm in ledger if vm["ended_by"] == "terminated" and vm["node"]}
-        for _, resource, kind, obj, before, state in self._replay():
+        last_ready = {
+            obj["metadata"]["name"]: at
+            for at, resource, _, _, obj, _ in self._replay()
+            if resource is NODES and obj and holds(obj, "Ready")
+        }
+        for at, resource, kind, obj, before, state in self._replay():
             name = obj["metadata"]["name"]
             # A Node goes dark, or away, right after its VM does.
-            went_dark = resource is NODES and before and holds(before, "Ready")
+            went_dark = resource is NODES and last_ready.get(name) == at
             if went_dark and name in deleted_by_us and (kind == "DELETED" or not holds(obj, "Ready")):
                 yield from (f"VM {name} was deleted {why}" for why in self._held_by(before, state))
             if resource is CLAIMS and before and "deletionTimestamp" in obj["metadata"]:

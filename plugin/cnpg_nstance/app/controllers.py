@@ -91,7 +91,13 @@ class App:
 
         assert self._stock_lease is not None
         streams = self._new_streams()
-        manager = Manager(self._api.fenced(self._stock_lease.held), self._config, self.fleet.shards, streams)
+        manager = Manager(
+            self._api.fenced(self._stock_lease.held),
+            self._config,
+            self.fleet.shards,
+            streams,
+            cordon_databases=self.caches is None,
+        )
         self._shared_streams = streams
         try:
             async with _in_background(streams.run):

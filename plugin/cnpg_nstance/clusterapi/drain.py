@@ -82,14 +82,17 @@ async def evict_all(context: Context, pods: list[Json]) -> list[Json]:
 class DrainCoordinator:
     """Acknowledging a notice deletes the VM, so a drain that fails is left to the shard's deadline."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, cordon_databases: bool) -> None:
         self._context = context
+        self._cordon_databases = cordon_databases
         self._queue = WorkQueue[tuple[str, str]]()
         self._pending: dict[tuple[str, str], tuple[Notice, Drain]] = {}
 
     def heard(self, notice: Notice) -> None:
         key = notice.shard, notice.instance_id
-        if is_database_group(notice.group) or notice.status in ("deleting", "deleted"):
+        if notice.status in ("deleting", "deleted"):
+            return
+        if is_database_group(notice.group) and not self._cordon_databases:
             return
         earlier, drain = self._pending.get(key, (notice, None))
         if drain is None or earlier.provider_id != notice.provider_id:
@@ -106,6 +109,10 @@ class DrainCoordinator:
         if key not in self._pending:
             return None
         notice, drain = self._pending[key]
+        if is_database_group(notice.group):
+            await self._pass_on(notice)
+            del self._pending[key]
+            return None
         try:
             wait = await drain.step()
             if not (wait or notice.provider_id):
@@ -123,3 +130,9 @@ class DrainCoordinator:
             log.warning("%s was not drained by its deadline. %s", notice.instance_id, wait)
         del self._pending[key]
         return None
+
+    async def _pass_on(self, notice: Notice) -> None:
+        """The database plugin has left us the streams, and reads a cordon that is not its own as a notice."""
+        for node in await self._context.fresh_nodes(notice.instance_id, notice.provider_id):
+            if names.NODE_CLUSTER_LABEL in node.labels and not node.cordoned:
+                await self._context.api.patch(NODES, "", node.meta.name, {"spec": {"unschedulable": True}})

@@ -34,14 +34,16 @@ class Manager:
         streams: Streams,
         *,
         clock: Callable[[], float] = time.time,
+        cordon_databases: bool = False,
     ) -> None:
+        """`cordon_databases` is for when the database plugin is another process, which hears no notice."""
         context = self._context = Context(api, config, shards, clock)
         sync, machines, groups = (
             SyncManager(context),
             MachineController(context),
             ShardGroupController(context),
         )
-        drains = DrainCoordinator(context)
+        drains = DrainCoordinator(context, cordon_databases=cordon_databases)
         self._controllers = (
             context.events,
             context.inventory,

@@ -163,7 +163,7 @@ class ShardGroupController:
             raise ShardRefused(
                 shard.name, f"it is too old to check template {change.template} safely. {advice}"
             )
-        await GroupVms(shard)._check_template(Vm("", key, change.template, subnet_pool=change.subnet_pool))
+        await GroupVms(shard).check_template(Vm("", key, change.template, subnet_pool=change.subnet_pool))
 
     async def _report(self, obj: Json, *conditions: Condition, **fields: object) -> None:
         context = self._context

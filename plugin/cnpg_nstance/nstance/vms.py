@@ -112,7 +112,7 @@ class GroupVms:
             # Never upsert a live group: while the shard replaces its VM, that deletes the old one.
             if group is None or group.size == 0:
                 if group is None:
-                    await self._check_template(vm)
+                    await self.check_template(vm)
                 settings = GroupSettings(vm.template, 1, vm.instance_type, vm.subnet_pool, vm.vars)
                 await self._shard.upsert_group(vm.group, settings)
         except ShardRefused as refusal:
@@ -139,7 +139,7 @@ class GroupVms:
     async def _group(self, vm: Vm) -> Group | None:
         return next((group for group in await self._shard.list_groups() if group.key == vm.group), None)
 
-    async def _check_template(self, vm: Vm) -> None:
+    async def check_template(self, vm: Vm) -> None:
         """An old shard stores an unknown template that comes with a subnet pool, and then fails for all."""
         if not vm.subnet_pool:
             return

@@ -59,7 +59,7 @@ class Controller:
         self._contacts = Contacts(shards, clock, self._add)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
-        self._sweepers = {name: StraySweeper(shard, caches) for name, shard in shards.items()}
+        self._sweepers = {name: StraySweeper(api, shard, caches) for name, shard in shards.items()}
         self._early_notices: list[Notice] = []
         self._woken: set[Key] = set()  # filled by the hook threads
         self._cordon_is_notice = False

@@ -4,6 +4,11 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from cnpg_nstance import names
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.nodes import DEDICATED, provider_keys, read_node
+from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.nstance.errors import ShardError
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.types import GroupSettings
@@ -20,7 +25,8 @@ ALERT_SECONDS = 20
 class StraySweeper:
     """Its regular ListGroups also tells whether the shard answers, and costs no call to the cloud."""
 
-    def __init__(self, shard: Shard, caches: Caches) -> None:
+    def __init__(self, api: KubeApi, shard: Shard, caches: Caches) -> None:
+        self._api = api
         self._shard = shard
         self._caches = caches
         self._alerted = asyncio.Event()
@@ -39,7 +45,7 @@ class StraySweeper:
             self._alerted.clear()
             try:
                 await self._sweep()
-            except ShardError as error:
+            except (ShardError, KubeError) as error:
                 log.debug("no sweep for stray VMs: %s", error)
             self.tried.set()
             due = loop.time() + SWEEP_SECONDS
@@ -57,4 +63,18 @@ class StraySweeper:
             ours = any(r.genuine and r.spec.mode == "instances" and not r.spec.gone for r in records)
             if ours and group.actual_size and not group.size:
                 log.info("removing the replacement that shard %s started in %s", self._shard.name, group.key)
+                await self._delete_nodes(set(group.provider_ids))
                 await self._shard.upsert_group(group.key, GroupSettings())
+
+    async def _delete_nodes(self, provider_ids: set[str]) -> None:
+        """Before the VM goes: afterwards nothing says whose Node this was, and it would stay, NotReady."""
+        async for page in self._api.pages(NODES):
+            for node in map(read_node, page["items"]):
+                # A provider id is unique only within its cloud, so the Node must also look like a stray's.
+                if (
+                    (matches := provider_keys(node) & provider_ids)
+                    and node.has_taint(DEDICATED)
+                    and names.NODE_RECORD_ANNOTATION not in node.annotations
+                    and not any(self._caches.records.count("provider", each) for each in matches)
+                ):
+                    await self._api.delete(NODES, "", node.meta.name, uid=node.meta.uid)
