@@ -171,6 +171,11 @@ class Controller:
         self._note(key, plan)
         if buying := sum(isinstance(action, Buy) and action.counts for action in plan.actions):
             self._buying[key] = buying
+        for machine in snapshot.machines:
+            # Its shard may be replacing it, and our own next launch would end that VM but leave its Node.
+            silent = machine.joined and not (machine.ready or machine.deleting or machine.spec.gone)
+            if silent and machine.record.genuine and (sweeper := self._sweepers.get(machine.spec.shard)):
+                sweeper.alert()
         for wait in news:
             self._tell(snapshot, event_for(wait))
         for action in plan.actions:
