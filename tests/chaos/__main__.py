@@ -44,6 +44,9 @@ def sweep_command(scenarios, faults, one_in):
     for name in scenarios or SCENARIOS:
         found = sweep(SCENARIOS[name], wanted)
         _print_row(columns, (name, *_figures(found)))
+        for case, result in found:
+            if result.problems:
+                print(f"FAILED {case} ({case.what})", *result.problems[:5], sep="\n  ", flush=True)
         results += found
     _print_row(columns, ("all", *_figures(results)))
     if cut := [result.cut_off for case, result in results if case.fault is Fault.CUT_CREATE]:
@@ -51,10 +54,7 @@ def sweep_command(scenarios, faults, one_in):
             f"\nNot counted above: the shard lost {sum(cut)} VMs in the {len(cut)} {Fault.CUT_CREATE} runs."
         )
     print(f"{sum(os.times()[:4]):.0f} s of CPU.")
-    failed = [(case, result) for case, result in results if result.problems]
-    for case, result in failed:
-        print(f"\nFAILED {case} ({case.what})", *result.problems[:5], sep="\n  ")
-    if failed:
+    if any(result.problems for _, result in results):
         sys.exit("\nTo see one: python -m tests.chaos trace CASE")
 
 

@@ -25,6 +25,9 @@ class Ledger:
     def leaked(self):
         return [vm for vm in self._vms() if not self._stage.referee.on_record(vm)]
 
+    def dead_nodes(self):
+        return [name_of(node) for node in self._stage.store.all(NODES) if not ready(node)]
+
     def outcome(self):
         stage, store = self._stage, self._stage.store
         strays = {vm.node for vm in self.cut_off()}

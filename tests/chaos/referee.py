@@ -111,7 +111,10 @@ class Referee:
         if kind == kind_of(CLUSTERS):
             self.violation("the plugin wrote to the Cluster")
         elif kind == kind_of(NODES):
-            if (removed or _OUT_OF_SERVICE in taint_keys(new)) and self._stage.cloud.behind(name_of(old)):
+            vm = self._stage.cloud.behind(name_of(old))
+            # A shard's own replacement loses its Node just before it is removed.
+            stray = vm and vm.instance_id and not self.ours(vm)
+            if vm and not stray and (removed or _OUT_OF_SERVICE in taint_keys(new)):
                 self.violation(f"Node {name_of(old)} was written off while its VM ran")
         elif kind == kind_of(CLAIMS) and removed and self._is_primary(old):
             self.violation(f"the primary's claim {name_of(old)} was deleted")

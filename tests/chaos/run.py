@@ -83,6 +83,7 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     result.wrongly_deleted = len(stage.referee.wrongly_deleted | lost)
     result.problems += stage.referee.violations
     result.problems += [] if settled else ["it never stopped writing"]
+    result.problems += [f"Node {name} outlived its VM" for name in ledger.dead_nodes()]
     result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked()]
     result.problems += [_contrast(key, outcome[key], v) for key, v in wanted.items() if outcome[key] != v]
 
