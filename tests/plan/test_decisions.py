@@ -164,6 +164,14 @@ def test_what_proves_a_loss(seen, count, seconds, node_ready, gone):
     assert any(amend.spec.gone for amend in scene.actions(do.Amend)) == gone
 
 
+def test_a_replica_under_notice_waits_for_a_switchover_that_is_due():
+    def scene():
+        return Scene().with_spec(2, notice=notice(900)).cordoned(2).add_vm(9, "db-2", "b")
+
+    assert stopped(scene()) == [("db-2", do.Stop.EVICT)]
+    assert stopped(scene().with_spec(1, notice=notice(900)).cordoned(1)) == []
+
+
 def test_any_other_answer_starts_the_proof_again():
     sighting = Sighting()
     for at, seen in enumerate([Seen.ABSENT] * 8 + [Seen.UNCLEAR] + [Seen.ABSENT] * 8):

@@ -1,7 +1,7 @@
 """Planned moves."""
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import BACKUPS, CLAIMS, JOBS, PODS, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import BACKUPS, CLAIMS, JOBS, NAMESPACES, PODS, POSTGRES_MACHINES
 from tests.support.database import LOCAL, stanza
 from tests.support.sandbox import SECOND_PLUGIN
 
@@ -224,21 +224,28 @@ def test_a_job_and_a_backup_hold_a_planned_move(db, sandbox):
         db.replace("db-1")
         db.waits_for("JobRunning")
         assert "JobRunning" in {row["reason"] for row in db.status()}
-        # The real operator would fail this Backup at once, as nothing here can take one.
-        metadata = {"namespace": db.namespace, "name": "nightly"}
+        # Nothing here can take a backup, so the real operator would fail this one if it looked at it.
+        unseen = {"cnpg.io/reconciliationLoop": "disabled"}
+        metadata = {"namespace": db.namespace, "name": "nightly", "annotations": unseen}
         db.kube.create(BACKUPS, {"metadata": metadata, "spec": {"cluster": {"name": "db"}}})
-        running = {"status": {"phase": "running", "instanceID": {"podName": "db-1"}}}
-
-        def shown():
-            db.kube.patch(BACKUPS, db.namespace, "nightly", running, subresource="status")
-            return db.waits().get("BackupRunning")
-
-        shown()
-    assert "nightly" in db.wait(shown, "the Backup to hold the move")
-    db.waits_for("BackupRunning")
+        db.kube.patch(
+            BACKUPS, db.namespace, "nightly", {"status": {"phase": "running"}}, subresource="status"
+        )
+    assert "nightly" in db.waits_for("BackupRunning")
+    assert "BackupRunning" in {row["reason"] for row in db.healthy().status()}
     assert db.watcher.since(mark).stopped == []
     db.kube.delete(BACKUPS, db.namespace, "nightly")
     db.moved_from(nodes.values())
+
+
+def test_deleting_the_namespace_deletes_the_records_but_starts_no_move(db, sandbox):
+    db.create(1).settled()
+    with sandbox.fault("hold_shutdown", db.namespace):
+        db.kube.delete(NAMESPACES, "", db.namespace)
+        db.wait(lambda: "deletionTimestamp" in db.pods()["db-1"]["metadata"], "the pod's deletion")
+        assert len(db.vms()) == 1
+    db.wait(lambda: not db.vms(), "the VM to go")
+    assert len(db.watcher.ledger()) == 1
 
 
 def test_moves_that_would_stop_writes_wait_for_approval(db):

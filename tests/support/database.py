@@ -236,7 +236,7 @@ class Database:
 
 @contextmanager
 def watched_database(sandbox):
-    """A Database in a new namespace. Afterwards all is deleted, and nothing may be left or have gone wrong."""
+    """A Database in a new namespace. At the end all is deleted, and no promise may have been broken."""
     namespace = sandbox.kube.new_namespace()
     watcher = Watcher(sandbox, namespace)
     groups = {(group["shard"], group["key"]) for group in sandbox.groups()}

@@ -54,10 +54,20 @@ def _drain(draft: Draft, cluster: Cluster, instance: Instance, home: Machine, ov
         return Wait(Reason.NO_HEALTHY_PRIMARY, f"{instance.name} stops once another is a healthy primary")
     if instance.hosts and not instance.ready:
         return Wait(Reason.CLUSTER_UNHEALTHY, f"{instance.name} may hold WAL that it has yet to archive")
+    if instance.ready and _switchover_is_due(draft):
+        return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops after the switchover")
     stopping = {action.pod.instance for action in draft.actions if isinstance(action, StopPod)}
     if instance.ready and (down := [each.name for each in others if not each.ready or each.name in stopping]):
         return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops once {down[0]} is Ready")
     return steps.stop(draft, instance, draft.why_leave(home))
+
+
+def _switchover_is_due(draft: Draft) -> bool:
+    """It takes the old primary down for a moment, and CloudNativePG refuses it while a replica is down."""
+    noticed = any(
+        draft.is_primary(each) and each.home and draft.notice(each.home) for each in draft.instances
+    )
+    return noticed and any(guards.can_take_over(draft, each) for each in draft.instances)
 
 
 def _time_to_stop(draft: Draft, cluster: Cluster, instance: Instance, notice: StoredNotice) -> float:
