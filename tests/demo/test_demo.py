@@ -62,5 +62,5 @@ def test_a_failure_gives_its_cause_and_keeps_the_logs(start, scratch):
     _, errors = demo.communicate()
     [folder] = scratch.glob("cnpg-nstance-demo-*")
     assert demo.returncode == 1
-    assert "crds.yaml" in errors
+    assert "CNPG_NSTANCE_CRDS" in errors
     assert f"Its logs are in {folder}" in errors
