@@ -19,7 +19,7 @@ from cnpg_nstance.postgres.plan import (
     release,
     report,
 )
-from cnpg_nstance.postgres.plan.actions import Plan, Reissue
+from cnpg_nstance.postgres.plan.actions import Action, EditNode, Plan, Reissue
 from cnpg_nstance.postgres.plan.draft import Draft
 from cnpg_nstance.postgres.plan.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.snapshot import Snapshot
@@ -51,13 +51,21 @@ def plan(snapshot: Snapshot) -> Plan:
     report.report(draft)
 
     return Plan(
-        # Records first: whatever follows may rely on what they say.
-        actions=(*draft.amendments.values(), *draft.actions),
+        actions=_in_order(draft),
         waits=tuple(draft.cluster_waits),
         recheck=draft.recheck,
         moving=draft.moving,
         urgent=any(draft.notice(m) or (m.joined and not m.ready and not m.deleting) for m in draft.machines),
     )
+
+
+def _in_order(draft: Draft) -> tuple[Action, ...]:
+    # A deadline's cordon starts the switchover, so it does not wait for the fresh read that the rest needs.
+    cordons = [a for a in draft.actions if isinstance(a, EditNode) and a.cordon and not a.disturbs]
+    if cordons:
+        return (*(each for each in draft.amendments.values() if not each.needs_fresh_read), *cordons)
+    # Records first: whatever follows may rely on what they say.
+    return (*draft.amendments.values(), *draft.actions)
 
 
 def _place_instances(draft: Draft, cluster: Cluster) -> None:
