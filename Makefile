@@ -5,7 +5,7 @@ WIRE := plugin/cnpg_nstance/wire
 # Scenarios mostly wait, each worker on a sandbox of its own, so more workers than cores pay off.
 WORKERS ?= 5
 
-.PHONY: help install demo test chaos lint format stubs check
+.PHONY: help install demo test chaos bench lint format stubs check
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -26,6 +26,9 @@ test: $(READY) ## Run the tests (ARGS goes to pytest)
 chaos: $(READY) ## Crash the controller at every write, then SIGKILL it in the sandbox (SEED picks the moments)
 	$(BIN)/python -m tests.chaos sweep
 	$(BIN)/python -m tests.chaos sigkill --seed $(or $(SEED),1)
+
+bench: $(READY) ## Measure speed and scale on an idle machine (ARGS: --help)
+	$(BIN)/python -m bench $(ARGS)
 
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Icnpg_nstance/wire=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/*.proto

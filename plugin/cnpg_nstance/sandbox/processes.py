@@ -100,6 +100,11 @@ class Children:
             if child.name != but:
                 child.check()
 
+    def kill(self, *names: str) -> None:
+        for child in self._children:
+            if child.name in names:
+                child.kill()
+
     def close(self) -> None:
         for child in reversed(self._children):
             child.kill()
