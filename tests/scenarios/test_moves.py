@@ -240,6 +240,7 @@ def test_a_job_and_a_backup_hold_a_planned_move(db, sandbox):
 
 def test_deleting_the_namespace_deletes_the_records_but_starts_no_move(db, sandbox):
     db.create(1).settled()
+    db.watcher.allow_claim_deletion = True
     with sandbox.fault("hold_shutdown", db.namespace):
         db.kube.delete(NAMESPACES, "", db.namespace)
         db.wait(lambda: "deletionTimestamp" in db.pods()["db-1"]["metadata"], "the pod's deletion")

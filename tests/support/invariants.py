@@ -38,6 +38,7 @@ class Watcher:
         self.sandbox, self.namespace = sandbox, namespace
         # A test that does one of these on purpose says so here.
         self.allow_attached = False
+        self.allow_claim_deletion = False
         self._earlier_vms = len(sandbox.ledger())
         self._events = []
         self._seen = Counter()
@@ -94,7 +95,8 @@ class Watcher:
             went_dark = resource is NODES and last_ready.get(name) == at
             if went_dark and name in deleted_by_us and (kind == "DELETED" or not holds(obj, "Ready")):
                 yield from (f"VM {name} was deleted {why}" for why in self._held_by(before, state))
-            if resource is CLAIMS and before and "deletionTimestamp" in obj["metadata"]:
+            deleting = before and "deletionTimestamp" in obj["metadata"]
+            if resource is CLAIMS and deleting and not self.allow_claim_deletion:
                 cluster = state[CLUSTERS].get(labels_of(obj).get("cnpg.io/cluster"), {})
                 status, owners = cluster.get("status", {}), obj["metadata"].get("ownerReferences", [])
                 is_primary = labels_of(obj).get(INSTANCE) in map(
