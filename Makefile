@@ -37,7 +37,7 @@ lint: $(READY) ## Check style, types, import layers and that the stubs are curre
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,$$fresh) && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/cnpg_nstance/wire" $(WIRE) || \
 	{ echo "The generated stubs are out of date: run 'make stubs'."; exit 1; }
