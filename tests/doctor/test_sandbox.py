@@ -27,7 +27,7 @@ def test_a_healthy_sandbox_passes_and_no_shard_is_changed_or_subscribed_to(sandb
     assert doctor(sandbox).passed
     sandbox.stop_plugin()
     earlier = len(sandbox.shard_calls())
-    report = doctor(sandbox, config)
+    report = doctor(sandbox)
     assert report.passed, report
     assert len(report.lines("ok", "new generation")) == 3
     assert {call["rpc"] for call in sandbox.shard_calls()[earlier:]} == {"GetInstanceStatus", "ListGroups"}

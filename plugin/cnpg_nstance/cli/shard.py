@@ -268,7 +268,9 @@ def _standalone() -> Any:
     except ModuleNotFoundError as error:
         if error.name != "jwt":
             raise
-        raise UserError("The embedded shard needs PyJWT: install cnpg-nstance[sandbox].") from None
+        raise UserError(
+            "The embedded shard needs PyJWT. In the repository, run: pip install '.[sandbox]'"
+        ) from None
 
 
 def _checked(address: str) -> str:

@@ -1,6 +1,7 @@
 """One embedded shard for each zone, over the simulated cloud."""
 
 import asyncio
+import json
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
@@ -70,6 +71,8 @@ class Shards:
         nonce = self._authority.mint_nonce(TENANT, _NONCE_SECONDS)
         for resource, name, content in (
             (CONFIG_MAPS, stock.ca_configmap, {"data": {"ca.crt": self._authority.ca_pem}}),
+            # Where an install keeps it, and so where `doctor` looks.
+            (CONFIG_MAPS, "cnpg-nstance-config", {"data": {"config.yaml": json.dumps(self.plugin_config())}}),
             (SECRETS, stock.nonce_secret, {"stringData": {"nonce.jwt": nonce}}),
         ):
             await api.create(resource, {"metadata": {"namespace": NAMESPACE, "name": name}, **content})
