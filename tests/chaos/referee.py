@@ -73,8 +73,7 @@ class Referee:
             self.violation(f"{request.instance_id} was launched before its record was stored")
 
     def terminating(self, vm):
-        if vm.ended_by or (vm.deadline is not None and vm.deadline <= self._stage.clock()):
-            return
+        """At a deadline too: every notice here leaves ample time to move away."""
         if harm := next(self._reasons_to_keep(vm), None):
             self.wrongly_deleted.add(vm.instance_id)
             self.violation(f"the VM of {vm.node} was deleted while {harm}")

@@ -115,6 +115,8 @@ class Stage:
         log.debug("%s", _Change(kind, old, new))
 
     async def _miss_agent(self, vm):
+        if vm.ended_by == "deadline":
+            self.referee.terminating(vm)
         await asyncio.sleep(1)
         with suppress(KeyError):  # the shard has deleted it since
             await self.cores[vm.shard].agent_disconnected(vm.instance_id)
