@@ -90,9 +90,10 @@ spec:
                 nodeName:
                   description: The VM's Node, once it has been Ready.
                   type: string
-                hostname:
-                  description: The Node's hostname label, if it differs from its name.
-                  type: string
+                nodeAliases:
+                  description: Other names by which a local volume may refer to the Node, from its labels.
+                  type: array
+                  items: {type: string}
                 seal:
                   description: >-
                     Ties the ids to this name, namespace and Kubernetes cluster. A record whose seal

@@ -7,9 +7,11 @@ import pytest
 
 from cnpg_nstance.cnpg.objects import Job
 from cnpg_nstance.kube.scheduling import ZONE_LABEL
+from cnpg_nstance.kube.volumes import StorageClass
 from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.postgres.plan import actions as do
 from cnpg_nstance.postgres.plan.reasons import Reason
+from cnpg_nstance.postgres.plan.snapshot import Contact
 from tests.support.snapshots import GIB, NOW, Scene, meta, notice, pinned_to
 
 LARGE = {"instanceType": "large"}
@@ -26,6 +28,14 @@ def bought(scene):
 
 def stopped(scene):
     return [(stop.pod.meta.name, stop.how) for stop in scene.actions(do.StopPod)]
+
+
+def amended(scene, n):
+    return next((each.spec for each in scene.actions(do.Amend) if each.record is scene.records[n]), None)
+
+
+def calls(scene):
+    return [(each.record.meta.name, each.call) for each in scene.actions(do.AskShard)]
 
 
 def resizing(instances=3, n=2):
@@ -172,11 +182,96 @@ def test_a_replica_under_notice_waits_for_a_switchover_that_is_due():
     assert stopped(scene().with_spec(1, notice=notice(900)).cordoned(1)) == []
 
 
+def test_the_primary_is_cordoned_after_the_replicas_that_leave_with_it():
+    scene = Scene().with_spec(1, notice=notice(900)).with_spec(3, notice=notice(900))
+    assert [edit.node.meta.name for edit in scene.actions(do.EditNode)] == ["node3", "node1"]
+
+
 def test_any_other_answer_starts_the_proof_again():
     sighting = Sighting()
     for at, seen in enumerate([Seen.ABSENT] * 8 + [Seen.UNCLEAR] + [Seen.ABSENT] * 8):
         sighting = sighting.then(Sighting(seen), at)
         assert not sighting.proves_gone
+
+
+def test_not_founds_from_an_earlier_scare_prove_nothing():
+    earlier = Sighting(Seen.ABSENT, at=NOW - 600, since=NOW - 620, count=5)
+    assert not earlier.then(Sighting(Seen.ABSENT), NOW).proves_gone
+    scene = Scene().with_("nodes", 2, ready=False).seen(2, earlier)
+    assert (amended(scene, 2), calls(scene)) == (None, [("db-vm2", do.Call.OBSERVE)])
+
+
+def test_assume_lost_is_spent_once_the_node_returns():
+    spec = amended(Scene().with_spec(2, assume_lost=True), 2)
+    assert (spec.assume_lost, spec.replace) == (False, True)
+    assert amended(Scene().with_spec(2, assume_lost=True).with_("nodes", 2, ready=False), 2) is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "heard", "taken"),
+    [(None, 300, True), (300, 120, True), (120, 300, False), (-60, 300, True), (None, -400, False)],
+)
+def test_which_notice_counts(stored, heard, taken):
+    scene = Scene().with_spec(2, notice=stored and notice(stored)).with_("nodes", 2, ready=False).cordoned(2)
+    scene.contacts[2] = Contact(notice=notice(heard))
+    assert getattr(amended(scene, 2), "notice", None) == (notice(heard) if taken else None)
+
+
+@pytest.mark.parametrize(("mode", "learnt"), [("instances", "i-2"), ("groups", None)])
+def test_a_cloud_may_reuse_the_id_of_a_lost_vm(mode, learnt):
+    scene = Scene().add_vm(9, "db-2", "b").without("nodes", 2, 9).with_spec(2, gone=True, mode=mode)
+    scene.with_spec(9, provider_id="", node_name="", mode=mode).seen(9, Sighting(Seen.ALIVE, "", ("i-2",)))
+    assert getattr(amended(scene, 9), "provider_id", None) == learnt
+
+
+def test_a_new_vm_with_a_lost_ones_host_name_does_not_have_its_data():
+    scene = Scene(local=True).add_vm(9, "db-2", "b").with_spec(9, node_aliases=("node2",))
+    scene.with_spec(2, gone=True).without("nodes", 2).pending(2)
+    assert scene.actions(do.LiftGate) == []
+    assert [each.claim.meta.name for each in scene.actions(do.DeleteClaim)] == ["db-2"]
+
+
+def test_a_name_that_a_storage_driver_gives_the_node_is_recorded():
+    scene = Scene()
+    labels = {**scene.nodes[2].labels, "openebs.io/nodeid": "disk-7", "example.com/db-node": "true"}
+    assert amended(scene.with_("nodes", 2, labels=labels), 2).node_aliases == ("disk-7",)
+
+
+def test_a_claim_that_was_set_aside_gets_no_vm():
+    scene = Scene().with_cluster(instances=2).without("pods", 3).without("records", 3).without("nodes", 3)
+    assert bought(scene) == [("c", "db-3")]
+    assert bought(scene.with_("claims", 3, meta=meta("db-3", owner_uid=""), detached=True)) == []
+
+
+def joining():
+    """db-3 has a pod and an unbound claim, and no VM."""
+    scene = Scene().pending(3).with_("claims", 3, volume="").with_cluster(one_per_zone=True)
+    return scene.without("records", 3).without("nodes", 3)
+
+
+def test_a_storage_class_does_not_outrank_required_anti_affinity():
+    scene = joining().with_facts(
+        storage_classes={"class": StorageClass("class", True, pinned_to(ZONE_LABEL, "a"))}
+    )
+    assert bought(scene) == []
+    assert [note.value.split(":")[0] for note in scene.actions(do.AnnotatePod)] == [Reason.NO_SHARD]
+
+
+def test_a_spare_that_breaks_required_anti_affinity_is_not_taken():
+    assert bought(joining().add_vm(9, "", "c")) == []
+    assert bought(joining().add_vm(9, "", "a")) == [("c", "db-3")]
+
+
+def test_a_group_is_dropped_before_a_vm_is_bought_into_it():
+    scene = Scene(1).with_spec(1, gone=True).with_("records", 1, deleting=True)
+    actions = scene.without("nodes", 1).without("pods", 1).plan().actions
+    assert [type(action) for action in actions[:2]] == [do.AskShard, do.Buy]
+
+
+def test_a_record_that_stays_keeps_no_size_one_group_running():
+    scene = Scene(1, local=True).with_spec(1, gone=True, mode="groups").without("nodes", 1).pending(1)
+    assert Reason.DATA_LOST in reasons(scene)
+    assert calls(scene) == [("db-vm1", do.Call.DROP_GROUP)]
 
 
 def test_gated_replicas_make_way_for_a_primary_without_a_pod():

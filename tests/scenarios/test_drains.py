@@ -4,11 +4,12 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLAIMS, JOBS, LEASES, PODS
+from cnpg_nstance.kube.resources import CLAIMS, JOBS, LEASES, PODS, Resource
 from cnpg_nstance.sandbox.processes import Children
 from tests.support.database import LOCAL
 from tests.support.sandbox import COMMAND
 
+QUOTAS = Resource("v1", "ResourceQuota", "resourcequotas")
 REPLICA_CLUSTER = {
     "bootstrap": {"pg_basebackup": {"source": "origin"}},
     "replica": {"enabled": True, "source": "origin"},
@@ -62,6 +63,19 @@ def test_a_two_minute_notice_still_gives_a_switchover(db, sandbox):
     assert "Failing over" not in story.phases
 
 
+def test_a_quota_that_refuses_the_new_record_does_not_starve_the_drain(db, sandbox):
+    node = db.create(2).settled().nodes()["db-2"]
+    # No quota controller runs here, so the usage is ours to state.
+    full = {"count/postgresmachines.cnpg.nstance.dev": "2"}
+    db.kube.create(QUOTAS, {"metadata": {"namespace": db.namespace, "name": "vms"}, "spec": {"hard": full}})
+    db.kube.patch(QUOTAS, db.namespace, "vms", {"status": {"hard": full, "used": full}}, subresource="status")
+    sandbox.drain(node, deadline=120)
+    assert "exceeded quota" in db.wait(lambda: dict(db.events()).get("WriteRefused"), "the refusal to show")
+    db.wait(lambda: acknowledged(db, node), "the acknowledgement")
+    db.kube.delete(QUOTAS, db.namespace, "vms")
+    db.moved_from([node])
+
+
 def test_a_notice_for_the_primary_of_a_replica_cluster(db, sandbox):
     node, mark = db.create(2, **REPLICA_CLUSTER).settled().nodes()["db-1"], db.watcher.mark()
     sandbox.drain(node, deadline=AMPLE)
@@ -78,7 +92,10 @@ def test_notices_for_all_three_vms_at_once(db, sandbox):
     sandbox.start_plugin()
     db.moved_from(nodes.values())
     story = db.watcher.since(mark)
-    assert (sorted(story.stopped), len(story.primaries), story.most_down) == (sorted(nodes), 1, 1)
+    assert (sorted(story.stopped), story.most_down) == (sorted(nodes), 1)
+    # Two if the primary's shard is heard first: its switchover does not wait to see what else comes.
+    assert len(story.primaries) in (1, 2)
+    assert "Failing over" not in story.phases
     assert (db.zones(), endings(db, nodes.values())) == (zones, {"terminated"})
 
 

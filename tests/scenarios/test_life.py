@@ -187,6 +187,25 @@ def test_a_retained_volume_keeps_its_vm_for_a_restored_cluster(db):
     assert len(db.watcher.ledger()) == 1
 
 
+def test_a_volume_that_names_its_node_by_a_drivers_own_label_keeps_the_vm(db):
+    (node,) = db.create(1).settled().nodes().values()
+    db.kube.patch(NODES, "", node, {"metadata": {"labels": {"openebs.io/nodeid": db.namespace}}})
+    on_it = {"matchExpressions": [{"key": "openebs.io/nodeid", "operator": "In", "values": [db.namespace]}]}
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "persistentVolumeReclaimPolicy": "Retain",
+        "storageClassName": "lvm",
+        "local": {"path": "/data"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [on_it]}},
+    }
+    db.kube.create(VOLUMES, {"metadata": {"name": db.namespace}, "spec": spec})
+    db.delete()
+    db.wait(lambda: db.phases() == ["Retained"], "the VM to be retained")
+    assert db.is_alive(node)
+    db.kube.delete(VOLUMES, "", db.namespace)
+
+
 def test_hibernation_keeps_a_vm_that_holds_a_local_volume(db):
     nodes = db.create(2, storage=LOCAL).settled().nodes()
     db.hibernate()

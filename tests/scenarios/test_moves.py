@@ -72,6 +72,29 @@ def test_a_type_that_cannot_work_stops_no_pod_and_reverting_leaves_no_vm(db, san
     assert db.watcher.since(mark).stopped == []
 
 
+def test_a_new_vm_that_a_daemon_fills_is_not_used_until_there_is_room(db, sandbox):
+    nodes = db.create(1, resources={"requests": {"memory": "4Gi"}}).settled().nodes()
+    with sandbox.fault("hold_boot"):
+        db.replace("db-1")
+        db.waits_for("NewVM")
+        db.annotate(names.PAUSE_ANNOTATION, "true")
+        db.waits_for("Paused")
+    node = sandbox.wait_for_node(db.watcher.ledger()[-1]["instance_id"])
+    daemon = {"name": "agent", "image": "agent", "resources": {"requests": {"memory": "6Gi"}}}
+    spec = {"nodeName": node, "containers": [daemon], "tolerations": [{"operator": "Exists"}]}
+    db.kube.create(PODS, {"metadata": {"namespace": db.namespace, "name": "agent"}, "spec": spec})
+    db.annotate(names.PAUSE_ANNOTATION, None)
+    db.waits_for("DoesNotFit")
+
+    # Plans from the caches, which lack the daemon, must not undo what the fresh ones decide.
+    writes = len(sandbox.plugin_writes())
+    db.sibling("later").create(1).settled(other_vms=2)
+    assert [w for w in sandbox.plugin_writes()[writes:] if w["objectRef"].get("name") == "db-vm1"] == []
+    assert (db.nodes(), names.NODE_INSTANCE_LABEL in db.node(node)["metadata"]["labels"]) == (nodes, False)
+    db.kube.delete(PODS, db.namespace, "agent", grace=0)
+    db.moved_from(nodes.values(), other_vms=1)
+
+
 def test_raising_the_type_and_the_memory_in_one_edit_converges(db):
     nodes = db.create().settled().nodes()
     db.change(plugins=[stanza(instanceType="large")], resources={"requests": {"memory": "16Gi"}})

@@ -119,7 +119,7 @@ class Scene:
                 self.contacts.get(n, Contact()),
                 self.nodes.get(n),
                 f"node{n}",
-                frozenset([f"node{n}"]),
+                frozenset(record.spec.hosts),
                 tuple(pod.meta.name for pod in self.pods.values() if pod.node == f"node{n}"),
                 tuple(v.name for v in self.volumes.values() if f"node{n}" in v.hosts and v.holds_data),
             )

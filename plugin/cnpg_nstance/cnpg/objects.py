@@ -65,6 +65,7 @@ class Claim(Member, frozen=True, gc=False):
     storage_class: str = ""
     initialised: bool = True
     of_primary: bool = False
+    detached: bool = False  # as `kubectl cnpg destroy --keep-pvc` leaves it
 
 
 class Backup(Struct, frozen=True, gc=False):
@@ -112,12 +113,13 @@ def read_job(obj: Json) -> Job:
 
 
 def read_claim(obj: Json) -> Claim:
-    labels = labels_of(obj)
+    labels, status = labels_of(obj), annotations_of(obj).get("cnpg.io/pvcStatus")
     return Claim(
         *_member(obj, labels),
         volume=obj["spec"].get("volumeName", ""),
         storage_class=intern(obj["spec"].get("storageClassName") or ""),
-        initialised=annotations_of(obj).get("cnpg.io/pvcStatus") != "initializing",
+        initialised=status != "initializing",
+        detached=status == "detached",
         of_primary=labels.get("cnpg.io/instanceRole") == "primary",
     )
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from cnpg_nstance import names
 from cnpg_nstance.kube.meta import Meta, annotations_of, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL, Taint, read_quantities
+from cnpg_nstance.kube.scheduling import ZONE_LABEL, Taint, names_a_node, read_quantities
 
 DEDICATED = Taint(names.TAINT, "NoSchedule")
 # Tells Kubernetes that the machine is off, so that it detaches the volumes without waiting for it.
@@ -28,8 +28,9 @@ class Node(Struct, frozen=True, gc=False):
     attached_volumes: int = 0
 
     @property
-    def hostname(self) -> str:
-        return self.labels.get(HOSTNAME_LABEL, self.meta.name)
+    def hosts(self) -> set[str]:
+        """Every name by which a local volume may refer to this Node."""
+        return {self.meta.name, *(value for key, value in self.labels.items() if names_a_node(key, value))}
 
     @property
     def zone(self) -> str:

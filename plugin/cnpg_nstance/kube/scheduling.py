@@ -10,6 +10,8 @@ from cnpg_nstance.values import parse_quantity
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 NAME_FIELD = "metadata.name"
+# Local storage drivers name the Node under keys of their own, such as topology.topolvm.io/node.
+_NODE_KEY_ENDINGS = ("hostname", "node", "nodename", "nodeid", "node-id", "node-name", NAME_FIELD)
 
 
 class Requirement(Struct, frozen=True, gc=False):
@@ -117,3 +119,8 @@ def _own_requests(holder: Json) -> dict[str, int]:
 
 def _larger(one: Mapping[str, int], other: Mapping[str, int]) -> dict[str, int]:
     return {name: max(one.get(name, 0), other.get(name, 0)) for name in {*one, *other}}
+
+
+def names_a_node(key: str, value: str) -> bool:
+    """Whether a label, or a requirement of one, singles out a Node. A flag such as db-node=true does not."""
+    return key.lower().endswith(_NODE_KEY_ENDINGS) and value not in ("", "true", "false")

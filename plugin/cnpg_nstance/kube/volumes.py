@@ -3,10 +3,7 @@
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import NAME_FIELD, Requirement, Terms, read_terms
-
-# Local storage drivers name the Node under keys of their own, such as topology.topolvm.io/node.
-_NODE_KEY_ENDINGS = ("hostname", "node", "nodename", "nodeid", "node-id", "node-name", NAME_FIELD)
+from cnpg_nstance.kube.scheduling import Requirement, Terms, names_a_node, read_terms
 
 
 class Volume(Struct, frozen=True, gc=False):
@@ -37,8 +34,9 @@ def read_volume(obj: Json) -> Volume:
             value
             for term in terms
             for need in term
-            if need.operator == "In" and need.key.lower().endswith(_NODE_KEY_ENDINGS)
+            if need.operator == "In"
             for value in need.values
+            if names_a_node(need.key, value)
         ),
         # The phase lags behind a new binding.
         bound="claimRef" in spec and obj.get("status", {}).get("phase") not in ("Released", "Failed"),

@@ -7,6 +7,8 @@ from msgspec import Struct, structs
 # One not-found proves nothing: an old shard says it of live VMs just after a failover.
 PROOF_COUNT = 3
 PROOF_SECONDS = 10
+# Not-founds further apart than this belong to separate scares, and do not add up.
+PROOF_GAP_SECONDS = 90
 
 
 class Seen(Enum):
@@ -35,9 +37,13 @@ class Sighting(Struct, frozen=True, gc=False):
             return self.count >= PROOF_COUNT and self.at - self.since >= PROOF_SECONDS
         return self.seen in (Seen.REFUSED, Seen.DESTROYED)
 
+    def is_recent(self, now: float) -> bool:
+        return now - self.at <= PROOF_GAP_SECONDS
+
     def then(self, latest: "Sighting", now: float) -> "Sighting":
         """Add the latest answer. Any different answer starts the count again."""
-        same = latest.seen is self.seen
+        lapsed = self.seen is Seen.ABSENT and not self.is_recent(now)
+        same = latest.seen is self.seen and not lapsed
         return structs.replace(
             latest, at=now, since=self.since if same else now, count=self.count + 1 if same else 1
         )

@@ -38,10 +38,6 @@ def _of_cluster(member: Member | Record | Backup) -> list[Key]:
     return [(member.meta.namespace, member.cluster)]
 
 
-def _hosts(record: Record) -> set[str]:
-    return {record.spec.node_name, record.spec.hostname} - {""}
-
-
 class Caches:
     def __init__(self, api: KubeApi) -> None:
         self._api = api
@@ -64,7 +60,7 @@ class Caches:
                 "cluster": _of_cluster,
                 "id": lambda record: [record.spec.instance_id],
                 "provider": lambda record: {record.spec.provider_id} - {""},
-                "host": _hosts,
+                "host": lambda record: record.spec.hosts,
                 "group": lambda record: [(record.spec.shard, record.spec.group)],
             },
         )
@@ -154,8 +150,11 @@ class Caches:
             for host in volume.hosts
         }
         # With a VM assigned, the replica is being rebuilt there, and must not come back to its old volume.
-        if hosts and not assigned and not any(_hosts(record) & hosts for record in records):
+        holders = [record for record in records if record.spec.hosts & hosts]
+        if hosts and not assigned and not holders:
             return Placement.ELSEWHERE
+        if any(record.spec.gone for record in holders):
+            return Placement.WAITING  # a new VM with the same host name does not have the data
         for record in assigned:
             node = self.nodes.get("", record.spec.node_name)
             if (
@@ -164,7 +163,7 @@ class Caches:
                 and not node.cordoned
                 and node.labels.get(names.NODE_CLUSTER_LABEL) == cluster_uid
                 and node.labels.get(names.NODE_INSTANCE_LABEL) == instance
-                and (not hosts or hosts & _hosts(record))
+                and (not hosts or record in holders)
             ):
                 return Placement.READY
         return Placement.WAITING

@@ -13,6 +13,7 @@ from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.nstance.vms import Vm, attempt, vms_of
 from cnpg_nstance.postgres.caches import Key
 from cnpg_nstance.postgres.plan.actions import Call
+from cnpg_nstance.postgres.plan.records import supersedes
 from cnpg_nstance.postgres.plan.snapshot import Contact
 from cnpg_nstance.postgres.record import Record, Spec, StoredNotice
 
@@ -37,7 +38,8 @@ class Contacts:
         return self._contacts.get(record.spec.instance_id, _NO_CONTACT)
 
     def hear(self, record: Record, notice: StoredNotice) -> None:
-        self._update(record, notice=self.of(record).notice or notice)
+        if supersedes(notice, self.of(record).notice, self._clock()):
+            self._update(record, notice=notice)
 
     def keep_only(self, has_record: Callable[[str], bool]) -> None:
         self._contacts = {id_: c for id_, c in self._contacts.items() if c.busy or has_record(id_)}

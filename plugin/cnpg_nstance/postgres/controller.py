@@ -10,7 +10,7 @@ from cnpg_nstance import metrics
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.events import Events
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CLUSTERS
@@ -178,14 +178,29 @@ class Controller:
                 sweeper.alert()
         for wait in news:
             self._tell(snapshot, event_for(wait))
-        for action in plan.actions:
-            if await self._executor.execute(action, snapshot):
-                self._done(snapshot, action)
+        await self._act(snapshot, plan)
         self._buying.pop(key, None)
 
         if cached_plan.needs_fresh_read and not plan.needs_fresh_read:
             return min(plan.recheck or DISAGREEMENT_SECONDS, DISAGREEMENT_SECONDS)
         return plan.recheck
+
+    async def _act(self, snapshot: Snapshot, plan: Plan) -> None:
+        """A quota or a webhook can refuse one write for good. That must not starve a drain behind it."""
+        refusal = None
+        for action in plan.actions:
+            try:
+                if await self._executor.execute(action, snapshot):
+                    self._done(snapshot, action)
+            except KubeError as error:
+                if isinstance(error, Conflict) or not error.status:
+                    raise
+                self._tell(snapshot, Why("WriteRefused", f"Kubernetes refused a step: {error}", warning=True))
+                if not action.stands_alone:
+                    raise
+                refusal = error
+        if refusal:
+            raise refusal
 
     async def _plan_afresh(self, key: Key, *, deletes_vm: bool) -> tuple[Snapshot, Plan]:
         snapshot = self._snapshot(key, await self._reader.fresh(key, deletes_vm=deletes_vm))

@@ -73,13 +73,17 @@ class Spec(_Stored, frozen=True):
     attempt: int = 0
     provider_id: str = msgspec.field(default="", name="providerID")
     node_name: str = ""  # set once the Node has been Ready
-    hostname: str = ""  # only if it differs from the Node's name
+    node_aliases: tuple[str, ...] = ()  # kept, since volumes go on using them after the Node has gone
     seal: str = ""
     notice: StoredNotice | None = None
     replace: bool = False
     assume_lost: bool = False
     failure: Failure | None = None
     gone: bool = False  # the shard has confirmed that there is no VM
+
+    @property
+    def hosts(self) -> set[str]:
+        return {self.node_name, *self.node_aliases} - {""}
 
 
 class Status(Struct, frozen=True, gc=False):
@@ -108,7 +112,7 @@ def _seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec
     A copy elsewhere, or an edit of any id, no longer matches, and so can never touch the VM.
     """
     identity = (namespace, cluster, name, spec.shard, spec.instance_id, spec.group, spec.mode)
-    found = (spec.provider_id, spec.node_name, spec.hostname)
+    found = (spec.provider_id, spec.node_name, *spec.node_aliases)
     digest = hmac.new(installation.encode(), msgspec.json.encode(identity + found), hashlib.sha256)
     return f"v1:{digest.hexdigest()[:32]}"
 

@@ -54,9 +54,7 @@ class Objects:
         name = (
             node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
         )
-        hosts = frozenset(
-            {record.spec.node_name, record.spec.hostname, name, node.hostname if node else ""} - {""}
-        )
+        hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
         return Machine(
             record,
             contact,
@@ -106,8 +104,7 @@ class Reader:
                 found.nodes[name] = node
             found.database_pods[name] = caches.pods.by("node", name)
         found.volumes.update((v.name, v) for c in found.claims if (v := caches.volumes.get("", c.volume)))
-        hosts = {*found.database_pods, *(node.hostname for node in found.nodes.values())}
-        found.local_volumes.extend(volume for host in hosts for volume in caches.volumes.by("host", host))
+        found.local_volumes.extend(self._cached_local_volumes(found.records, found.nodes.values()))
         return found
 
     async def fresh(self, key: Key, *, deletes_vm: bool) -> Objects:
@@ -140,12 +137,11 @@ class Reader:
             asyncio.gather(*(self._read_pods_on(node, key, found) for node in ours)),
             self._is_being_removed(namespace) if records or pods else asyncio.sleep(0, False),
         )
-        hosts = {*ours, *(node.hostname for node in nodes.values())}
         # After the pods: a volume is bound before its pod runs, and stays bound after it has gone.
         if deletes_vm:
             local = await self._list_local_volumes()
         else:
-            local = [volume for host in hosts for volume in caches.volumes.by("host", host)]
+            local = self._cached_local_volumes(records, nodes.values())
         # Last, so that who is primary is as recent as it can be.
         cluster = await api.get(resources.CLUSTERS, namespace, name)
         if cluster:
@@ -158,6 +154,10 @@ class Reader:
             local_volumes=[*local, *volumes.values()],
             being_removed=being_removed,
         )
+
+    def _cached_local_volumes(self, records: Iterable[Record], nodes: Iterable[Node]) -> list[Volume]:
+        hosts = set[str]().union(*(record.spec.hosts for record in records), *(node.hosts for node in nodes))
+        return [volume for host in hosts for volume in self._caches.volumes.by("host", host)]
 
     def _node_names(self, found: Objects) -> set[str]:
         ours = {name for record in found.records for name in self._node_names_of(record)}

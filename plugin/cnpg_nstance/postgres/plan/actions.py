@@ -26,11 +26,20 @@ class _Action(Struct, frozen=True, kw_only=True):
         """True for whatever costs money, disturbs a database or cannot be undone."""
         return True
 
+    @property
+    def stands_alone(self) -> bool:
+        """No later action relies on it, so the plan goes on if it is refused."""
+        return False
+
 
 class _Harmless(_Action, frozen=True):
     @property
     def needs_fresh_read(self) -> bool:
         return False
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
 
 
 class Buy(_Action, frozen=True):
@@ -39,6 +48,10 @@ class Buy(_Action, frozen=True):
     name: str
     spec: Spec
     counts: bool  # against the limits
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
 
 
 class Reissue(_Action, frozen=True):
@@ -129,6 +142,10 @@ class LiftGate(_Action, frozen=True):
     def needs_fresh_read(self) -> bool:
         return self.risky
 
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
 
 class AnnotatePod(_Harmless, frozen=True):
     pod: Pod
@@ -145,6 +162,10 @@ class Stop(Enum):
 class StopPod(_Action, frozen=True):
     pod: Pod
     how: Stop
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.how is Stop.EVICT
 
 
 class DeleteJob(_Action, frozen=True):
@@ -175,14 +196,15 @@ Action = (
 
 
 class Plan(Struct, frozen=True):
-    """Actions run in order, and the first failure ends the plan: the next one starts from the facts."""
+    """Actions run in order, and a failure ends the plan: the next one starts from the facts."""
 
     actions: tuple[Action, ...] = ()
     waits: tuple[Wait, ...] = ()  # of the Cluster as a whole
     recheck: float | None = None  # seconds until time alone could change the plan
     moving: bool = False  # it uses one of limits.concurrent_moves
     urgent: bool = False  # a deadline runs, or a VM is lost
+    doubts_room: bool = False  # only a fresh read shows what other pods take up on a Node
 
     @property
     def needs_fresh_read(self) -> bool:
-        return any(action.needs_fresh_read for action in self.actions)
+        return self.doubts_room or any(action.needs_fresh_read for action in self.actions)

@@ -1,5 +1,6 @@
 """From a stored record to a Ready Node, or to a recorded failure."""
 
+from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.actions import Call, Why
 from cnpg_nstance.postgres.plan.draft import Draft
@@ -18,19 +19,22 @@ JOIN_POLL_SECONDS = 30
 def learn_provider_ids(draft: Draft) -> None:
     for machine in draft.machines:
         if not machine.spec.provider_id and not machine.spec.gone:
-            taken = {draft.spec(m).provider_id for m in draft.machines if m.spec.group == machine.spec.group}
+            # Only a group's answer can name another record's VM. Elsewhere the cloud has reused the id.
+            mates = [m for m in draft.machines if m.spec.group == machine.spec.group]
+            taken = {draft.spec(m).provider_id for m in mates if m.spec.mode == "groups"}
             if free := [each for each in machine.contact.sighting.provider_ids if each not in taken]:
                 draft.amend(machine, provider_id=free[0])
 
 
 def advance(draft: Draft, machine: Machine) -> None:
-    if machine.joined:
-        return
     node, sighting = machine.node, machine.contact.sighting
-    if node and node.ready:
-        hostname = node.hostname if node.hostname != node.meta.name else ""
+    if machine.joined:
+        # A storage driver labels the Node once it runs there, which can be later.
+        if node and not node.hosts <= machine.spec.hosts:
+            draft.amend(machine, node_aliases=_aliases(machine, node))
+    elif node and node.ready:
         why = Why("NodeJoined", f"{machine.name} joined as Node {node.meta.name}")
-        draft.amend(machine, why, node_name=node.meta.name, hostname=hostname)
+        draft.amend(machine, why, node_name=node.meta.name, node_aliases=_aliases(machine, node))
     elif machine.contact.busy and not machine.spec.provider_id:
         _wait_for_shard(draft, machine)
     elif sighting.seen is Seen.REFUSED:
@@ -41,6 +45,10 @@ def advance(draft: Draft, machine: Machine) -> None:
         _launch(draft, machine)
     else:
         _await_node(draft, machine)
+
+
+def _aliases(machine: Machine, node: Node) -> tuple[str, ...]:
+    return tuple(sorted((node.hosts | machine.spec.hosts) - {machine.spec.node_name or node.meta.name}))
 
 
 def _launch(draft: Draft, machine: Machine) -> None:

@@ -26,7 +26,7 @@ def provide(draft: Draft, cluster: Cluster) -> None:
 
     # Those tied to a zone choose first.
     demands = sorted(draft.demands, key=lambda demand: -sum(map(bool, demand.instance.network_terms)))
-    to_buy: list[Demand | None] = [each for each in demands if not _take_spare(draft, each.instance, crowd)]
+    to_buy: list[Demand | None] = [d for d in demands if not _take_spare(draft, cluster, d.instance, crowd)]
     _keep_spares(draft, spares_wanted, crowd)
     to_buy += [None] * (spares_wanted - len(draft.spares))
 
@@ -44,8 +44,12 @@ def _zone_of(draft: Draft, instance: Instance) -> str:
     return draft.zone(instance.successor) if instance.successor else shards.former_zone(draft, instance)
 
 
-def _take_spare(draft: Draft, instance: Instance, crowd: Counter[str]) -> bool:
+def _take_spare(draft: Draft, cluster: Cluster, instance: Instance, crowd: Counter[str]) -> bool:
     fitting = [machine for machine in draft.spares if assign.in_reach(draft, instance, machine)]
+    if fitting and not instance.bound_to_zone:
+        # The constraints, or the other instances' places, may have changed since the spare was bought.
+        allowed = shards.ranked(draft, cluster, instance, crowd)
+        fitting = [m for m in fitting if not isinstance(allowed, Wait) and m.spec.shard in allowed]
     if not fitting:
         return False
     spare = min(

@@ -20,6 +20,7 @@ class Instance:
     placeable: bool = False  # its volumes are known well enough to choose a VM
     hosts: frozenset[str] = frozenset()  # of its node-local volumes
     network_terms: list[Terms] = field(default_factory=list)  # where its other volumes can go
+    bound_to_zone: bool = False  # one of those exists already
 
     # At most one of these three: the VM that runs it or holds its data, or why there is none.
     home: Machine | None = None
@@ -70,8 +71,11 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     def instance_of(member: Member) -> Instance:
         return found.setdefault(member.instance, Instance(member.instance))
 
+    in_use = {name for pod in snapshot.pods for name in pod.claims}
+    in_use |= {name for job in snapshot.jobs if not job.finished for name in job.claims}
     for claim in snapshot.claims:
-        if belongs(claim) and not claim.meta.deleting:
+        set_aside = claim.detached and not claim.meta.owner_uid and claim.meta.name not in in_use
+        if belongs(claim) and not claim.meta.deleting and not set_aside:
             instance_of(claim).claims.append(claim)
     jobs = {job.meta.uid: job for job in snapshot.jobs if belongs(job) and not job.meta.deleting}
     for pod in snapshot.pods:
@@ -100,6 +104,7 @@ def _read_volumes(snapshot: Snapshot, instance: Instance) -> None:
             instance.hosts |= volume.hosts
             if not volume.hosts:
                 instance.network_terms.append(volume.terms)
+                instance.bound_to_zone |= bool(volume.terms)
         elif not claim.volume and storage_class and storage_class.binds_late and users:
             instance.network_terms.append(storage_class.terms)
         else:
@@ -110,7 +115,7 @@ def _locate(instance: Instance, machines: Sequence[Machine]) -> None:
     # Live ones first: a cloud may give a new VM the host name of a lost one.
     by_health = sorted(machines, key=lambda machine: (machine.lost, machine.deleting))
     if instance.hosts:
-        holder = next((machine for machine in by_health if machine.hosts & instance.hosts), None)
+        holder = _holder(instance, [machine for machine in by_health if machine.hosts & instance.hosts])
         if holder is None:
             instance.elsewhere = min(instance.hosts)
         elif holder.lost:
@@ -124,3 +129,14 @@ def _locate(instance: Instance, machines: Sequence[Machine]) -> None:
             instance.elsewhere = node
         elif not host.lost:
             instance.home = host
+
+
+def _holder(instance: Instance, namesakes: list[Machine]) -> Machine | None:
+    """A VM that only has the name of the instance's lost one does not have its data."""
+    if not namesakes:
+        return None
+    lost = next((each for each in namesakes if each.lost and each.spec.instance == instance.name), None)
+    came_later = namesakes[0].record.meta.created > max(claim.meta.created for claim in instance.claims)
+    node = namesakes[0].node
+    proven = node and instance.pod and instance.pod.ready and instance.pod.meta.created >= node.meta.created
+    return lost if lost and came_later and not proven else namesakes[0]

@@ -10,9 +10,11 @@ from cnpg_nstance.postgres.plan.reasons import Reason
 from cnpg_nstance.postgres.plan.snapshot import Machine
 
 
-def is_proved_gone(machine: Machine) -> bool:
+def is_proved_gone(draft: Draft, machine: Machine) -> bool:
     sighting = machine.contact.sighting
-    return sighting.proves_gone and (sighting.seen is not Seen.ABSENT or not machine.ready)
+    if sighting.seen is Seen.ABSENT and (machine.ready or not sighting.is_recent(draft.now)):
+        return False
+    return sighting.proves_gone
 
 
 def watch(draft: Draft, machine: Machine) -> None:
@@ -20,7 +22,7 @@ def watch(draft: Draft, machine: Machine) -> None:
     if not machine.joined or machine.ready or draft.spec(machine).gone:
         return
     sighting = machine.contact.sighting
-    if is_proved_gone(machine):
+    if is_proved_gone(draft, machine):
         message = f"The VM of {machine.name} is gone: shard {machine.spec.shard} no longer has it"
         draft.amend(machine, Why("VMLost", message, warning=True), gone=True)
         return

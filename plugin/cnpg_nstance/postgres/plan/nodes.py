@@ -45,10 +45,16 @@ def shape(draft: Draft, machine: Machine) -> None:
     if labels or annotations or taints is not None or cordon is not None:
         # A deadline is its own proof, and leaves no time to read again.
         disturbs = bool(cordon) and not draft.cordons[machine.name]
+        # A successor's label says that the pod fits there, so it too waits for a fresh read.
+        disturbs |= bool(labels.get(names.NODE_INSTANCE_LABEL)) and _is_successor(draft, machine)
         draft.do(EditNode(node, labels, annotations, taints, cordon, disturbs, why=why))
     elif names.NODE_UNSWEPT_ANNOTATION in node.annotations and node.has_taint(DEDICATED):
         draft.do(SweepNode(node))
         draft.look_again(SWEEP_RETRY_SECONDS)
+
+
+def _is_successor(draft: Draft, machine: Machine) -> bool:
+    return any(instance.successor is machine for instance in draft.instances)
 
 
 def _is_wanted(draft: Draft, machine: Machine) -> bool:

@@ -19,7 +19,7 @@ from cnpg_nstance.postgres.plan import (
     release,
     report,
 )
-from cnpg_nstance.postgres.plan.actions import Action, EditNode, Plan, Reissue
+from cnpg_nstance.postgres.plan.actions import Action, AskShard, Call, EditNode, Plan, Reissue
 from cnpg_nstance.postgres.plan.draft import Draft
 from cnpg_nstance.postgres.plan.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.snapshot import Snapshot
@@ -56,6 +56,8 @@ def plan(snapshot: Snapshot) -> Plan:
         recheck=draft.recheck,
         moving=draft.moving,
         urgent=any(draft.notice(m) or (m.joined and not m.ready and not m.deleting) for m in draft.machines),
+        doubts_room=any(m.record.status.reason == Reason.DOES_NOT_FIT for m in draft.machines)
+        or any(pod.unschedulable and pod.pinned_to for pod in snapshot.pods),
     )
 
 
@@ -63,9 +65,17 @@ def _in_order(draft: Draft) -> tuple[Action, ...]:
     # A deadline's cordon starts the switchover, so it does not wait for the fresh read that the rest needs.
     cordons = [a for a in draft.actions if isinstance(a, EditNode) and a.cordon and not a.disturbs]
     if cordons:
+        # The primary's goes last, or CloudNativePG could switch over to a replica that is leaving too.
+        leading = {pod.node for each in draft.instances if draft.is_primary(each) for pod in each.running}
+        cordons.sort(key=lambda cordon: cordon.node.meta.name in leading)
         return (*(each for each in draft.amendments.values() if not each.needs_fresh_read), *cordons)
-    # Records first: whatever follows may rely on what they say.
-    return (*draft.amendments.values(), *draft.actions)
+    # Records first: whatever follows may rely on what they say. Then the groups that go: a launch waits for
+    # a drop that has begun, but a later drop would take the new VM with it.
+    return (*draft.amendments.values(), *sorted(draft.actions, key=lambda action: not _drops_group(action)))
+
+
+def _drops_group(action: Action) -> bool:
+    return isinstance(action, AskShard) and action.call is Call.DROP_GROUP
 
 
 def _place_instances(draft: Draft, cluster: Cluster) -> None:

@@ -31,6 +31,10 @@ def sort_out(draft: Draft) -> None:
             draft.machines.append(machine)
             if not record.finalized:
                 draft.amend(machine)  # every amendment restores the finalizer
+            if machine.spec.assume_lost and not machine.lost:
+                # Left standing, the word would fence a live VM the next time that its Node falters.
+                why = Why("NodeReturned", f"The VM of {machine.name} is not lost, and is left in good order")
+                draft.amend(machine, why, assume_lost=False, replace=True)
             _track_notice(draft, machine)
 
 
@@ -65,6 +69,13 @@ def deadline_of(notice: StoredNotice) -> float:
     return parse_time(notice.deadline) or 0
 
 
+def supersedes(new: StoredNotice, old: StoredNotice | None, now: float) -> bool:
+    """A replayed notice must not put a running deadline off."""
+    if old is None or not old.instance_id:
+        return True
+    return deadline_of(new) < deadline_of(old) or deadline_of(old) < min(now, deadline_of(new))
+
+
 def _track_notice(draft: Draft, machine: Machine) -> None:
     stored, heard, node = machine.spec.notice, machine.contact.notice, machine.node
     if machine.spec.gone:
@@ -74,7 +85,7 @@ def _track_notice(draft: Draft, machine: Machine) -> None:
         draft.amend(
             machine, Why("NoticeWithdrawn", f"No drain is under way on Node {node.meta.name}"), notice=None
         )
-    elif heard and not _lapsed(draft, machine, heard) and not (stored and stored.instance_id):
+    elif heard and draft.now < _lapses_at(heard) and supersedes(heard, stored, draft.now):
         _store(draft, machine, heard)
     elif stored and stored.instance_id and _lapsed(draft, machine, stored):
         draft.amend(machine, Why("NoticeWithdrawn", f"{machine.name} outlived its deadline"), notice=None)
@@ -85,9 +96,11 @@ def _track_notice(draft: Draft, machine: Machine) -> None:
 
 def _lapsed(draft: Draft, machine: Machine, notice: StoredNotice) -> bool:
     """A shard forgets its drains in a failover, and the VM then lives on."""
-    return (
-        machine.ready and not machine.deleting and draft.reached(deadline_of(notice) + DEFAULT_NOTICE_SECONDS)
-    )
+    return machine.ready and not machine.deleting and draft.reached(_lapses_at(notice))
+
+
+def _lapses_at(notice: StoredNotice) -> float:
+    return deadline_of(notice) + DEFAULT_NOTICE_SECONDS
 
 
 def _store(draft: Draft, machine: Machine, notice: StoredNotice) -> None:

@@ -4,7 +4,7 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan import loss
-from cnpg_nstance.postgres.plan.actions import Call, Forget, Release, Why
+from cnpg_nstance.postgres.plan.actions import Buy, Call, Forget, Release, Why
 from cnpg_nstance.postgres.plan.draft import Draft
 from cnpg_nstance.postgres.plan.reasons import Reason
 from cnpg_nstance.postgres.plan.snapshot import Machine
@@ -20,11 +20,13 @@ def release(draft: Draft, machine: Machine) -> None:
     draft.phases[machine.name] = Phase.LOST if machine.lost and not machine.deleting else Phase.RELEASING
     if any(instance.stranded_on is machine for instance in draft.instances):
         draft.phases[machine.name] = Phase.LOST  # the record is how we know what became of the volume
+        _drop_idle_group(draft, machine)
     elif spec.failure and not machine.deleting and _holds_backoff(draft, machine):
         draft.phases[machine.name] = Phase.FAILED
         draft.wait(machine, Reason(spec.failure.reason), spec.failure.message)
         if not spec.gone and not _is_held(draft, machine):
             _delete_vm(draft, machine)
+        _drop_idle_group(draft, machine)
     elif spec.gone:
         if cleared:
             _remove_record(draft, machine)
@@ -74,7 +76,7 @@ def _holds_backoff(draft: Draft, failed: Machine) -> bool:
 def _delete_vm(draft: Draft, machine: Machine) -> None:
     spec, contact = machine.spec, machine.contact
     seen = contact.sighting.seen
-    if loss.is_proved_gone(machine):
+    if loss.is_proved_gone(draft, machine):
         draft.amend(machine, gone=True)
         return
     # The label goes first, so that no pod can arrive between our check and the deletion.
@@ -112,14 +114,30 @@ def _remove_record(draft: Draft, machine: Machine) -> None:
     if not machine.deleting:
         if machine.name not in draft.amendments:
             draft.do(Release(machine.record))
-    elif machine.contact.group_dropped or any(not other.spec.gone for other in _group_mates(draft, machine)):
-        draft.do(Forget(machine.record, why=Why("Released", f"The VM of {machine.name} is gone")))
+    elif _is_last_of_group(draft, machine):
+        _drop_group(draft, machine)
     else:
-        sighting = machine.contact.sighting
-        failing = sighting.seen in (Seen.UNREACHABLE, Seen.UNCLEAR)
-        if failing:
-            draft.wait(machine, Reason.SHARD_UNAVAILABLE, sighting.detail)
-        draft.ask(machine, Call.DROP_GROUP, at_once=not failing)
+        draft.do(Forget(machine.record, why=Why("Released", f"The VM of {machine.name} is gone")))
+
+
+def _drop_idle_group(draft: Draft, machine: Machine) -> None:
+    """For a record that stays. Its shard would keep a VM running in a size-1 group all that time."""
+    spec = machine.spec
+    inherited = any(isinstance(action, Buy) and action.spec.group == spec.group for action in draft.actions)
+    if spec.mode == "groups" and spec.gone and not inherited and _is_last_of_group(draft, machine):
+        _drop_group(draft, machine)
+
+
+def _is_last_of_group(draft: Draft, machine: Machine) -> bool:
+    return not machine.contact.group_dropped and all(m.spec.gone for m in _group_mates(draft, machine))
+
+
+def _drop_group(draft: Draft, machine: Machine) -> None:
+    sighting = machine.contact.sighting
+    failing = sighting.seen in (Seen.UNREACHABLE, Seen.UNCLEAR)
+    if failing:
+        draft.wait(machine, Reason.SHARD_UNAVAILABLE, sighting.detail)
+    draft.ask(machine, Call.DROP_GROUP, at_once=not failing)
 
 
 def _group_mates(draft: Draft, machine: Machine) -> list[Machine]:

@@ -26,7 +26,7 @@ def ranked(
     spread = [name for name in allowed if name in draft.wanted.shards]
     reachable = [name for name in allowed if instance is None or instance.can_live_in(zones[name])]
     # A bound volume outranks both the `shards` parameter and the spread.
-    bound = len(reachable) < len(allowed)
+    bound = instance is not None and instance.bound_to_zone and len(reachable) < len(allowed)
     choices = [name for name in reachable if name in spread] or (reachable if bound else [])
     if not choices:
         subject = f"The volumes and affinity of {instance.name} allow" if instance else "The affinity allows"
