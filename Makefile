@@ -21,7 +21,7 @@ demo: $(READY) ## Take a Cluster through its whole life in the sandbox
 	$(BIN)/cnpg-nstance demo
 
 test: $(READY) ## Run the tests (ARGS goes to pytest)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup $(ARGS)
 
 chaos: $(READY) ## Crash the controller at every write, then SIGKILL it in the sandbox (SEED picks the moments)
 	$(BIN)/python -m tests.chaos sweep
