@@ -128,4 +128,4 @@ def test_the_client_commands_need_no_sandbox_extra(tmp_path):
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
 
     assert "shard register" in errors_of("groups", "--address=127.0.0.1:1", "--identity=me")
-    assert "cnpg-nstance[sandbox]" in errors_of("nonce", "--dir=state")
+    assert "pip install '.[sandbox]'" in errors_of("nonce", "--dir=state")

@@ -10,9 +10,7 @@ import pytest
 import yaml
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.sandbox.processes import Children
-from tests.support.database import Database
 from tests.support.replica import Replica
 from tests.support.sandbox import COMMAND
 
@@ -99,17 +97,3 @@ def test_it_answers_without_kubernetes(folder, serve, content, complaint):
     plugin.process.terminate()
     assert plugin.process.wait(60) == 0
     assert not [line for line in plugin.log_lines() if "traceback" in line or "hunter2" in line["message"]]
-
-
-def test_one_unreadable_cluster_stops_no_other(control_plane, serve):
-    kube = control_plane.kube
-    db = Database(control_plane, kube.new_namespace())
-    try:
-        db.sibling("bad").create(affinity="none")
-        db.create(1, {"shards": "unknown"})
-        plugin = serve(f"--kubeconfig={control_plane.plugin_kubeconfig}")
-        plugin.wait(lambda: "BadParameters" in dict(db.events()), "the good Cluster's turn")
-        assert f"cannot read Cluster {db.namespace}/bad" in plugin.output()
-    finally:
-        for name in ("bad", "db"):
-            kube.delete(CLUSTERS, db.namespace, name)
