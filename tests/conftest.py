@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
     """Keeps the users of a control plane on one worker: even an idle one takes a tenth of a core."""
     lanes = cycle(range(max(int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) - 1, 1)))
     for item in items:
-        if "sandbox" in item.fixturenames:
+        if "sandbox" in item.fixturenames and not hasattr(item.module, "sandbox"):
             group = f"sandbox-{next(lanes)}"
         elif shared := {"own_sandbox", "control_plane"}.intersection(item.fixturenames):
             group = min(shared)
