@@ -12,10 +12,10 @@ import yaml
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.kinds import MACHINE_POOLS, MACHINES, NSTANCE_MACHINES, POOLS, SHARD_GROUPS
 from cnpg_nstance.clusterapi.manager import Manager
-from cnpg_nstance.config import Config, Environment, ShardConfig
+from cnpg_nstance.config import Allow, Config, Environment, ShardConfig
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.meta import condition
-from cnpg_nstance.kube.resources import CRDS, NODES, PODS, SECRETS
+from cnpg_nstance.kube.resources import CRDS, EVENTS, NODES, PODS, SECRETS
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
@@ -100,11 +100,11 @@ class Rig(User):
     def calls(self, rpc, shard=A):
         return [call.subject for call in list(self.cores[shard].calls) if call.rpc == rpc]
 
-    def start(self):
+    def start(self, **settings):
         async def run():
             unused = dict.fromkeys(("registration_addr", "operator_addr"), "127.0.0.1:1")
             shards = {name: ShardConfig(**unused, zone=name) for name in self.cores}
-            config = Config("sandbox", TENANT, shards, environment=Environment(HOME))
+            config = Config("sandbox", TENANT, shards, environment=Environment(HOME), **settings)
             clients = {name: Shard(name, stub) for name, stub in self.stubs.items()}
             streams = Streams(clients, TENANT)
             async with connect(self.plane.plugin_kubeconfig) as api, asyncio.TaskGroup() as group:
@@ -334,6 +334,36 @@ def test_only_an_empty_or_absent_node_is_acknowledged(rig):
     wait_for(lambda: ids["occupied"] not in cloud.ids(), "the other acknowledgement")
     assert ids["database"] not in rig.calls("AcknowledgeDrained")
     assert not rig.kube.get(NODES, "", "database")["spec"].get("unschedulable")
+
+
+def test_a_machine_waits_for_its_volumes_to_detach(rig):
+    cloud = rig.add_shard()
+    rig.start()
+    rig.machine()
+    status = wait_for(
+        lambda: (found := rig.status(NSTANCE_MACHINES, "vm")).get("providerID") and found, "a VM"
+    )
+    rig.node("node", f"dev:///{status['providerID']}")
+
+    def attach(volumes):
+        rig.kube.patch(NODES, "", "node", {"status": {"volumesAttached": volumes}}, subresource="status")
+
+    attach([{"name": "disk", "devicePath": ""}])
+    rig.delete(NSTANCE_MACHINES, "vm")
+    assert "volumes to detach" in str(rig.reaches(NSTANCE_MACHINES, "vm", "Draining")["status"])
+    assert status["instanceID"] in cloud.ids()
+    attach(None)
+    rig.gone(NSTANCE_MACHINES, "vm")
+    assert not cloud.ids()
+
+
+def test_a_pod_gets_no_instance_type_that_is_not_allowed(rig):
+    cloud = rig.add_shard()
+    rig.start(allow=Allow(instance_types=("small",)))
+    asked = {"nstance.dev/on-demand-group": rig.group, "nstance.dev/on-demand-instance-type": "large"}
+    rig.pod("greedy", asked)
+    wait_for(lambda: "allow.instance_types" in str(rig.kube.list(EVENTS, HOME)), "the refusal")
+    assert (rig.kube.list(NSTANCE_MACHINES, HOME), list(cloud.ids())) == ([], [])
 
 
 def test_the_kubeconfig_is_renewed_on_a_timer(rig):
