@@ -3,19 +3,14 @@ from itertools import cycle
 
 import pytest
 
-from cnpg_nstance.sandbox import controlplane
-from tests.support.kube import Plane
+from tests.support.kube import new_plane
 from tests.support.sandbox import Sandbox
 
 
 @pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
-    """Kubernetes with our CRDs and RBAC, and nothing else: no Nodes, operator, shards or plugin."""
-    folder = tmp_path_factory.mktemp("control-plane")
-    with controlplane.control_plane(folder, folder) as running:
-        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+    with new_plane(tmp_path_factory.mktemp("control-plane")) as plane:
         yield plane
-        plane.kube.close()
 
 
 @pytest.fixture(scope="session")

@@ -20,13 +20,12 @@ from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.sandbox import controlplane
 from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.memory import MemoryStub, rpc_error
 from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
 from cnpg_nstance.values import format_time, parse_time
 from tests.clusterapi.user import CLUSTER, HOME, A, B, User, drop_the_plugins_role
-from tests.support.kube import Plane
+from tests.support.kube import new_plane
 from tests.support.shards import TENANT, Cloud, new_id
 from tests.support.wait import wait_for
 
@@ -119,12 +118,9 @@ class Rig(User):
 
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    with controlplane.control_plane(folder, folder) as running:
-        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+    with new_plane(tmp_path_factory.mktemp("faults")) as plane:
         drop_the_plugins_role(plane)
         yield plane
-        plane.kube.close()
 
 
 @pytest.fixture

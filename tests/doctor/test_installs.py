@@ -20,11 +20,10 @@ from cnpg_nstance.doctor.facts import Facts, NstanceFacts, ShardFacts
 from cnpg_nstance.doctor.reading import BINDINGS, DEPLOYMENTS
 from cnpg_nstance.kube.lease import new_identity
 from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, DAEMON_SETS, LEASES, SECRETS, SERVICES
-from cnpg_nstance.sandbox import controlplane
 from cnpg_nstance.shardserver.pki import Authority
 from cnpg_nstance.values import format_time
 from tests.support.doctor import doctor
-from tests.support.kube import Plane
+from tests.support.kube import new_plane
 from tests.support.sandbox import COMMAND
 
 ROOT = Path(__file__).parents[2]
@@ -37,11 +36,8 @@ DAY = 86400
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     """Not the shared one: these tests rebind the plugin's role, and damage its CRD."""
-    folder = tmp_path_factory.mktemp("doctor")
-    with controlplane.control_plane(folder, folder) as running:
-        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+    with new_plane(tmp_path_factory.mktemp("doctor")) as plane:
         yield plane
-        plane.kube.close()
 
 
 @pytest.fixture

@@ -13,9 +13,8 @@ from cnpg_nstance.certificates import SERVER_NAME
 from cnpg_nstance.cli import serve
 from cnpg_nstance.cnpg.parameters import parse_parameters
 from cnpg_nstance.config_file import load_config
-from cnpg_nstance.sandbox import controlplane
 from cnpg_nstance.sandbox.tools import fetch
-from tests.support.kube import Plane
+from tests.support.kube import new_plane
 from tests.support.wait import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -37,9 +36,7 @@ RESTRICTED = {
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     """Not the shared one: these tests point the plugin's cluster-wide binding at other accounts."""
-    folder = tmp_path_factory.mktemp("install")
-    with controlplane.control_plane(folder, folder) as running:
-        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+    with new_plane(tmp_path_factory.mktemp("install")) as plane:
         apply(plane, [cert_manager_crd("Issuer"), cert_manager_crd("Certificate")])
         wait_for(
             lambda: (
@@ -48,7 +45,6 @@ def plane(tmp_path_factory):
             "cert-manager's kinds",
         )
         yield plane
-        plane.kube.close()
 
 
 def cert_manager_crd(kind):

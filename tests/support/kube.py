@@ -5,6 +5,7 @@ import json
 import secrets
 import ssl
 import subprocess
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode
@@ -15,6 +16,7 @@ import yaml
 from cnpg_nstance.kube.api import raise_for
 from cnpg_nstance.kube.errors import NotFound
 from cnpg_nstance.kube.resources import NAMESPACES
+from cnpg_nstance.sandbox.controlplane import control_plane
 
 
 class Kube:
@@ -145,3 +147,12 @@ class Plane:
 
     def plugin_writes(self):
         return [each for each in self.plugin_requests() if each["verb"] not in ("get", "list", "watch")]
+
+
+@contextmanager
+def new_plane(folder):
+    """Kubernetes with our CRDs and RBAC, and nothing else: no Nodes, operator, shards or plugin."""
+    with control_plane(folder, folder) as running:
+        plane = Plane(running.kubeconfig, running.plugin_kubeconfig, running.kubectl, running.audit_log)
+        with closing(plane.kube):
+            yield plane

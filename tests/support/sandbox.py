@@ -37,7 +37,6 @@ class Sandbox(Plane):
     def __init__(self, folder, *flags, operator=MANAGER, with_plugin=False):
         self.folder = Folder(Path(folder))
         self.folder.root.mkdir(parents=True, exist_ok=True)
-        self.real_operator = bool(operator)
         self.plugin = None
         self.plugin_log = self.folder.logs / "plugin.log"
         # Both operators know SECOND_PLUGIN by this socket. A test serves on it when it wants to.
@@ -165,10 +164,6 @@ class Sandbox(Plane):
     def drain(self, *nodes, deadline=300):
         """A spot notice: the cloud takes the VM at the deadline."""
         self._ask("drain", nodes=nodes, deadline=deadline)
-
-    def silence_agent(self, node, deadline=300):
-        """An "unhealthy" notice, which comes only if the shard could start a replacement."""
-        return self._ask("silence_agent", node=node, deadline=deadline)
 
     def kill(self, node):
         self._ask("kill", node=node)

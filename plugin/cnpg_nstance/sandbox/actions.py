@@ -38,10 +38,6 @@ class Actions:
     async def kill(self, node: str) -> None:
         self._cloud.kill(self._vm(node))
 
-    async def silence_agent(self, node: str, deadline: float) -> bool:
-        vm = self._vm(node)
-        return await self._shards[vm.shard].core.agent_silent(vm.instance_id, deadline)
-
     async def fault(self, name: str, scope: str, on: bool) -> None:
         self._faults.switch(Fault(name), scope, on)
 
