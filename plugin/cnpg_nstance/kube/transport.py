@@ -119,9 +119,13 @@ def default_namespace(kubeconfig: str | os.PathLike[str] | None = None) -> str:
 
 
 def _source(kubeconfig: str | os.PathLike[str] | None) -> str | None:
-    if named := kubeconfig or os.environ.get("KUBECONFIG"):
-        return os.fspath(named)
-    return None if "KUBERNETES_SERVICE_HOST" in os.environ else os.path.expanduser("~/.kube/config")
+    named = kubeconfig or os.environ.get("KUBECONFIG")
+    if not named and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return None
+    source = os.fspath(named) if named else os.path.expanduser("~/.kube/config")
+    if not any(map(os.path.exists, source.split(os.pathsep))):
+        raise _unusable(source, FileNotFoundError("no such file"))
+    return source
 
 
 async def _load_settings(source: str | None) -> Any:
@@ -137,9 +141,8 @@ async def _load_settings(source: str | None) -> Any:
 
 
 def _unusable(source: str | None, error: Exception) -> UserError:
-    missing = source is not None and not any(map(os.path.exists, source.split(os.pathsep)))
     # A YAML error quotes the offending line, which may hold a token.
-    cause = "no such file" if missing else (str(error).splitlines() or [type(error).__name__])[0]
+    cause = (str(error).splitlines() or [type(error).__name__])[0]
     return UserError(
         f"cannot load Kubernetes credentials from {source or 'the service account'} ({cause}). "
         "Name a working kubeconfig with --kubeconfig or KUBECONFIG."
