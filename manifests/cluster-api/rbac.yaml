@@ -46,8 +46,12 @@ rules:
     verbs: [create]
   # An on-demand Pod's VM starts in the zone of its volumes.
   - apiGroups: [""]
-    resources: [persistentvolumeclaims, persistentvolumes]
+    resources: [persistentvolumeclaims]
     verbs: [get]
+  # No VM goes while it holds a local volume.
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -130,9 +134,10 @@ kind: ClusterRole
 metadata:
   name: cnpg-nstance-capi-workload
 rules:
+  # It annotates a pool's Nodes, and deletes those that leave the pool.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]

@@ -74,3 +74,7 @@ class Config:
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     environment: Environment = Environment()
+
+    def zone_of(self, shard: str) -> str:
+        """Also for a shard that has left the config."""
+        return self.shards[shard].zone if shard in self.shards else shard

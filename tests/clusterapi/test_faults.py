@@ -12,10 +12,11 @@ import yaml
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.kinds import MACHINE_POOLS, MACHINES, NSTANCE_MACHINES, POOLS, SHARD_GROUPS
 from cnpg_nstance.clusterapi.manager import Manager
+from cnpg_nstance.clusterapi.objects import reference_to
 from cnpg_nstance.config import Allow, Config, Environment, ShardConfig
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.meta import condition
-from cnpg_nstance.kube.resources import CRDS, EVENTS, NODES, PODS, SECRETS
+from cnpg_nstance.kube.resources import CRDS, EVENTS, NODES, PODS, SECRETS, VOLUMES
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
@@ -304,6 +305,49 @@ def test_unset_replicas_change_nothing(rig):
     assert rig.calls("UpsertGroup") == ["web"]  # ours, above
 
 
+def test_a_new_pool_does_not_take_a_silent_shard_for_an_empty_one(rig):
+    cloud = rig.add_shard(size=2)
+    rig.stubs[A].hang = True
+    rig.create(POOLS, "web", {"group": "web", "shards": [A]})
+    rig.start()
+    assert "size is unknown" in str(rig.reaches(POOLS, "web", "Reconciling")["status"])
+    rig.stubs[A].hang = False
+    rig.reaches(POOLS, "web", "Reconciled")
+    assert (rig.get(MACHINE_POOLS, "web")["spec"]["replicas"], len(cloud.ids())) == (2, 2)
+
+    rival = kinds.machine_pool(CLUSTER, HOME, "web", 0, {})
+    rival["metadata"]["name"] = "another"
+    rig.kube.create(MACHINE_POOLS, rival)
+    assert "another, web" in str(rig.reaches(POOLS, "web", "Invalid")["status"])
+    assert len(cloud.ids()) == 2
+
+
+def test_a_duplicate_pools_shard_group_goes_without_its_vms(rig):
+    rig.add_shard(A, size=1)
+    cloud = rig.add_shard(B, size=1)
+    rig.pool(1, [A], name="first")
+    twin = rig.create(POOLS, "twin", {"group": "web", "shards": [A, B]})
+    owner = reference_to(POOLS, twin) | {"controller": True}
+    rig.create(SHARD_GROUPS, "twin", {"group": "web", "shard": B, "size": 1}, ownerReferences=[owner])
+    rig.start()
+    rig.reaches(POOLS, "twin", "DuplicateGroup")
+    wait_for(lambda: rig.get(SHARD_GROUPS, "twin")["metadata"].get("finalizers"), "its finalizer")
+    rig.delete(POOLS, "twin")
+    rig.gone(SHARD_GROUPS, "twin")
+    assert (rig.calls("DeleteGroup", B), len(cloud.ids())) == ([], 1)
+
+
+def test_the_stock_operators_machine_of_a_long_named_pod_goes_when_that_ends(rig):
+    rig.add_shard()
+    name = "p" * 60
+    pod = rig.pod(name, nodeName="elsewhere")
+    rig.set_status(PODS, name, phase="Succeeded")
+    owner = reference_to(PODS, pod) | {"controller": True}
+    rig.create(NSTANCE_MACHINES, f"on-demand-{name}", {"group": "absent"}, ownerReferences=[owner])
+    rig.start()
+    rig.gone(NSTANCE_MACHINES, f"on-demand-{name}")
+
+
 def test_only_an_empty_or_absent_node_is_acknowledged(rig):
     cloud, database = rig.add_shard(), "cnpg-" + "0f" * 12
     rig.upsert(database, 0)
@@ -332,7 +376,7 @@ def test_only_an_empty_or_absent_node_is_acknowledged(rig):
     assert not rig.kube.get(NODES, "", "database")["spec"].get("unschedulable")
 
 
-def test_a_machine_waits_for_its_volumes_to_detach(rig):
+def test_a_machine_waits_for_its_attached_and_its_local_volumes(rig):
     cloud = rig.add_shard()
     rig.start()
     rig.machine()
@@ -348,7 +392,19 @@ def test_a_machine_waits_for_its_volumes_to_detach(rig):
     rig.delete(NSTANCE_MACHINES, "vm")
     assert "volumes to detach" in str(rig.reaches(NSTANCE_MACHINES, "vm", "Draining")["status"])
     assert status["instanceID"] in cloud.ids()
+    on_it = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node"]}]}
+    local = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "persistentVolumeReclaimPolicy": "Retain",
+        "local": {"path": "/data"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [on_it]}},
+    }
+    rig.kube.create(VOLUMES, {"metadata": {"name": "data"}, "spec": local})
     attach(None)
+    wait_for(lambda: "node-local volume data" in str(rig.status(NSTANCE_MACHINES, "vm")), "the next wait")
+    assert status["instanceID"] in cloud.ids()
+    rig.kube.delete(VOLUMES, "", "data")
     rig.gone(NSTANCE_MACHINES, "vm")
     assert not cloud.ids()
 
@@ -388,8 +444,11 @@ def test_a_missing_crd_is_named_and_waited_for(rig, caplog):
     name = crd["metadata"]["name"]
     rig.kube.delete(CRDS, "", name)
     wait_for(lambda: not rig.kube.get(CRDS, "", name), "the CRD to go")
-    rig.add_shard()
+    cloud, noticed = rig.add_shard(), new_id()
+    rig.do(rig.shard().create_instance(noticed, rig.group))
+    rig.do(rig.cores[A].spot_notice(noticed, 1200))
     rig.start()
     wait_for(lambda: "Install the CRD of NstanceCluster" in caplog.text, "the log line")
+    wait_for(lambda: noticed not in cloud.ids(), "a drain meanwhile")
     rig.kube.create(CRDS, {"metadata": {"name": name}, "spec": crd["spec"]})
     rig.reaches(kinds.NSTANCE_CLUSTERS, CLUSTER, "Provisioned")

@@ -231,6 +231,48 @@ def test_a_new_vm_with_a_lost_ones_host_name_does_not_have_its_data():
     assert [each.claim.meta.name for each in scene.actions(do.DeleteClaim)] == ["db-2"]
 
 
+def test_a_pod_that_strayed_onto_such_a_vm_makes_way_for_the_rebuild():
+    scene = Scene(local=True).add_vm(9, "db-2", "b").with_spec(9, node_aliases=("node2",))
+    scene.with_spec(2, gone=True).without("nodes", 2).with_("pods", 2, node="node9", ready=False)
+    assert stopped(scene) == [("db-2", do.Stop.DELETE)]
+
+
+def test_a_volume_label_that_all_nodes_share_moves_no_instance():
+    scene = Scene(local=True)
+    for n in (1, 2, 3):
+        scene.with_spec(n, node_aliases=("nvme",)).with_("volumes", n, hosts=frozenset(["nvme"]))
+    assert scene.without("pods", 2).actions(do.Amend | do.Release | do.Buy) == []
+
+
+def test_a_vm_that_keeps_a_set_aside_volume_is_no_spare():
+    scene = Scene(local=True).without("pods", 3)
+    scene.with_("claims", 3, meta=meta("db-3", owner_uid=""), detached=True)
+    assert bought(scene) == [("c", "")]
+
+
+def test_a_deadlines_cordon_waits_for_no_read_and_no_other_write():
+    scene = Scene().pending(3).with_("pods", 3, unschedulable=True)
+    assert scene.plan().needs_fresh_read
+    scene.contacts[1] = Contact(notice=notice(300))
+    assert (scene.plan().actions[0].cordon, scene.plan().needs_fresh_read) == (True, False)
+
+
+@pytest.mark.parametrize("mode", ["instances", "groups"])
+def test_a_lapsed_notice_becomes_a_planned_move_only_if_the_new_vm_cannot_be_given_back(mode):
+    scene = Scene().with_spec(2, notice=notice(-400), mode=mode, group="own").cordoned(2)
+    spec = amended(scene.add_vm(9, "db-2", "b").with_spec(9, mode=mode, group="own"), 2)
+    assert (spec.notice, spec.replace) == (None, mode == "groups")
+
+
+@pytest.mark.parametrize(
+    ("by_us", "seconds", "gone"), [(True, 10, True), (False, 300, False), (False, 400, True)]
+)
+def test_another_leaders_create_may_still_be_queued(by_us, seconds, gone):
+    scene = Scene().add_vm(9, "", "a").with_spec(9, provider_id="", node_name="").without("nodes", 9)
+    scene.contacts[9] = Contact(Sighting(Seen.ABSENT, at=NOW, since=NOW - seconds, count=5), launched=by_us)
+    assert getattr(amended(scene.with_("records", 9, deleting=True), 9), "gone", False) == gone
+
+
 def test_a_name_that_a_storage_driver_gives_the_node_is_recorded():
     scene = Scene()
     labels = {**scene.nodes[2].labels, "openebs.io/nodeid": "disk-7", "example.com/db-node": "true"}

@@ -11,7 +11,8 @@ from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
 from cnpg_nstance.kube.nodes import Node, cordon_patch
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import NODES, Json
+from cnpg_nstance.kube.resources import NODES, VOLUMES, Json
+from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
 from cnpg_nstance.nstance.types import Notice
 from cnpg_nstance.values import parse_time
@@ -30,6 +31,7 @@ class Drain:
         self._context = context
         self._ids = instance_id, provider_id
         self._empty_since: float | None = None
+        self._volume = ""
 
     async def step(self) -> str:
         """What we still wait for. Empty once the VM has no Node, or nothing on it."""
@@ -55,7 +57,21 @@ class Drain:
             self._empty_since = now
         if node.attached_volumes and now - self._empty_since < context.config.timeouts.volume_detach:
             return f"Waiting for volumes to detach from Node {name}."
+        if volume := await self._local_data(node):
+            return f"Node {name} holds the node-local volume {volume}, and goes when that is deleted."
         return ""
+
+    async def _local_data(self, node: Node) -> str:
+        api = self._context.api
+
+        def holding(objects: list[Json]) -> str:
+            volumes = map(read_volume, objects)
+            return next((each.name for each in volumes if each.holds_data and each.hosts & node.hosts), "")
+
+        # This can be a long wait, so the volume that held us last time spares the list.
+        last = await api.get(VOLUMES, "", self._volume) if self._volume else None
+        self._volume = holding([last] if last else []) or holding(await api.list(VOLUMES))
+        return self._volume
 
 
 def _is_stranded(pod: Json, node: Node, now: float) -> bool:

@@ -56,6 +56,7 @@ class _Memory:
     uid: str
     sighting: Sighting = field(default_factory=Sighting)
     launch: asyncio.Task[Sighting] | None = None
+    asked: bool = False  # for the VM, by this process
     refusals: int = 0
     launch_after: float = 0
     drain: Drain | None = None
@@ -189,12 +190,17 @@ class MachineController:
             instance_type=spec.get("instanceType", ""),
             vars=spec.get("vars", {}),
         )
+
+        def is_gone(sighting: Sighting) -> bool:
+            unseen = not (status.get("launched") or memory.asked)
+            return sighting.proves_gone and not (unseen and sighting.may_yet_start)
+
         if launch := memory.launch:
             if not launch.done():
                 return None
             memory.launch = None
             sighting = memory.saw(launch.result())
-        elif memory.sighting.proves_gone:
+        elif is_gone(memory.sighting):
             sighting = memory.sighting  # storing what follows from it failed last time
         else:
             latest = await vms.observe(vm)
@@ -203,7 +209,7 @@ class MachineController:
                 return None
             sighting = memory.saw(latest)
 
-        if sighting.proves_gone:
+        if is_gone(sighting):
             return await self._gone(obj, memory)
         if sighting.seen is not Seen.ALIVE:
             reason = _WAIT_REASONS.get(sighting.seen, "ProviderError")
@@ -220,7 +226,7 @@ class MachineController:
             self._launches.discard(task)
             self._queue.add(key)
 
-        memory.launch = asyncio.create_task(vms.launch(vm))
+        memory.launch, memory.asked = asyncio.create_task(vms.launch(vm)), True
         self._launches.add(memory.launch)
         memory.launch.add_done_callback(ended)
 

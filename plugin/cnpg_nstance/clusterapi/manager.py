@@ -43,7 +43,7 @@ class Manager:
             MachineController(context),
             ShardGroupController(context),
         )
-        drains = DrainCoordinator(context, cordon_databases=cordon_databases)
+        self._drains = DrainCoordinator(context, cordon_databases=cordon_databases)
         self._controllers = (
             context.events,
             context.inventory,
@@ -53,28 +53,32 @@ class Manager:
             sync,
             groups,
             machines,
-            drains,
         )
-        streams.on_notice(drains.heard)
+        streams.on_notice(self._drains.heard)
         streams.on_notice(machines.heard)
         streams.on_group(context.inventory.heard)
         streams.on_fault(groups.heard)
         streams.on_state(lambda shard, rpc, connected: context.inventory.wake(shard))
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            # At once: we have the streams, so nobody else hears a notice, and draining needs no CRD.
+            group.create_task(self._drains.run())
+            await self._wait_for_kinds()
+            for cache in self._context.caches:
+                group.create_task(cache.run())
+            for cache in self._context.caches:
+                await cache.synced.wait()
+            log.info("The Cluster API mode is running")
+            for controller in self._controllers:
+                group.create_task(controller.run())
+
+    async def _wait_for_kinds(self) -> None:
         caches, reported, pause = self._context.caches, "", 0.25
         while problem := " ".join(filter(None, [await self._problem(cache.resource) for cache in caches])):
             if problem != reported:
                 log.error("The Cluster API mode is waiting. %s", reported := problem)
             await asyncio.sleep(pause := min(2 * pause, RETRY))
-        async with asyncio.TaskGroup() as group:
-            for cache in caches:
-                group.create_task(cache.run())
-            for cache in caches:
-                await cache.synced.wait()
-            log.info("The Cluster API mode is running")
-            for controller in self._controllers:
-                group.create_task(controller.run())
 
     async def _problem(self, kind: Resource) -> str:
         try:

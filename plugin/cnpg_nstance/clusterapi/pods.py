@@ -44,7 +44,7 @@ class PodController:
             self._queue.add((known.meta.namespace, known.target))
 
     async def _reconcile(self, key: Key) -> float | None:
-        context, name = self._context, plan.machine_name(key[1])
+        context, name = self._context, await self._machine_name(key)
         # Read before the Pod: what is then found to be for another Pod is for an earlier one.
         found = {kind: await context.api.get(kind, key[0], name) for kind in (MACHINES, NSTANCE_MACHINES)}
         pod = await context.api.get(PODS, *key)
@@ -71,6 +71,11 @@ class PodController:
             context.tell(PODS, pod, *waiting.args, warning=True)
             return RETRY
         return None
+
+    async def _machine_name(self, pod: Key) -> str:
+        ours, stock = plan.machine_name(pod[1]), plan.stock_machine_name(pod[1])
+        taken_over = ours != stock and await self._context.api.get(NSTANCE_MACHINES, pod[0], stock)
+        return stock if taken_over else ours
 
     async def _dismiss(self, pod: Json) -> None:
         """Whatever VM it had is in the care of the NstanceMachine's finalizer by now."""

@@ -144,18 +144,23 @@ class PoolController:
                 silent.append(error)
                 if last := inventory.group(shard, group):
                     sizes[shard] = max(last.size, 0)
-        if silent and sizes and not all(error.shard in inventory.groups for error in silent):
-            raise _Held("Reconciling", f"The group's present size is unknown. {silent[0]}")
+        if unheard := [error for error in silent if error.shard not in inventory.groups]:
+            raise _Held("Reconciling", f"The group's present size is unknown. {unheard[0]}")
         return sizes
 
     async def _machine_pool(self, pool: Json, size: int) -> Json:
         context, (namespace, name) = self._context, key_of(pool)
-        for each in await context.read(MACHINE_POOLS, context.machine_pools.by("target", (namespace, name))):
-            if infrastructure_name(each, POOLS) == name:
-                return each
-        present = await context.api.list(MACHINE_POOLS, namespace)
-        if found := next((each for each in present if infrastructure_name(each, POOLS) == name), None):
-            return found
+        present = await context.read(MACHINE_POOLS, context.machine_pools.by("target", (namespace, name)))
+        if not any(infrastructure_name(each, POOLS) == name for each in present):
+            present = await context.api.list(MACHINE_POOLS, namespace)
+        found = [each for each in present if infrastructure_name(each, POOLS) == name]
+        if len(found) > 1:
+            rivals = ", ".join(sorted(key_of(each)[1] for each in found))
+            raise _Held(
+                "Invalid", f"Nothing changes while several MachinePools refer to this pool: {rivals}."
+            )
+        if found:
+            return found[0]
         if any(key_of(each)[1] == name for each in present):
             raise _Held("Invalid", f"MachinePool {name} refers to something else, and no other to this pool.")
         await ensure_cluster(context, namespace)

@@ -13,9 +13,11 @@ from cnpg_nstance.clusterapi.objects import (
     is_imported,
     not_ready,
     oldest,
+    owner_of,
     status_changes,
     status_of,
     title_of,
+    uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import fixed_settings, needed_upsert, settings_of
 from cnpg_nstance.clusterapi.plan.nodes import node_keys
@@ -191,8 +193,15 @@ class ShardGroupController:
             return None
         pools = await context.of_group(POOLS, group)
         pool = oldest(pools, POOL_FINALIZER) if pools else None
+        owner = owner_of(obj, POOLS).get("uid")
         # A pool that still wants the shard makes this object again, and its VMs need not die meanwhile.
-        if pool is None or is_deleting(pool) or shard not in pool["spec"]["shards"]:
+        # Nor does a duplicate pool, whose objects go with it, have a say.
+        spared = (
+            pool
+            and not is_deleting(pool)
+            and (shard in pool["spec"]["shards"] or owner not in (None, uid_of(pool)))
+        )
+        if not spared:
             if why := await delete_group(context, shard, group):
                 context.tell(SHARD_GROUPS, obj, "DeleteFailed", why, warning=True)
                 await context.set_status(SHARD_GROUPS, obj, not_ready("DeleteFailed", why))

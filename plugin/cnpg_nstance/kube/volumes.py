@@ -3,7 +3,14 @@
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import Requirement, Terms, names_a_node, read_terms
+from cnpg_nstance.kube.scheduling import (
+    HOSTNAME_LABEL,
+    NAME_FIELD,
+    Requirement,
+    Terms,
+    names_a_node,
+    read_terms,
+)
 
 
 class Volume(Struct, frozen=True, gc=False):
@@ -12,6 +19,7 @@ class Volume(Struct, frozen=True, gc=False):
     hosts: frozenset[str] = frozenset()  # empty for a network volume
     bound: bool = True
     retained: bool = False
+    released: bool = False  # its claim is gone
 
     @property
     def holds_data(self) -> bool:
@@ -27,21 +35,22 @@ class StorageClass(Struct, frozen=True, gc=False):
 def read_volume(obj: Json) -> Volume:
     spec = obj["spec"]
     terms = read_terms(spec.get("nodeAffinity", {}).get("required"))
+    released = obj.get("status", {}).get("phase") in ("Released", "Failed")
     return Volume(
         name=obj["metadata"]["name"],
         terms=terms,
-        hosts=frozenset(
-            value
-            for term in terms
-            for need in term
-            if need.operator == "In"
-            for value in need.values
-            if names_a_node(need.key, value)
-        ),
+        hosts=frozenset(host for term in terms for host in _hosts_in(term)),
         # The phase lags behind a new binding.
-        bound="claimRef" in spec and obj.get("status", {}).get("phase") not in ("Released", "Failed"),
+        bound="claimRef" in spec and not released,
+        released=released,
         retained=spec.get("persistentVolumeReclaimPolicy") == "Retain",
     )
+
+
+def _hosts_in(term: tuple[Requirement, ...]) -> list[str]:
+    named = [(n.key, v) for n in term if n.operator == "In" for v in n.values if names_a_node(n.key, v)]
+    # Beside one of Kubernetes' own names, another key may well be one that many Nodes share.
+    return [v for key, v in named if key in (HOSTNAME_LABEL, NAME_FIELD)] or [v for _, v in named]
 
 
 def read_storage_class(obj: Json) -> StorageClass:

@@ -26,3 +26,9 @@ def new_instance_id(prefix: str, now: float) -> str:
 
 def is_instance_id(text: str) -> bool:
     return _ID.fullmatch(text) is not None
+
+
+def named_after(node_name: str) -> str:
+    """The instance id that is a Node's host name, as on Proxmox and GCP, or nothing."""
+    host = node_name.partition(".")[0]
+    return host if is_instance_id(host) else ""

@@ -9,6 +9,9 @@ PROOF_COUNT = 3
 PROOF_SECONDS = 10
 # Not-founds further apart than this belong to separate scares, and do not add up.
 PROOF_GAP_SECONDS = 90
+# An outgoing leader lets its creates finish for as long as its pod's grace period, and a shard that has
+# one queued says not-found meanwhile.
+LATE_CREATE_SECONDS = 340
 
 
 class Seen(Enum):
@@ -36,6 +39,11 @@ class Sighting(Struct, frozen=True, gc=False):
         if self.seen is Seen.ABSENT:
             return self.count >= PROOF_COUNT and self.at - self.since >= PROOF_SECONDS
         return self.seen in (Seen.REFUSED, Seen.DESTROYED)
+
+    @property
+    def may_yet_start(self) -> bool:
+        """For a VM that was never seen, and that another process may have asked for."""
+        return self.seen is Seen.ABSENT and self.at - self.since < LATE_CREATE_SECONDS
 
     def is_recent(self, now: float) -> bool:
         return now - self.at <= PROOF_GAP_SECONDS

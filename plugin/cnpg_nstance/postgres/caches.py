@@ -153,7 +153,7 @@ class Caches:
         holders = [record for record in records if record.spec.hosts & hosts]
         if hosts and not assigned and not holders:
             return Placement.ELSEWHERE
-        if any(record.spec.gone for record in holders):
+        if any(record.spec.gone or record.spec.assume_lost for record in holders):
             return Placement.WAITING  # a new VM with the same host name does not have the data
         for record in assigned:
             node = self.nodes.get("", record.spec.node_name)

@@ -46,6 +46,8 @@ class Contacts:
 
     def start(self, record: Record, call: Call) -> None:
         self._update(record, busy=True)
+        if call is Call.LAUNCH:
+            self._update(record, launched=True)
         if call in (Call.DESTROY, Call.ACKNOWLEDGE):
             self._update(record, disposal_began=self._clock())
         task = asyncio.create_task(self._run(record, call))

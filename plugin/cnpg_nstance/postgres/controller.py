@@ -10,7 +10,7 @@ from cnpg_nstance import metrics
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import Conflict, KubeError
+from cnpg_nstance.kube.errors import Conflict, KubeError, Refused
 from cnpg_nstance.kube.events import Events
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CLUSTERS
@@ -187,7 +187,7 @@ class Controller:
 
     async def _act(self, snapshot: Snapshot, plan: Plan) -> None:
         """A quota or a webhook can refuse one write for good. That must not starve a drain behind it."""
-        refusal = None
+        key, refusal = (snapshot.namespace, snapshot.name), None
         for action in plan.actions:
             try:
                 if await self._executor.execute(action, snapshot):
@@ -198,6 +198,10 @@ class Controller:
                 self._tell(snapshot, Why("WriteRefused", f"Kubernetes refused a step: {error}", warning=True))
                 if not action.stands_alone:
                     raise
+                if isinstance(action, Buy) and isinstance(error, Refused):
+                    # No such VM is coming, so its room and its turn are free for other Clusters.
+                    self._buying.pop(key, None)
+                    self._moving.discard(key)
                 refusal = error
         if refusal:
             raise refusal
@@ -217,7 +221,7 @@ class Controller:
             namespace=key[0],
             name=key[1],
             cluster=objects.cluster,
-            machines=objects.machines(self._contacts.of),
+            machines=objects.machines(self._config, self._contacts.of),
             pods=tuple(objects.pods),
             jobs=tuple(objects.jobs),
             claims=tuple(objects.claims),

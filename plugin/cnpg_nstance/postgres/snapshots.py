@@ -9,6 +9,7 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg import objects
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Cluster, read_cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.config import Config
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
@@ -18,13 +19,13 @@ from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import add_requests, read_requests
 from cnpg_nstance.kube.volumes import Volume, read_volume
 from cnpg_nstance.postgres.caches import Caches, Key
+from cnpg_nstance.postgres.matching import is_node_of
 from cnpg_nstance.postgres.plan.snapshot import Contact, Machine
 from cnpg_nstance.postgres.record import Record
 
 T = TypeVar("T")
 
 OUR_CRD = f"{resources.POSTGRES_MACHINES.plural}.{names.PLUGIN}"
-CLOCK_SKEW_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,19 @@ class Objects:
     reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
     being_removed: bool = False
 
-    def machines(self, contact_of: Callable[[Record], Contact]) -> tuple[Machine, ...]:
+    def machines(self, config: Config, contact_of: Callable[[Record], Contact]) -> tuple[Machine, ...]:
         records = sorted(self.records, key=lambda record: record.meta.name)
-        return tuple(self._machine(record, contact_of(record)) for record in records)
+        return tuple(self._machine(r, contact_of(r), config.zone_of(r.spec.shard)) for r in records)
 
-    def _machine(self, record: Record, contact: Contact) -> Machine:
+    def _machine(self, record: Record, contact: Contact, zone: str) -> Machine:
         if not record.genuine:
             return Machine(record)
-        node = next((node for node in self.nodes.values() if _is_node_of(node, record)), None)
+        node = next((node for node in self.nodes.values() if is_node_of(node, record, zone)), None)
         name = (
             node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
         )
         hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
+        held = [volume for volume in self.local_volumes if volume.holds_data and volume.hosts & hosts]
         return Machine(
             record,
             contact,
@@ -62,22 +64,10 @@ class Objects:
             name,
             hosts,
             tuple(p.meta.name for p in self.database_pods.get(name, ()) if not (p.of_job and p.finished)),
-            tuple({v.name for v in self.local_volumes if v.holds_data and v.hosts & hosts}),
+            tuple({volume.name for volume in held}),
             self.reserved.get(name, {}),
+            keeps_released=any(volume.released for volume in held),
         )
-
-
-def _is_node_of(node: Node, record: Record) -> bool:
-    """Clouds reuse both provider ids and host names, so neither is enough alone."""
-    spec = record.spec
-    if not spec.provider_id or spec.provider_id not in provider_keys(node):
-        return False
-    if stamp := node.annotations.get(names.NODE_RECORD_ANNOTATION):
-        return f'"{spec.instance_id}"' in stamp
-    if spec.node_name:
-        return node.meta.name == spec.node_name and not spec.gone
-    recent = node.meta.created >= record.meta.created - CLOCK_SKEW_SECONDS
-    return recent or (node.ready and not spec.gone)
 
 
 class Reader:

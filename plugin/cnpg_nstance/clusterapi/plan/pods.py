@@ -24,8 +24,13 @@ def _annotation(pod: Json, spellings: tuple[str, ...]) -> str:
     return next(filter(None, map(annotations_of(pod).get, spellings)), "")
 
 
+def stock_machine_name(pod: str) -> str:
+    return f"on-demand-{pod}"
+
+
 def machine_name(pod: str) -> str:
-    name = f"on-demand-{pod}"
+    """Unlike the stock operator's, it always fits into a label."""
+    name = stock_machine_name(pod)
     if len(name) <= NAME_LIMIT:
         return name
     return f"{name[: NAME_LIMIT - 11].rstrip('.-')}-{hashlib.sha256(pod.encode()).hexdigest()[:10]}"

@@ -22,12 +22,15 @@ def assign(draft: Draft, cluster: Cluster) -> None:
 
     claimed = {instance.name for instance in draft.instances if not instance.departing}
     taken = {instance.current.name for instance in draft.instances if instance.current}
+    # A disk with data that someone has kept is not free for another instance.
+    kept = {claim.volume for claim in draft.snapshot.claims if not claim.meta.deleting}
     draft.spares = [
         machine
         for machine in draft.usable
         if machine.spec.instance not in claimed
         and machine.name not in taken
         and not machine.pods
+        and not (machine.keeps_released or kept.intersection(machine.local_volumes))
         and not draft.why_leave(machine)
         and machine.spec.shard in draft.wanted.shards
     ]

@@ -119,8 +119,7 @@ class Draft:
         return self.reached(machine.record.waiting_since + 1 + seconds)
 
     def zone(self, machine: Machine) -> str:
-        shard = self.config.shards.get(machine.spec.shard)
-        return shard.zone if shard else machine.spec.shard
+        return self.config.zone_of(machine.spec.shard)
 
     def why_leave(self, machine: Machine) -> str:
         """Why no instance should stay on this VM. Empty if it may."""

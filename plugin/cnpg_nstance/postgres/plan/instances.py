@@ -135,6 +135,9 @@ def _holder(instance: Instance, namesakes: list[Machine]) -> Machine | None:
     """A VM that only has the name of the instance's lost one does not have its data."""
     if not namesakes:
         return None
+    # Several live ones match if the volume's label is not unique after all.
+    nodes = {pod.node for pod in instance.running}
+    namesakes.sort(key=lambda m: (m.lost, m.node_name not in nodes, m.spec.instance != instance.name))
     lost = next((each for each in namesakes if each.lost and each.spec.instance == instance.name), None)
     came_later = namesakes[0].record.meta.created > max(claim.meta.created for claim in instance.claims)
     node = namesakes[0].node

@@ -14,7 +14,8 @@ def is_proved_gone(draft: Draft, machine: Machine) -> bool:
     sighting = machine.contact.sighting
     if sighting.seen is Seen.ABSENT and (machine.ready or not sighting.is_recent(draft.now)):
         return False
-    return sighting.proves_gone
+    unseen = machine.spec.mode == "instances" and not (machine.spec.provider_id or machine.contact.launched)
+    return sighting.proves_gone and not (unseen and sighting.may_yet_start)
 
 
 def watch(draft: Draft, machine: Machine) -> None:
@@ -71,5 +72,8 @@ def rebuild_stranded(draft: Draft, cluster: Cluster) -> None:
             )
         elif draft.stanza is Stanza.ENABLED and not cluster.hibernated:
             steps.prepare(draft, instance, planned=False)
+            # On a new VM with the lost one's host name, a pod finds no data and only holds the rebuild up.
+            astray = [pod for pod in instance.running if pod.node != instance.stranded_on.node_name]
+            draft.do(*(StopPod(pod, Stop.DELETE) for pod in astray if not (pod.ready or pod.meta.deleting)))
             if wait := steps.rebuild(draft, instance, "its node-local volume went with its VM"):
                 draft.wait(instance, wait.reason, wait.message)

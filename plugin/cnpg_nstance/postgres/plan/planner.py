@@ -50,25 +50,32 @@ def plan(snapshot: Snapshot) -> Plan:
         gates.plan_pending(draft, cluster)
     report.report(draft)
 
+    cordons = _deadline_cordons(draft)
+    doubts_room = any(m.record.status.reason == Reason.DOES_NOT_FIT for m in draft.machines) or any(
+        pod.unschedulable and pod.pinned_to for pod in snapshot.pods
+    )
     return Plan(
-        actions=_in_order(draft),
+        actions=cordons or _in_order(draft),
         waits=tuple(draft.cluster_waits),
         recheck=draft.recheck,
         moving=draft.moving,
         urgent=any(draft.notice(m) or (m.joined and not m.ready and not m.deleting) for m in draft.machines),
-        doubts_room=any(m.record.status.reason == Reason.DOES_NOT_FIT for m in draft.machines)
-        or any(pod.unschedulable and pod.pinned_to for pod in snapshot.pods),
+        doubts_room=doubts_room and not cordons,
     )
 
 
-def _in_order(draft: Draft) -> tuple[Action, ...]:
-    # A deadline's cordon starts the switchover, so it does not wait for the fresh read that the rest needs.
+def _deadline_cordons(draft: Draft) -> tuple[Action, ...]:
+    """They start the switchover, so they get a plan of their own that waits for no read or other write."""
     cordons = [a for a in draft.actions if isinstance(a, EditNode) and a.cordon and not a.disturbs]
-    if cordons:
-        # The primary's goes last, or CloudNativePG could switch over to a replica that is leaving too.
-        leading = {pod.node for each in draft.instances if draft.is_primary(each) for pod in each.running}
-        cordons.sort(key=lambda cordon: cordon.node.meta.name in leading)
-        return (*(each for each in draft.amendments.values() if not each.needs_fresh_read), *cordons)
+    if not cordons:
+        return ()
+    # The primary's goes last, or CloudNativePG could switch over to a replica that is leaving too.
+    leading = {pod.node for each in draft.instances if draft.is_primary(each) for pod in each.running}
+    cordons.sort(key=lambda cordon: cordon.node.meta.name in leading)
+    return (*cordons, *(each for each in draft.amendments.values() if not each.needs_fresh_read))
+
+
+def _in_order(draft: Draft) -> tuple[Action, ...]:
     # Records first: whatever follows may rely on what they say. Then the groups that go: a launch waits for
     # a drop that has begun, but a later drop would take the new VM with it.
     return (*draft.amendments.values(), *sorted(draft.actions, key=lambda action: not _drops_group(action)))

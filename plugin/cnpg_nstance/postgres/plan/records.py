@@ -88,7 +88,8 @@ def _track_notice(draft: Draft, machine: Machine) -> None:
     elif heard and draft.now < _lapses_at(heard) and supersedes(heard, stored, draft.now):
         _store(draft, machine, heard)
     elif stored and stored.instance_id and _lapsed(draft, machine, stored):
-        draft.amend(machine, Why("NoticeWithdrawn", f"{machine.name} outlived its deadline"), notice=None)
+        why = Why("NoticeWithdrawn", f"{machine.name} outlived its deadline")
+        draft.amend(machine, why, notice=None, replace=machine.spec.replace or _has_heir(draft, machine))
     elif not stored and cordoned and draft.snapshot.cordon_is_notice:
         deadline = format_time(draft.now + DEFAULT_NOTICE_SECONDS)
         _store(draft, machine, StoredNotice(format_time(draft.now), deadline, "cordoned"))
@@ -97,6 +98,14 @@ def _track_notice(draft: Draft, machine: Machine) -> None:
 def _lapsed(draft: Draft, machine: Machine, notice: StoredNotice) -> bool:
     """A shard forgets its drains in a failover, and the VM then lives on."""
     return machine.ready and not machine.deleting and draft.reached(_lapses_at(notice))
+
+
+def _has_heir(draft: Draft, machine: Machine) -> bool:
+    """In groups mode the replacement cannot be given back: a group that shrinks loses its oldest VM."""
+    return machine.spec.mode == "groups" and any(
+        other is not machine and other.spec.group == machine.spec.group and not other.spec.gone
+        for other in draft.snapshot.machines
+    )
 
 
 def _lapses_at(notice: StoredNotice) -> float:

@@ -18,6 +18,7 @@ class Contact(Struct, frozen=True):
 
     sighting: Sighting = Sighting()
     busy: bool = False
+    launched: bool = False  # we have asked for the VM ourselves
     disposal_began: float = 0  # our latest delete or acknowledgement
     group_dropped: bool = False
     notice: StoredNotice | None = None  # heard, and maybe not stored yet
@@ -32,6 +33,7 @@ class Machine(Struct, frozen=True, eq=False):
     pods: tuple[str, ...] = ()  # unfinished database pods on the Node, of any Cluster
     local_volumes: tuple[str, ...] = ()  # those that are bound, or have the policy Retain
     reserved: Mapping[str, int] = {}  # requests of other pods on the Node; only on a fresh read
+    keeps_released: bool = False  # one of its local volumes has outlived its claim
 
     @property
     def name(self) -> str:

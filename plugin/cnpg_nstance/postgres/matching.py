@@ -1,0 +1,29 @@
+"""Which Node is a record's."""
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.nodes import Node, provider_keys
+from cnpg_nstance.nstance.ids import named_after
+from cnpg_nstance.postgres.record import Record
+
+CLOCK_SKEW_SECONDS = 60
+
+
+def is_node_of(node: Node, record: Record, zone: str) -> bool:
+    """Clouds reuse both provider ids and host names, so neither is enough alone."""
+    spec = record.spec
+    if not spec.provider_id or spec.provider_id not in provider_keys(node):
+        return False
+    if stamp := node.annotations.get(names.NODE_RECORD_ANNOTATION):
+        return f'"{spec.instance_id}"' in stamp
+    if spec.node_name:
+        return node.meta.name == spec.node_name and not spec.gone
+    recent = node.meta.created >= record.meta.created - CLOCK_SKEW_SECONDS
+    # A Proxmox VMID is a small number, which another shard hands out too.
+    if spec.provider_id.isdigit():
+        # In groups mode the shard mints the id, and may start the VM before we store its record.
+        on_demand = spec.mode == "instances"
+        if on_demand and (named := named_after(node.meta.name)):
+            return named == spec.instance_id
+        if node.zone not in ("", zone) or (on_demand and not recent):
+            return False
+    return recent or (node.ready and not spec.gone)
