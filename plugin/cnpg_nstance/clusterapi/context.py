@@ -146,7 +146,7 @@ class Context:
         if found := nodes_of(map(read_node, filter(None, for_sure)), instance_id, provider_id):
             return found
         async for page in self.api.pages(NODES):
-            found += nodes_of(map(read_node, page["items"]), instance_id, provider_id)
+            found += nodes_of(map(read_node, page), instance_id, provider_id)
         return nodes_of(found, instance_id, provider_id)
 
     async def read(self, kind: Resource, known: Iterable[Known]) -> list[Json]:

@@ -1,18 +1,20 @@
 """The Kubernetes verbs, over plain dictionaries."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeVar
 
 import msgspec
 
 from cnpg_nstance.kube.errors import NotFound, Unavailable, error_for
 from cnpg_nstance.kube.resources import Json, Resource
 
+T = TypeVar("T")
+
 # The server ends each watch after WATCH_SECONDS, so one that says nothing for longer is dead.
 WATCH_SECONDS = 30
 WATCH_SILENCE_LIMIT = WATCH_SECONDS + 10
-# Small pages bound both memory and how long decoding keeps the hook threads waiting.
+# Small pages bound memory.
 PAGE_SIZE = 100
 
 
@@ -36,9 +38,22 @@ def raise_for(status: int, body: bytes) -> NoReturn:
     raise error_for(status, message)
 
 
-def _decode(body: bytes) -> Json:
+class Page(msgspec.Struct):
+    metadata: Json
+    items: list[msgspec.Raw] | None = None
+
+    def __iter__(self) -> Iterator[Json]:
+        """Decodes one object at a time: no hook thread can run during a decode."""
+        return map(_decode, self.items or ())
+
+
+def _decode(body: bytes | msgspec.Raw) -> Json:
+    return _decode_as(Json, body)
+
+
+def _decode_as(kind: type[T], body: bytes | msgspec.Raw) -> T:
     try:
-        return msgspec.json.decode(body, type=Json)
+        return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:
         raise Unavailable(f"unreadable answer from Kubernetes: {error}") from error
 
@@ -65,13 +80,14 @@ class KubeApi:
 
     async def pages(
         self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
-    ) -> AsyncIterator[Json]:
+    ) -> AsyncIterator[Page]:
         query = {"limit": str(PAGE_SIZE), **_selectors(labels, fields)}
         while True:
-            page = await self._call("GET", resource.path(namespace), query)
-            page["items"] = page.get("items") or []
+            path = resource.path(namespace)
+            status, body = await self.transport.request("GET", path, query, None, "application/json")
+            page = _decode_as(Page, body) if status < 300 else raise_for(status, body)
             yield page
-            if not (rest := page["metadata"].get("continue")):
+            if not (rest := page.metadata.get("continue")):
                 return
             query = {**query, "continue": rest}
 
@@ -79,7 +95,7 @@ class KubeApi:
         self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
     ) -> list[Json]:
         pages = self.pages(resource, namespace, labels=labels, fields=fields)
-        return [item async for page in pages for item in page["items"]]
+        return [item async for page in pages for item in page]
 
     async def watch(
         self, resource: Resource, namespace: str, version: str, *, labels: str = "", fields: str = ""

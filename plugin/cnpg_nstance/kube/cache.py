@@ -98,8 +98,8 @@ class Cache(Generic[T]):
         version = 0
         pages = self._api.pages(self.resource, self._namespace, labels=self._labels, fields=self._fields)
         async for page in pages:
-            version = _version(page)
-            for obj in page["items"]:
+            version = int(page.metadata["resourceVersion"])
+            for obj in page:
                 listed.add(_key(obj))
                 self._store(obj)
         for key in self._entries.keys() - listed:

@@ -163,9 +163,7 @@ class Reader:
         found = set()
         if any(provider_ids):
             async for page in self._api.pages(resources.NODES):
-                found |= {
-                    n.meta.name for n in map(read_node, page["items"]) if provider_keys(n) & provider_ids
-                }
+                found |= {n.meta.name for n in map(read_node, page) if provider_keys(n) & provider_ids}
         return found
 
     async def _list(self, cache: Cache[T], namespace: str, labels: str) -> list[T]:
@@ -204,7 +202,7 @@ class Reader:
                 self._lists_begun += 1
                 local = []
                 async for page in self._api.pages(resources.VOLUMES):
-                    local += [volume for volume in map(read_volume, page["items"]) if volume.hosts]
+                    local += [volume for volume in map(read_volume, page) if volume.hosts]
                 self._local_volumes, self._latest_list = local, self._lists_begun
             return self._local_volumes
 

@@ -69,7 +69,7 @@ class StraySweeper:
     async def _delete_nodes(self, provider_ids: set[str]) -> None:
         """Before the VM goes: afterwards nothing says whose Node this was, and it would stay, NotReady."""
         async for page in self._api.pages(NODES):
-            for node in map(read_node, page["items"]):
+            for node in map(read_node, page):
                 # A provider id is unique only within its cloud, so the Node must also look like a stray's.
                 if (
                     (matches := provider_keys(node) & provider_ids)
