@@ -77,7 +77,7 @@ def test_every_rpc_by_command_and_state_survives_sigkill(tmp_path):
             assert "displaces" in watcher.stderr.readline()
             notice = json.loads(watcher.stdout.readline())
             watcher.send_signal(2)
-            watcher.wait()
+            assert watcher.wait(60) == 0
         # The second shard on this state is the one that is turned away.
         ports = ["--registration-port=0", "--operator-port=0"]
         assert "another shard" in run("serve", "--dir", tmp_path / "state", *ports, fails=True)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import importlib
 import json
+import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from datetime import UTC, datetime
@@ -251,6 +252,14 @@ async def watch(session: _Session, stream: str) -> None:
         "takes the stream back within 30 seconds; the stock operator misses events until it reconnects.",
         err=True,
     )
+    printing = asyncio.create_task(_print_events(session, stream))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, printing.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        await printing
+
+
+async def _print_events(session: _Session, stream: str) -> None:
     rpc, read = _STREAMS[stream]
     async with contextlib.aclosing(session.shard.watch(rpc)) as events:
         async for event in events:
