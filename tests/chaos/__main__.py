@@ -61,7 +61,7 @@ def sweep_command(scenarios, faults, one_in):
 @main.command()
 @click.argument("case")
 def trace(case):
-    """Runs one CASE, such as drain:crash-after:12 or drain, and prints every change."""
+    """Runs one CASE, such as drain:crash-after:5 or drain, and prints every change."""
     if not (scenario := SCENARIOS.get(case.partition(":")[0])):
         raise click.BadParameter(f"the scenarios are {', '.join(SCENARIOS)}")
     logging.root.setLevel(logging.ERROR)

@@ -170,6 +170,10 @@ async def _bootstrap(visit: Visit, instance: str) -> None:
 
 async def _create_claims(visit: Visit, instance: str) -> None:
     for claim in specs.claims(visit.cluster, instance):
+        # CloudNativePG adds the role a moment later. Here that write would race the scheduler's, which
+        # then backs off for two seconds.
+        if visit.current_primary not in ("", instance):
+            claim["metadata"]["labels"] |= specs.role_labels("replica")
         await visit.create(visit.world.claims, claim)
 
 
