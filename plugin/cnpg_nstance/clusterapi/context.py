@@ -15,8 +15,11 @@ from cnpg_nstance.clusterapi.objects import (
     infrastructure_name,
     is_deleting,
     key_of,
+    not_ready,
+    oldest,
     status_changes,
     status_of,
+    title_of,
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.nodes import node_keys, nodes_of
@@ -178,6 +181,17 @@ class Context:
                 await self.patch(kind, obj, {"metadata": {"finalizers": rest}})
             except NotFound:
                 return
+
+    async def in_charge(self, kind: Resource, rivals: list[Json], finalizer: str, **demoted: object) -> Json:
+        """The oldest of one group's objects. The others are told so, and may go without deleting it."""
+        winner = oldest(rivals, finalizer)
+        duplicate = not_ready("DuplicateGroup", f"{title_of(winner)} is older, and has this group.")
+        for other in (each for each in rivals if each is not winner):
+            if is_deleting(other):
+                await self.let_go(kind, other, finalizer)
+            else:
+                await self.set_status(kind, other, duplicate, **demoted)
+        return winner
 
     async def delete(self, kind: Resource, obj: Json) -> None:
         if not is_deleting(obj):

@@ -14,13 +14,12 @@ from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, VOLUMES, Json
 from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
-from cnpg_nstance.nstance.types import Notice
+from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice
 from cnpg_nstance.values import parse_time
 
 log = logging.getLogger(__name__)
 
 POLL = 1.0
-DEFAULT_DEADLINE = 300.0
 WORKERS = 16
 
 
@@ -66,7 +65,7 @@ class Drain:
 
         def holding(objects: list[Json]) -> str:
             volumes = map(read_volume, objects)
-            return next((each.name for each in volumes if each.holds_data and each.hosts & node.hosts), "")
+            return next((each.name for each in volumes if each.holds_data_on(node.hosts)), "")
 
         # This can be a long wait, so the volume that held us last time spares the list.
         last = await api.get(VOLUMES, "", self._volume) if self._volume else None
@@ -114,7 +113,7 @@ class DrainCoordinator:
         if drain is None or earlier.provider_id != notice.provider_id:
             log.info("Shard %s will delete %s (%s)", *key, notice.reason)
             drain = Drain(self._context, notice.instance_id, notice.provider_id)
-        deadline = notice.delete_at or earlier.delete_at or self._context.clock() + DEFAULT_DEADLINE
+        deadline = notice.delete_at or earlier.delete_at or self._context.clock() + DEFAULT_NOTICE_SECONDS
         self._pending[key] = replace(notice, delete_at=deadline), drain
         self._queue.add(key)
 

@@ -16,7 +16,6 @@ from cnpg_nstance.clusterapi.objects import (
     owner_of,
     reference_to,
     status_of,
-    title_of,
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import SETTINGS, cover_for, describe, moves_vms, spread
@@ -66,13 +65,7 @@ class PoolController:
         found = await context.read(POOLS, context.pools.by("group", group))
         if not (rivals := [each for each in found if each["spec"]["group"] == group]):
             return None
-        pool = oldest(rivals, POOL_FINALIZER)
-        for other in (each for each in rivals if each is not pool):
-            if is_deleting(other):
-                await context.let_go(POOLS, other, POOL_FINALIZER)
-            else:
-                duplicate = not_ready("DuplicateGroup", f"{title_of(pool)} is older, and has this group.")
-                await context.set_status(POOLS, other, duplicate, ready=False)
+        pool = await context.in_charge(POOLS, rivals, POOL_FINALIZER, ready=False)
         if context.is_paused(pool):
             return RETRY
         try:

@@ -16,7 +16,6 @@ from cnpg_nstance.clusterapi.objects import (
     owner_of,
     status_changes,
     status_of,
-    title_of,
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import fixed_settings, needed_upsert, settings_of
@@ -82,13 +81,7 @@ class ShardGroupController:
             self._missing_since.pop(key, None)
             self._swept_at.pop(key, None)
             return None
-        obj = oldest(rivals, SHARD_GROUP_FINALIZER)
-        for other in (each for each in rivals if each is not obj):
-            if is_deleting(other):
-                await context.let_go(SHARD_GROUPS, other, SHARD_GROUP_FINALIZER)
-            else:
-                duplicate = not_ready("DuplicateGroup", f"{title_of(obj)} is older, and has this group.")
-                await context.set_status(SHARD_GROUPS, other, duplicate)
+        obj = await context.in_charge(SHARD_GROUPS, rivals, SHARD_GROUP_FINALIZER)
         pools = await context.read(POOLS, context.pools.by("group", group))
         pool = oldest(pools, POOL_FINALIZER) if pools else None
         if context.is_paused(obj) or (pool and context.is_paused(pool)):

@@ -1,5 +1,7 @@
 """PersistentVolumes and StorageClasses: where a volume can be used, and whether it dies with a Node."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
@@ -24,6 +26,10 @@ class Volume(Struct, frozen=True, gc=False):
     @property
     def holds_data(self) -> bool:
         return self.bound or self.retained
+
+    def holds_data_on(self, hosts: Iterable[str]) -> bool:
+        """Whether deleting the Node with these names would destroy it."""
+        return self.holds_data and not self.hosts.isdisjoint(hosts)
 
 
 class StorageClass(Struct, frozen=True, gc=False):

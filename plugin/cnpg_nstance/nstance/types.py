@@ -6,6 +6,9 @@ from typing import Literal
 
 Generation = Literal["old", "new"]
 
+# A shard's default, which is all we can assume of a cordon or of a notice without a deadline.
+DEFAULT_NOTICE_SECONDS = 300
+
 
 @dataclass(frozen=True)
 class GroupSettings:

@@ -16,14 +16,13 @@ from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.logs import about_cluster
 from cnpg_nstance.nstance.shard import Shard
-from cnpg_nstance.nstance.types import Notice, ShardFault
+from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice, ShardFault
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.contacts import Contacts
 from cnpg_nstance.postgres.execute import Executor
 from cnpg_nstance.postgres.plan.actions import Action, Amend, AskShard, Buy, Call, Plan, StopPod, Why
 from cnpg_nstance.postgres.plan.planner import plan as make_plan
 from cnpg_nstance.postgres.plan.reasons import Wait
-from cnpg_nstance.postgres.plan.records import DEFAULT_NOTICE_SECONDS
 from cnpg_nstance.postgres.plan.report import event_for
 from cnpg_nstance.postgres.plan.snapshot import Snapshot
 from cnpg_nstance.postgres.record import StoredNotice

@@ -56,7 +56,7 @@ class Objects:
             node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
         )
         hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
-        held = [volume for volume in self.local_volumes if volume.holds_data and volume.hosts & hosts]
+        held = [volume for volume in self.local_volumes if volume.holds_data_on(hosts)]
         return Machine(
             record,
             contact,

@@ -1,14 +1,12 @@
 """Which records are ours to act on, and keeping them whole: owner, finalizer and notices."""
 
+from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS
 from cnpg_nstance.postgres.plan.actions import Forget, Reissue, Why
 from cnpg_nstance.postgres.plan.draft import Draft
 from cnpg_nstance.postgres.plan.reasons import Reason
 from cnpg_nstance.postgres.plan.snapshot import Machine
 from cnpg_nstance.postgres.record import Phase, StoredNotice
 from cnpg_nstance.values import format_time, parse_time
-
-# A shard's default, which is all we can assume of a cordon.
-DEFAULT_NOTICE_SECONDS = 300
 
 
 def sort_out(draft: Draft) -> None:
