@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from bench import boots, chart, hooks, scale
+from bench import boots, hooks, scale
 from bench.figures import Figure
 from bench.rig import rig_in
 
@@ -35,7 +35,7 @@ def main(parts: tuple[str, ...], clusters: int, settled_seconds: float, chart_fi
             if part == "boots":
                 figures, times = boots.measure(Path(folder))
                 if chart_file:
-                    chart_file.write_text(chart.draw(times))
+                    chart_file.write_text(boots.draw(times))
             else:
                 figures = asyncio.run(on_rig(part, Path(folder)))
         for each in figures:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from bench import chart
 from bench.figures import Figure
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.resources import NODES, PODS
@@ -87,3 +88,11 @@ def _seconds_to_ready(db: Database, start: Callable[[], object]) -> float:
     start()
     db.healthy()
     return time.monotonic() - started
+
+
+def draw(times: Times) -> str:
+    groups = [
+        (situation, [(side, s, chart.OURS if side == OURS else chart.THEIRS) for side, s in sides.items()])
+        for situation, sides in times.items()
+    ]
+    return chart.bars(f"Seconds to three Ready instances, with {BOOT_SECONDS} s boots", groups)

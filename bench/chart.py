@@ -1,24 +1,30 @@
-"""The one chart of the docs."""
+"""The docs' bar charts."""
 
-from bench.boots import BOOT_SECONDS, OURS, Times
+from collections.abc import Sequence
+from html import escape
 
-WIDTH, LEFT, BARS, ROW = 720, 200, 440, 28
+OURS, THEIRS = "#1f6feb", "#9aa4af"
+WIDTH, MARGIN, ROW = 720, 80, 28
+
+# Its label, its value and its colour.
+Bar = tuple[str, float, str]
 
 
-def draw(times: Times) -> str:
-    longest = max(seconds for sides in times.values() for seconds in sides.values())
-    title = f"Seconds to three Ready instances, with {BOOT_SECONDS} s boots"
-    parts = [f'<text x="16" y="28" font-weight="bold">{title}</text>']
+def bars(title: str, groups: Sequence[tuple[str, Sequence[Bar]]], left: int = 200) -> str:
+    """Each group has a heading, which may be empty. `left` is the room for the labels."""
+    longest = max(value for _, group in groups for _, value, _ in group)
+    parts = [f'<text x="16" y="28" font-weight="bold">{escape(title)}</text>']
     y = 40
-    for situation, sides in times.items():
-        parts.append(f'<text x="16" y="{y + 20}" fill="#555">{situation}</text>')
-        y += ROW
-        for side, seconds in sides.items():
-            length, colour = seconds / longest * BARS, "#1f6feb" if side == OURS else "#9aa4af"
+    for heading, group in groups:
+        if heading:
+            parts.append(f'<text x="16" y="{y + 20}" fill="#555">{escape(heading)}</text>')
+        y += ROW if heading else ROW // 2
+        for label, value, colour in group:
+            length = value / longest * (WIDTH - left - MARGIN)
             parts += [
-                f'<text x="{LEFT - 10}" y="{y + 15}" text-anchor="end">{side}</text>',
-                f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="20" fill="{colour}"/>',
-                f'<text x="{LEFT + length + 8:.0f}" y="{y + 15}">{seconds:.1f}</text>',
+                f'<text x="{left - 10}" y="{y + 15}" text-anchor="end">{escape(label)}</text>',
+                f'<rect x="{left}" y="{y}" width="{length:.0f}" height="20" fill="{colour}"/>',
+                f'<text x="{left + length + 8:.0f}" y="{y + 15}">{value:.1f}</text>',
             ]
             y += ROW
     size = f'width="{WIDTH}" height="{y + 10}"'

@@ -1,0 +1,80 @@
+"""The table and the chart of `make bench-outage`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from bench.chart import OURS, THEIRS, Bar, bars
+from tests.e2e.application import EVERY_CLIENT
+from tests.e2e.events import EVENTS
+
+# For each event, the nearest thing under CloudNativePG alone.
+BASELINES = {
+    "resize": "promote",
+    "notice": "promote",
+    "notice-local": "promote",
+    "notice-sidecar": "promote",
+    "notice-helm": "promote",
+    "leader-loss": "promote",
+    "notice-in-resize": "promote",
+    "notices": "promote",
+    "resize-sync": "promote-sync",
+    "notices-sync": "promote-sync",
+    "resize-single": "restart",
+    "resize-single-unused": "restart",
+    "notice-single": "restart",
+    "power-off": "dead-node",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    lost: int
+    # By client, in seconds.
+    gaps: Mapping[str, float]
+    # The Cluster ended healthy, with the same rows on every instance.
+    whole: bool
+
+
+Results = Mapping[str, Sequence[Run]]
+
+
+def table(events: Sequence[str], results: Results) -> str:
+    """Each baseline, then the events that it stands beside."""
+    rows = [["Event", "Commits lost", *map(str.capitalize, EVERY_CLIENT), "Fresh, each run", "Ended whole"]]
+    rows.append(["---"] * len(rows[0]))
+    for baseline, group in _groups(events).items():
+        rows.append(_row(f"*CloudNativePG alone: {EVENTS[baseline].title}*", results[baseline]))
+        rows += [_row(EVENTS[name].title, results[name]) for name in group]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def chart(events: Sequence[str], results: Results) -> str:
+    def bar(name: str, colour: str) -> Bar:
+        return EVENTS[name].title, _gap(results[name], "fresh"), colour
+
+    groups = [
+        ("", [bar(baseline, THEIRS), *(bar(name, OURS) for name in group)])
+        for baseline, group in _groups(events).items()
+    ]
+    title = "Longest gap between commits on new connections, in seconds. Grey is CloudNativePG alone"
+    return bars(title, groups, left=320)
+
+
+def _groups(events: Sequence[str]) -> dict[str, list[str]]:
+    return {BASELINES[name]: [e for e in events if BASELINES[e] == BASELINES[name]] for name in events}
+
+
+def _gap(runs: Sequence[Run], client: str) -> float:
+    return median(run.gaps[client] for run in runs)
+
+
+def _row(title: str, runs: Sequence[Run]) -> list[str]:
+    lost = [run.lost for run in runs]
+    return [
+        title,
+        f"**{median(lost):,.0f}** (worst {max(lost):,})" if any(lost) else "0",
+        *(f"{_gap(runs, client):.1f}" if client in runs[0].gaps else "-" for client in EVERY_CLIENT),
+        ", ".join(f"{gap:.0f}" for gap in sorted(run.gaps["fresh"] for run in runs)),
+        f"{sum(run.whole for run in runs)} of {len(runs)}",
+    ]

@@ -1,0 +1,37 @@
+"""What the tests expect of an event, and the mark of those that the plugin does not meet yet."""
+
+import pytest
+
+
+class KnownFault(Exception):
+    """Not an AssertionError, so that a broken stack or other harm never passes for the expected failure."""
+
+
+def known_fault(reason):
+    return pytest.mark.xfail(reason=reason, raises=KnownFault, strict=True)
+
+
+def expect_none(problems):
+    """The one check of a `known_fault` test that fails today."""
+    if problems:
+        raise KnownFault("; ".join(problems))
+
+
+def assert_unharmed(db, outcome):
+    assert outcome.verdict.problems == []
+    assert outcome.settled, f"the Cluster is not healthy, or has other VMs than its own: {db.leftovers()}"
+    assert ended_under_pods(db) == []
+
+
+def ended_under_pods(db):
+    """A power loss is nobody's fault."""
+    return [
+        f"{vm.name} was ended by {vm.ended_by} under {', '.join(vm.pods_at_end)}"
+        for vm in db.stack.cloud.vms.values()
+        if vm.pods_at_end and vm.ended_by != "a power loss"
+    ]
+
+
+def promotions(db):
+    """As the writers saw them."""
+    return len({each.server.rpartition(" ")[2] for each in db.application.tries if each.serial}) - 1

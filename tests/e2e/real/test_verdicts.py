@@ -1,0 +1,29 @@
+"""The referee and the clients notice each kind of harm, when it is done on purpose to a real database."""
+
+from tests.e2e.database import Database
+from tests.e2e.stack import install
+
+
+def test_the_referee_can_fail(new_stack):
+    db = Database(new_stack(install.without_plugin), instances=2, with_plugin=False)
+    primary, (replica,) = db.primary, db.replicas
+    with db.clients():
+        db.application.await_service(["held"])
+    assert db.verdict().problems == []
+
+    db.step("stop the replica's replay, and delete a committed row")
+    db.psql(replica, "SELECT pg_wal_replay_pause()")
+    victim = next(each for each in db.application.tries if each.serial)
+    db.psql(primary, f"DELETE FROM commits WHERE serial = {victim.serial}")
+    verdict = db.verdict(patience=0)
+    assert verdict.lost == (victim,)
+    assert verdict.diverged == (f"replica {replica} lacks 0 of the primary's rows, and has 1 others",)
+    assert verdict.two_writers == ()
+
+    db.step("promote the replica behind CloudNativePG's back")
+    db.stack.kubectl("--namespace", install.NAMESPACE, "delete", "deployment", install.OPERATOR)
+    db.psql(replica, "SELECT pg_promote()")
+    for instance in (replica, primary):
+        with db.clients(["held"], instance):
+            pass
+    assert len(db.verdict(patience=0).two_writers) == 1
