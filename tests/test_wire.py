@@ -1,5 +1,9 @@
-"""Our .proto files against tables of what the upstream protocols put on the wire."""
+"""Our .proto files against what the upstream protocols put on the wire.
 
+The upstream tables are not part of the repository. Their digests are, so any clone notices a change.
+"""
+
+import hashlib
 import importlib
 import pkgutil
 from pathlib import Path
@@ -10,6 +14,8 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from cnpg_nstance import wire
 
 TABLES = Path(__file__).parents[2] / "shared" / "wire"
+# The package, its table, and the digest of that table.
+PROTOCOLS = [("cnpgi.", "cnpg-i.tsv", "5ac4c5be9e6cc928"), ("nstance.", "nstance.tsv", "080f4cae51f4d5e4")]
 
 
 def type_of(field):
@@ -60,15 +66,11 @@ def our_rows(package):
                 )
 
 
-def table(name):
-    if not (TABLES / name).exists():
-        pytest.skip(f"no table of wire facts at {TABLES / name}")
-    return {tuple(line.split("\t")) for line in (TABLES / name).read_text().splitlines()}
-
-
-def test_cnpg_i_is_identical():
-    assert set(our_rows("cnpgi.")) == table("cnpg-i.tsv")
-
-
-def test_nstance_is_identical():
-    assert set(our_rows("nstance.")) == table("nstance.tsv")
+@pytest.mark.parametrize(("package", "table", "digest"), PROTOCOLS)
+def test_the_protocol_is_upstreams(package, table, digest):
+    rows = sorted("\t".join(row) for row in set(our_rows(package)))
+    if (TABLES / table).exists():  # then a failure names the row
+        assert set(rows) == set((TABLES / table).read_text().splitlines())
+    assert hashlib.sha256("\n".join(rows).encode()).hexdigest()[:16] == digest, (
+        "proto/ changed on the wire. Check it against upstream's .proto files, then update the digest."
+    )

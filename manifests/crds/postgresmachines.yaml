@@ -30,7 +30,8 @@ spec:
         openAPIV3Schema:
           description: >-
             One Nstance VM of a CloudNativePG Cluster. The plugin stores it before the VM is made and
-            removes it after the VM is gone. Deleting it moves the instance to a fresh VM.
+            removes it after the VM is gone. Deleting it moves the instance to a fresh VM. The plugin
+            keeps its timers and a move's way back in the annotation cnpg.nstance.dev/notes.
           type: object
           required: [spec]
           properties:
@@ -100,7 +101,9 @@ spec:
                     does not match is Foreign, and nothing is done to the VM that it names.
                   type: string
                 notice:
-                  description: The shard will delete the VM at the deadline.
+                  description: >-
+                    The VM will be deleted at the deadline, which is by the plugin's clock. Without an
+                    instanceID it is only someone else's cordon, taken for a notice.
                   type: object
                   required: [received, deadline]
                   properties:
@@ -109,13 +112,18 @@ spec:
                     reason: {type: string}
                     instanceID: {type: string}
                 replace:
-                  description: A person asked for, or approved, a move to a fresh VM.
+                  description: >-
+                    The instance is to move to a fresh VM: a person asked for or approved that, or a
+                    notice lapsed after the shard had started a replacement.
                   type: boolean
                 assumeLost:
                   description: A person vouches that the VM is off, though the shard cannot confirm it.
                   type: boolean
                 failure:
-                  description: Why the VM never became a Node. The record then only holds the backoff.
+                  description: >-
+                    Why the VM was given up: it never became a Node, or its instance did not become Ready
+                    on it. The record then holds the backoff, or keeps the rollout stopped. Delete it to
+                    try again.
                   type: object
                   required: [at, reason]
                   properties:

@@ -15,9 +15,10 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgresmachines/status]
     verbs: [patch]
+  # `patch` only fences an instance while it is stopped. The plugin also works without it, less safely.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch]
   - apiGroups: [postgresql.cnpg.io]
     resources: [backups]
     verbs: [list, watch]
@@ -45,6 +46,10 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
+  # No VM goes before its volumes have detached.
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [list]
   # No move starts while a namespace or our CRD is being deleted.
   - apiGroups: [""]
     resources: [namespaces]

@@ -39,6 +39,8 @@ class Timeouts:
 
     node_join: float = 600
     volume_detach: float = 120
+    instance_start: float = 300
+    drain: float = 600
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
-"""The one place that reads people's YAML and JSON files."""
+"""The one place that reads people's YAML and JSON files. The libraries parse; we add limits."""
 
+import io
 import json
 import math
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
+from yaml.composer import Composer
 
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.wording import quoted
@@ -20,17 +22,12 @@ MAX_VALUES = 200_000
 _TEXT_PER_VALUE = 32
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-_TOO_MANY = f"holds more than {MAX_VALUES:,} values, with its aliases expanded"
 _TAG = "tag:yaml.org,2002:"
-_JSON_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|(?://|#)[^\n]*|/\*[\s\S]*?\*/|(/\*[\s\S]*)')
-_JSON_SPACE = re.compile(r"\s*")
+_COMMENT = r"(?://|#)[^\n]*|/\*[\s\S]*?\*/"
+# Comments and trailing commas, which editors allow. Strings and an unclosed comment are captured, to stay.
+_JSON_EXTRAS = re.compile(rf'("(?:[^"\\\n]|\\.)*+"?)|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[]}}])|(/\*[\s\S]*)')
+_NOT_SPACE = re.compile(r"\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PASTING_MISHAPS = {
-    "```": "remove the Markdown fence",
-    "\u00a0": "replace the no-break space on this line or the one before with a space",
-    "\t": "indent with spaces, not tabs",
-}
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class Unquoted(str):
@@ -46,6 +43,18 @@ class Unquoted(str):
 
 class _Refused(Exception):
     """Why a file cannot be read, as the end of a sentence."""
+
+
+class _Budget:
+    """Counts values, so that reading stops as soon as there are too many."""
+
+    def __init__(self) -> None:
+        self._left = MAX_VALUES
+
+    def spend(self, values: int = 1) -> None:
+        self._left -= values
+        if self._left < 0:
+            raise _Refused(f"holds more than {MAX_VALUES:,} values, with its aliases expanded")
 
 
 def read_documents(path: str | Path) -> list[Any]:
@@ -73,8 +82,8 @@ def parse_documents(content: bytes, source: str) -> list[Any]:
     try:
         if len(content) > MAX_BYTES:
             raise _Refused(f"is larger than {MAX_BYTES >> 20} MiB")
-        documents = _parse(_decode(content))
-        _check_limits(documents)
+        budget = _Budget()
+        documents = [_expand(document, 1, budget) for document in _parse(_decode(content))]
     except _Refused as refusal:
         raise UserError(f"{source}: {refusal}.") from None
     return list(_unpack_lists(documents))
@@ -92,67 +101,149 @@ def with_types(value: Any, is_text: Callable[[tuple[str, ...]], bool], keys: tup
 
 
 def _decode(content: bytes) -> str:
-    encoding = json.detect_encoding(content)
     try:
-        text = content.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise _Refused(f"line {line} is not {encoding.upper()} text: save the file as UTF-8") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _Refused(f"line {line} is not {error.encoding.upper()} text: save the file as UTF-8") from None
     # Joining files leaves their byte order marks at the starts of lines, and DOS tools end with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _parse(text: str) -> list[Any]:
-    # JSON first: YAML parsers refuse some of it, such as surrogate pairs and one object after another.
-    json_error = None
-    bare = _JSON_STRING_OR_COMMENT.sub(lambda m: m[1] or m[2] or "\n" * m[0].count("\n"), text)
+    # JSON first, since YAML refuses some of it: // comments, surrogate pairs, one object after another.
+    errors = []
+    bare = _JSON_EXTRAS.sub(lambda m: m[1] or m[2] or "\n" * m[0].count("\n"), text)
     if bare.lstrip().startswith(("{", "[")):
         try:
             return list(_json_documents(bare))
         except json.JSONDecodeError as error:
-            json_error = f"line {error.lineno} is not valid JSON: {error.msg}"
+            errors.append((error.lineno, f"JSON: {error.msg.removesuffix(' at')} at column {error.colno}"))
         except RecursionError:
             raise _Refused(_TOO_DEEP) from None
     try:
-        return _YamlReader(text).documents()
+        return list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # the parser looks ahead, and may reach its own limit first
             raise _Refused(_TOO_DEEP) from None
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        around = "".join(text.split("\n")[max(line - 2, 0) : line])
-        advice = next((f" ({fix})" for unseen, fix in _PASTING_MISHAPS.items() if unseen in around), "")
-        raise _Refused(json_error or f"line {line} is not valid YAML: {error.problem}{advice}") from None
-    except (yaml.YAMLError, UnicodeError):
-        raise _Refused("holds control characters: it is not a YAML or JSON file") from None
+        mark: Any = error.problem_mark
+        context = f", {error.context} from line {_line(error.context_mark)}" if error.context_mark else ""
+        found = text[mark.index : mark.index + 1]  # quoted, since a tab is hard to see
+        place = f"column {mark.column + 1} ({quoted(found) if found else 'the end'})"
+        errors.append((_line(mark), f"YAML: {error.problem} at {place}{context}"))
+    except yaml.reader.ReaderError as error:
+        errors.append((text.encode().count(b"\n", 0, error.position) + 1, f"YAML: {error.reason}"))
+    # The file is in the language whose parser got further.
+    line, problem = max(errors, key=lambda each: each[0])
+    raise _Refused(f"line {line} is not valid {problem}")
 
 
 def _json_documents(text: str) -> Iterator[Any]:
+    budget = _Budget()
+
     def number(spelling: str) -> str:
+        budget.spend()
         return _spelt(spelling, lambda: json.loads(spelling))
 
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        budget.spend()
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            _add_once(found, key, value)
+        return found
+
     decoder = json.JSONDecoder(
-        object_pairs_hook=_json_object, parse_int=number, parse_float=number, parse_constant=str
+        object_pairs_hook=mapping, parse_int=number, parse_float=number, parse_constant=str
     )
     position = 0
-    while (space := _JSON_SPACE.match(text, position)) and space.end() < len(text):
-        document, position = decoder.raw_decode(text, space.end())
-        yield _spell_booleans(document)
+    while start := _NOT_SPACE.search(text, position):
+        document, position = decoder.raw_decode(text, start.start())
+        if not isinstance(document, dict):
+            budget.spend()
+        yield document
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise _Refused(f"the key {quoted(key)} is given twice: keep one")
-        mapping[key] = _spell_booleans(value)
-    return mapping
+class _Loader(Composer, yaml.CSafeLoader):
+    """PyYAML's safe loader, with limits, without duplicate keys, and keeping the spelling of scalars.
+
+    It composes in Python, since the C composer cannot be stopped at a limit.
+    """
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._budget = _Budget()
+        self._depth = 0
+
+    def compose_document(self) -> Any:
+        anchors = self.anchors
+        node = super().compose_document()
+        self.anchors = anchors  # a later document may use them
+        return node
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._budget.spend()
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise _Refused(_TOO_DEEP)
+        event: Any = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets a name be used again; PyYAML does not
+        if isinstance(event, yaml.ScalarEvent) and event.tag == "!":
+            event.tag = _TAG + "str"  # as YAML says; PyYAML would guess a type
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        """Keeps the constructed nodes, so that an alias costs nothing until `_expand` counts it."""
+        return self.construct_object(node)
+
+    def _value(self, node: Any) -> Any:
+        match node.id, node.tag.removeprefix(_TAG):
+            case "mapping", "map":
+                return self._mapping(node)
+            case "sequence", "seq":
+                return [self.construct_object(item) for item in node.value]
+            case "scalar", "null":
+                return None
+            # Kubernetes reads 12:30 as text, where YAML 1.1 has a number in base 60.
+            case "scalar", "int" | "float" | "bool" if ":" not in node.value:
+                return _spelt(node.value, lambda: yaml.SafeLoader.yaml_constructors[node.tag](self, node))
+            case "scalar", "int" | "float" | "bool" | "str" | "timestamp" | "merge" | "value":
+                return node.value
+        return self.construct_undefined(node)
+
+    def _mapping(self, node: Any) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, item in node.value:
+            where, value = f"line {_line(key.start_mark)}: ", self.construct_object(item)
+            if isinstance(self.construct_object(key), dict | list):
+                raise _Refused(f"{where}a key must be text")
+            if key.tag != _TAG + "merge":
+                _add_once(own, key.value, value, where)
+                continue
+            # Not PyYAML's merge, which drops all but the last << of a mapping without a word.
+            for base in value if isinstance(value, list) else [value]:
+                if not isinstance(base, dict):
+                    raise _Refused(f"{where}<< can merge only mappings")
+                self._budget.spend(1 + len(base))
+                for name, inherited in base.items():
+                    merged.setdefault(name, inherited)
+        return merged | own
+
+    yaml_constructors: ClassVar[dict[Any, Any]] = {None: _value}  # for every tag
 
 
-def _spell_booleans(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_spell_booleans(item) for item in value]
-    return Unquoted(str(value).lower(), value) if isinstance(value, bool) else value
+def _line(mark: Any) -> int:
+    return int(mark.line) + 1
+
+
+def _add_once(mapping: dict[str, Any], key: str, value: Any, where: str = "") -> None:
+    if key in mapping:
+        raise _Refused(f"{where}the key {quoted(key)} is given twice: keep one")
+    mapping[key] = value
 
 
 def _spelt(spelling: str, convert: Callable[[], bool | int | float]) -> str:
@@ -164,112 +255,22 @@ def _spelt(spelling: str, convert: Callable[[], bool | int | float]) -> str:
         return spelling
 
 
-class _YamlReader:
-    """Builds from the parser's events, since PyYAML's loaders forget spelling and have no limits."""
-
-    def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, Loader=_YAML_LOADER)
-        self._types: Any = yaml.SafeLoader("")
-        self._anchors: dict[str, Any] = {}
-        self._values = 0
-
-    def documents(self) -> list[Any]:
-        return [
-            self._value(next(self._events), 1)
-            for event in self._events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-
-    def _count(self, values: int) -> None:
-        self._values += values
-        if self._values > MAX_VALUES:
-            raise _Refused(_TOO_MANY)
-
-    def _value(self, event: Any, depth: int) -> Any:
-        self._count(1)
-        if depth > MAX_DEPTH:
-            raise _Refused(_TOO_DEEP)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _at(event, f"the alias {quoted(str(event.anchor))} has no finished anchor before it")
-            return self._anchors[event.anchor]
-        if event.tag not in (None, "!") and not re.fullmatch(
-            _TAG + "(str|int|float|bool|null|map|seq)", event.tag
-        ):
-            raise _at(event, f"the tag {quoted(event.tag)} is not supported; quote the value if it is text")
-        value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            value = self._scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until_end()]
-        else:
-            value = self._mapping(depth)
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
-
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _scalar(self, event: Any) -> str | None:
-        spelling: str = event.value
-        tag = event.tag or self._types.resolve(yaml.ScalarNode, spelling, event.implicit)
-        if tag == _TAG + "null":
-            return None
-        # Kubernetes reads 12:30 as text, where YAML 1.1 has a number in base 60.
-        if tag in (_TAG + "int", _TAG + "float", _TAG + "bool") and ":" not in spelling:
-            construct = self._types.yaml_constructors[tag]
-            return _spelt(spelling, lambda: construct(self._types, yaml.ScalarNode(tag, spelling)))
-        return spelling
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for event in self._until_end():
-            key = self._value(event, depth + 1)
-            if isinstance(event, yaml.ScalarEvent):
-                key = event.value
-            if not isinstance(key, str):
-                raise _at(event, "a key must be text")
-            if key in own:
-                raise _at(event, f"the key {quoted(key)} is given twice: keep one")
-            value = self._value(next(self._events), depth + 1)
-            if key != "<<" or getattr(event, "style", None):
-                own[str(key)] = value
-                continue
-            for base in value if isinstance(value, list) else [value]:
-                if not isinstance(base, dict):
-                    raise _at(event, "<< can merge only mappings")
-                self._count(1 + len(base))
-                for name, item in base.items():
-                    merged.setdefault(name, item)
-        return merged | own
-
-
-def _at(event: Any, problem: str) -> _Refused:
-    return _Refused(f"line {event.start_mark.line + 1}: {problem}")
-
-
-def _check_limits(documents: list[Any]) -> None:
-    """Aliases are shared references until now, so a bomb is measured before anything expands it."""
-    pending = [(documents, 0)]
-    values = 0
-    while pending:
-        collection: Any
-        collection, depth = pending.pop()
-        if collection and depth >= MAX_DEPTH:
-            raise _Refused(_TOO_DEEP)
-        for item in (*collection, *collection.values()) if isinstance(collection, dict) else collection:
-            values += 1
-            if isinstance(item, str):
-                values += len(item) // _TEXT_PER_VALUE
-                if not item.isascii() and _SURROGATE.search(item):
-                    raise _Refused(f"the text {quoted(item)} holds half of a surrogate pair")
-            elif item is not None:
-                pending.append((item, depth + 1))
-            if values > MAX_VALUES:
-                raise _Refused(_TOO_MANY)
+def _expand(value: Any, depth: int, budget: _Budget) -> Any:
+    """A copy within the limits, in which no two places share an alias."""
+    if depth > MAX_DEPTH:
+        raise _Refused(_TOO_DEEP)
+    budget.spend()
+    if isinstance(value, dict):
+        return {_expand(k, depth + 1, budget): _expand(v, depth + 1, budget) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, depth + 1, budget) for item in value]
+    if isinstance(value, bool):  # JSON's, for which its parser has no hook
+        return Unquoted(str(value).lower(), value)
+    if isinstance(value, str):
+        budget.spend(len(value) // _TEXT_PER_VALUE)
+        if _SURROGATE.search(value):
+            raise _Refused(f"the text {quoted(value)} holds half of a surrogate pair")
+    return value
 
 
 def _unpack_lists(documents: list[Any]) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from cnpg_nstance.values import format_time
+from cnpg_nstance.wording import printable
 
 _cluster: ContextVar[tuple[str, str] | None] = ContextVar("cluster", default=None)
 
@@ -33,7 +34,7 @@ class _JsonLines(logging.Formatter):
             "time": format_time(record.created, micro=True),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": printable(record.getMessage()),
         }
         if cluster := _cluster.get() or getattr(sys.exception(), "about_cluster", None):
             line["namespace"], line["cluster"] = cluster

@@ -16,6 +16,11 @@ NODE_CORDON_ANNOTATION = f"{PLUGIN}/cordoned"
 # On a Node: it joined without our taint, so other pods may have slipped on.
 NODE_UNSWEPT_ANNOTATION = f"{PLUGIN}/unswept"
 
+# On a PostgresMachine: what the planner remembers of the VM, as JSON.
+NOTES_ANNOTATION = f"{PLUGIN}/notes"
+
+# On a Cluster: which of its fences are ours, so that we may lift them. It is written with the fence.
+FENCE_ANNOTATION = f"{PLUGIN}/fenced"
 # On a Cluster: hold planned moves.
 PAUSE_ANNOTATION = f"{PLUGIN}/pause"
 # On an instance pod: a person asked for, or approved, its move off a Node that is not ours.

@@ -1,4 +1,4 @@
-"""Pieces of the messages about bad input."""
+"""Pieces of messages, above all those that show someone else's text."""
 
 import difflib
 import json
@@ -11,6 +11,11 @@ def quoted(text: str) -> str:
     """A user's text, made short and free of control characters."""
     shown = json.dumps(text[:_SHOWN])
     return shown if len(text) <= _SHOWN else f"{shown}..."
+
+
+def printable(text: str) -> str:
+    """One line that cannot act on a terminal: line breaks, ESC and direction marks are shown as escapes."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def nearest(word: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,22 +1,24 @@
-"""`python -m tests.chaos`: the sweep, one case of it with a trace, or the SIGKILL sample."""
+"""`python -m tests.chaos`: the sweep, one case of it with a trace, the explorer, or the SIGKILL sample."""
 
-import asyncio
 import logging
 import os
 import sys
 import tempfile
 import zlib
+from contextlib import ExitStack
 
 import click
 
+from tests.chaos.explorer import commands as explorer
 from tests.chaos.faults import Fault
+from tests.chaos.run import trace_to_stdout
 from tests.chaos.scenarios import SCENARIOS
 from tests.chaos.sigkill import STEPS, Killer
 from tests.chaos.sweep import replay, sweep
 from tests.support.database import watched_database
 from tests.support.sandbox import Sandbox
 
-HARMS = ("leaked", "doubled", "wrongly_deleted")
+HARMS = ("leaked", "doubled", "wrongly_deleted", "lost_commits")
 
 
 @click.group(invoke_without_command=True)
@@ -68,13 +70,11 @@ def trace(case):
 
     def strikes(each):
         if not logging.root.isEnabledFor(logging.DEBUG):
-            handler = logging.StreamHandler(sys.stdout)
-            handler.setFormatter(_VirtualTime("%(asctime)s %(message)s"))
-            logging.root.addHandler(handler)
-            logging.root.setLevel(logging.DEBUG)
+            tracing.enter_context(trace_to_stdout())
         return str(each) == case
 
-    struck, result = replay(scenario, strikes)
+    with ExitStack() as tracing:
+        struck, result = replay(scenario, strikes)
     if ":" in case and not struck:
         raise click.BadParameter("the scenario has no such case")
     print(result.outcome, *result.problems, sep="\n")
@@ -97,9 +97,8 @@ def sigkill(seed, kills):
     print(f"Seed {seed}: {killer.kills} kills, and no VM leaked, doubled or wrongly deleted.")
 
 
-class _VirtualTime(logging.Formatter):
-    def formatTime(self, record, datefmt=None):
-        return f"{asyncio.get_running_loop().time():8.3f}"
+for command in (explorer.explore, explorer.replay, explorer.shrink_command):
+    main.add_command(command)
 
 
 def _figures(results):

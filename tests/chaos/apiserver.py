@@ -18,6 +18,8 @@ from tests.chaos.store import kind_of, selector
 LATENCY = 0.001
 
 _PATH = re.compile(r"/(?:api/(v1)|apis/([^/]+/[^/]+))(?:/namespaces/([^/]+)(?=/))?/([^/]+)/?([^/]*)/?(.*)")
+# What a list can be narrowed by. A VolumeAttachment's Node, for one, is not among them.
+_MORE_FIELDS = {"pods": ("spec.nodeName", "status.phase"), "secrets": ("type",)}
 _encode = msgspec.json.encode
 
 
@@ -55,7 +57,7 @@ class ApiServer:
     async def events(self, path, query, seconds=None):
         """A watch that is given `seconds` ends with a bookmark."""
         resource, namespace, _, _ = route(path)
-        wanted, history = _filter(namespace, query), self.store.history[kind_of(resource)]
+        wanted, history = _filter(resource, namespace, query), self.store.history[kind_of(resource)]
         position = bisect.bisect_right(history, int(query["resourceVersion"]), key=lambda change: change[0])
         until = seconds and asyncio.get_running_loop().time() + seconds
         while True:
@@ -87,7 +89,7 @@ class ApiServer:
             case "GET", "" if name:
                 return store.need(resource, namespace, name)
             case "GET", "":
-                items = filter(_filter(namespace, query), store.all(resource))
+                items = filter(_filter(resource, namespace, query), store.all(resource))
                 return _stamped({"items": sorted(items, key=lambda o: o["metadata"]["name"])}, store.version)
             case "POST", "":
                 return store.create(resource, sent)
@@ -108,7 +110,10 @@ class ApiServer:
         raise NotImplementedError(f"{method} {path}")
 
 
-def _filter(namespace, query):
+def _filter(resource, namespace, query):
+    for field in re.findall(r"([\w.]+)!?=", query.get("fieldSelector", "")):
+        if field not in ("metadata.name", "metadata.namespace", *_MORE_FIELDS.get(resource.plural, ())):
+            raise KubeError(f"field label not supported: {field}", 400)
     fields = query.get("fieldSelector", "") + (f",metadata.namespace={namespace}" if namespace else "")
     return selector(query.get("labelSelector", ""), fields)
 

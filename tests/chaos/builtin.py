@@ -17,6 +17,7 @@ from cnpg_nstance.sandbox.objects import (
     ready,
     taint_keys,
 )
+from cnpg_nstance.sandbox.world import claim_keys
 from tests.chaos.store import CLAIM_PROTECTION, finalizers, kind_of, labels
 
 REACTION_SECONDS = 0.02
@@ -103,7 +104,7 @@ class BuiltinControllers:
 
     def _unprotect(self, claim):
         if deleting(claim) and CLAIM_PROTECTION in finalizers(claim):
-            users = (pod for pod in self._store.all(PODS) if name_of(claim) in claim_names(pod["spec"]))
+            users = (pod for pod in self._store.all(PODS) if key_of(claim) in claim_keys(pod))
             if not any(map(node_of, users)):
                 self._drop_finalizer(CLAIMS, claim, CLAIM_PROTECTION)
 

@@ -39,11 +39,11 @@ class Wire:
         self._process = process
         self._stage = process.stage
 
-    async def _send(self, deliver, write="", timeout_error=None, faults=AT_A_WRITE):
+    async def _send(self, deliver, write, timeout_error, faults=AT_A_WRITE):
         process = self._process
         await asyncio.sleep(LATENCY)
         await process.halt_if_dead()
-        fault = self._stage.fault_at(write, faults) if write else None
+        fault = self._stage.fault_at(write, faults)
         if fault is Fault.CRASH_BEFORE:
             await process.die()
         reply = deliver(fault)
@@ -62,19 +62,21 @@ class KubeWire(Wire):
     server = "memory"
 
     async def request(self, method, path, query, body, content_type):
+        if method == "GET":
+            await asyncio.sleep(2 * LATENCY)
+            await self._process.halt_if_dead()
+            return self._stage.server.answer(method, path, query, body, content_type)
+
         def deliver(fault):
-            if method == "GET":
-                return self._stage.server.answer(method, path, query, body, content_type)
             with self._stage.referee.plugin_writing():
                 return self._stage.server.answer(method, path, query, body, content_type)
 
-        write = (
-            "" if method == "GET" else " ".join(filter(None, (method, resource_of(path), *route(path)[2:])))
-        )
+        write = " ".join(filter(None, (method, resource_of(path), *route(path)[2:])))
         return await self._send(deliver, write, Unavailable("no answer in time"))
 
     async def stream(self, path, query):
-        async with aclosing(self._stage.server.events(path, query, int(query["timeoutSeconds"]))) as events:
+        seconds = int(query["timeoutSeconds"]) if self._stage.watches_end else None
+        async with aclosing(self._stage.server.events(path, query, seconds)) as events:
             async for event in events:
                 await self._process.halt_if_dead()
                 fault = None
@@ -95,6 +97,7 @@ class ShardWire(MemoryStub, Wire):
 
     async def unary(self, rpc, request, timeout=None):
         serve = super().unary
+        self._refuse_if_down()
         if rpc not in SHARD_WRITES:
             await asyncio.sleep(LATENCY)
             return await serve(rpc, request, timeout)
@@ -116,8 +119,10 @@ class ShardWire(MemoryStub, Wire):
         return await self._send(deliver, f"{rpc} {self._shard}", lost, faults)
 
     async def stream(self, rpc, request):
+        self._refuse_if_down()
         async with aclosing(super().stream(rpc, request)) as events:
             async for event in events:
+                self._refuse_if_down()
                 fault = None
                 if rpc == "WatchInstances":
                     fault = self._stage.fault_at(f"event notice {self._shard}", (Fault.STALE, Fault.DROP))
@@ -125,6 +130,10 @@ class ShardWire(MemoryStub, Wire):
                     await asyncio.sleep(LAG_SECONDS)
                 if fault is not Fault.DROP:
                     yield event
+
+    def _refuse_if_down(self):
+        if self._shard in self._stage.shards_down:
+            raise rpc_error("UNAVAILABLE", "connection refused")
 
 
 def resource_of(path):

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 
 EPOCH = 1_800_000_000
 _SPIN_LIMIT = 20_000
+# A shorter wait is a request on its way, which is never held up.
+_LATENCY_LIMIT = 0.01
 
 # A dictionary, as an ordered set, that every task started in this context is added to.
 TASKS = ContextVar("tasks", default=None)
@@ -21,6 +23,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._clock_resolution = 1e-7
         self._now = 0.0
         self._spins = 0
+        # Seconds by which the plugin's timers may fire late just now, so that its idle polls come together.
+        self.slack = lambda: 0
 
     def time(self):
         return self._now
@@ -32,8 +36,15 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._spins = 0 if timeout else self._spins + 1
         if timeout is None or self._spins > _SPIN_LIMIT:
             raise Stuck(f"time stands still at {self._now:.3f} s")
+        if timeout > _LATENCY_LIMIT and (slack := self.slack()) > timeout:
+            timeout = min([slack, *(when - self._now for when in self._timers_of_the_world())])
         self._now += timeout
         return ()
+
+    def _timers_of_the_world(self):
+        return (
+            each.when() for each in self._scheduled if not each.cancelled() and TASKS not in each._context
+        )
 
     def create_task(self, coro, *, context=None, **options):
         task = super().create_task(coro, context=context, **options)

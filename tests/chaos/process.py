@@ -33,6 +33,8 @@ class Process:
 
     def crash(self):
         """Every task ends, shielded or not. Soon another process starts, which knows nothing."""
+        if self.dead:
+            return
         self.dead = True
         for task in list(self._tasks):
             task.cancel()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.resources import (
     CLAIMS,
     CLUSTERS,
@@ -16,6 +17,7 @@ from cnpg_nstance.kube.resources import (
     Resource,
 )
 from cnpg_nstance.sandbox.objects import (
+    FENCE_ANNOTATION,
     INSTANCE_LABEL,
     deleting,
     finished,
@@ -23,16 +25,16 @@ from cnpg_nstance.sandbox.objects import (
     label,
     name_of,
     node_of,
+    out_of_service,
     phase,
     primaries,
     ready,
-    taint_keys,
 )
+from cnpg_nstance.sandbox.world import cluster_keys
 from tests.chaos.builtin import admits
 from tests.chaos.store import kind_of
 
 NSTANCE_MACHINES = Resource("infrastructure.cluster.x-k8s.io/v1beta1", "NstanceMachine", "nstancemachines")
-_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
 
 
 class Referee:
@@ -68,15 +70,29 @@ class Referee:
         """False for the replacement that a shard starts by itself beside an on-demand VM."""
         return vm.on_demand or self._stage.mode == "groups"
 
+    def lost_commits(self):
+        """Acknowledged to a client of any Cluster, and now missing."""
+        return sum(tally.lost for tally in self._stage.postgres.tallies().values())
+
+    def diverged(self):
+        tallies = self._stage.postgres.tallies().items()
+        return [f"{namespace}/{name}" for (namespace, _), tally in tallies for name in tally.diverged]
+
     def launching(self, request):
         if self.ours(request) and not self.on_record(request):
             self.violation(f"{request.instance_id} was launched before its record was stored")
+
+    def launched(self, vm):
+        """The cloud has taken the request."""
 
     def terminating(self, vm):
         """At a deadline too: every notice here leaves ample time to move away."""
         if harm := next(self._reasons_to_keep(vm), None):
             self.wrongly_deleted.add(vm.instance_id)
             self.violation(f"the VM of {vm.node} was deleted while {harm}")
+
+    def _attachments(self, vm):
+        return [each for each in self._store.all(VOLUME_ATTACHMENTS) if each["spec"]["nodeName"] == vm.node]
 
     def _reasons_to_keep(self, vm):
         store = self._store
@@ -86,7 +102,7 @@ class Referee:
             if node_of(pod) == vm.node and not finished(pod):
                 yield f"pod {name_of(pod)} ran on it"
         # No scenario holds a detach up, so the bounded wait never runs out.
-        if any(each["spec"]["nodeName"] == vm.node for each in store.all(VOLUME_ATTACHMENTS)):
+        if self._attachments(vm):
             yield "a volume was attached"
         for volume in store.all(VOLUMES):
             if "local" in volume["spec"] and admits(volume, node) and phase(volume) != "Released":
@@ -108,12 +124,13 @@ class Referee:
     def _judge_write(self, kind, old, new):
         removed = not deleting(old) and (not new or deleting(new))
         if kind == kind_of(CLUSTERS):
-            self.violation("the plugin wrote to the Cluster")
+            if not is_fencing(old, new):
+                self.violation("the plugin changed more of the Cluster than its fences")
         elif kind == kind_of(NODES):
             vm = self._stage.cloud.behind(name_of(old))
             # A shard's own replacement loses its Node just before it is removed.
             stray = vm and vm.instance_id and not self.ours(vm)
-            if vm and not stray and (removed or _OUT_OF_SERVICE in taint_keys(new)):
+            if vm and not stray and (removed or out_of_service(new)):
                 self.violation(f"Node {name_of(old)} was written off while its VM ran")
         elif kind == kind_of(CLAIMS) and removed and self._is_primary(old):
             self.violation(f"the primary's claim {name_of(old)} was deleted")
@@ -124,20 +141,41 @@ class Referee:
         name, vm = name_of(pod), self._stage.cloud.behind(node_of(pod))
         if not vm:
             return
-        others = [each for each in self._store.all(PODS) if is_instance(each) and name_of(each) != name]
+        instances = list(filter(is_instance, self._store.all(PODS)))
+        others = [
+            each for each in instances if cluster_keys(each) == cluster_keys(pod) and name_of(each) != name
+        ]
         up = sum(ready(each) and not deleting(each) for each in others)
         if up and self._is_primary(pod):
             self.violation(f"the primary {name} was stopped without a switchover")
         if self.planned:
-            if any(up < cluster["spec"]["instances"] - 1 for cluster in self._store.all(CLUSTERS)):
+            if any(up < cluster["spec"]["instances"] - 1 for cluster in self._clusters_of(pod)):
                 self.violation(f"{name} was stopped while another instance was down")
-            busy = set(map(node_of, [pod, *others]))
+            busy = set(map(node_of, [pod, *instances]))
             free = [each for each in self._stage.cloud.live() if each.on_demand and each.node not in busy]
             if not any(each.node and each.launched_at > vm.launched_at for each in free):
                 self.violation(f"{name} was stopped before its new VM was ready")
 
     def _is_primary(self, obj):
-        return any(label(obj, INSTANCE_LABEL) in primaries(cluster) for cluster in self._store.all(CLUSTERS))
+        return any(label(obj, INSTANCE_LABEL) in primaries(cluster) for cluster in self._clusters_of(obj))
+
+    def _clusters_of(self, obj):
+        return list(filter(None, (self._store.get(CLUSTERS, *key) for key in cluster_keys(obj))))
+
+
+def is_fencing(old, new):
+    """Whether this write to a Cluster changed nothing but the fence, and annotations of the plugin's own."""
+
+    def rest(cluster):
+        metadata = cluster["metadata"]
+        annotations = {
+            key: value
+            for key, value in metadata.get("annotations", {}).items()
+            if key == names.PAUSE_ANNOTATION or not key.startswith((FENCE_ANNOTATION, f"{names.PLUGIN}/"))
+        }
+        return {**cluster, "metadata": {**metadata, "annotations": annotations, "resourceVersion": ""}}
+
+    return new is not None and rest(old) == rest(new)
 
 
 class WatchedProvider:
@@ -153,10 +191,11 @@ class WatchedProvider:
         self._referee.launching(request)
         if seconds := self.slow.get(request.instance_id):
             await asyncio.sleep(seconds)
-        return await self._cloud.launch(request)
+        launched = await self._cloud.launch(request)
+        self._referee.launched(self._cloud.find(launched.provider_id))
+        return launched
 
     async def terminate(self, provider_id):
-        for vm in self._cloud.live():
-            if vm.provider_id == provider_id:
-                self._referee.terminating(vm)
+        if (vm := self._cloud.find(provider_id)) and not vm.ended_by:
+            self._referee.terminating(vm)
         await self._cloud.terminate(provider_id)

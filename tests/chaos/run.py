@@ -3,13 +3,17 @@
 import asyncio
 import logging
 import random
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
 from cnpg_nstance.kube.cache import RELIST_SECONDS
+from cnpg_nstance.kube.resources import CLUSTERS
+from cnpg_nstance.sandbox.objects import key_of
 from tests.chaos.loop import Stuck, VirtualLoop
 from tests.chaos.outcome import Ledger
+from tests.chaos.scenarios import WRITERS
 from tests.chaos.stage import Stage
 
 # A run is over when it has reached its end state and nobody has written anything for this long.
@@ -17,6 +21,8 @@ QUIET_SECONDS = 65
 # The undisturbed run must stay quiet past every timer, a relist included.
 LONG_QUIET_SECONDS = RELIST_SECONDS + 100
 PATIENCE_SECONDS = 2 * RELIST_SECONDS
+# Clients write for this long before the last step, so that it finds the replicas behind.
+WRITING_SECONDS = 1
 
 
 @dataclass
@@ -26,6 +32,7 @@ class Result:
     leaked: int = 0
     doubled: int = 0
     wrongly_deleted: int = 0
+    lost_commits: int = 0
     cut_off: int = 0
     # From the scenario's last step to the last write.
     seconds: float = 0
@@ -33,22 +40,52 @@ class Result:
 
 def run(scenario, choose_fault=lambda what, faults: None, expected=None, on_result=None, **stage_options):
     """Without `expected`, the outcome of an undisturbed run, it is held to the scenario's own figures."""
-    loop, result = VirtualLoop(), Result()
-    # Instance ids are random, and their order decides ties.
-    with mock.patch("os.urandom", random.Random(0).randbytes), _errors_into(result.problems):
+    result = Result()
+    with virtual_loop(result.problems) as loop:
         try:
             loop.run_until_complete(_play(scenario, choose_fault, expected, result, stage_options))
         except Stuck as error:
             result.problems.append(str(error))
-    if on_result:
-        on_result(result)
-    while tasks := asyncio.all_tasks(loop):
-        for task in tasks:
-            task.cancel()
-        loop.run_until_complete(asyncio.wait(tasks))
-    loop.run_until_complete(loop.shutdown_asyncgens())
-    loop.close()
+        if on_result:
+            on_result(result)
     return result
+
+
+@contextmanager
+def virtual_loop(errors):
+    """A loop on which the same steps always take the same course. Logged errors are added to `errors`."""
+    loop = VirtualLoop()
+    try:
+        # Instance ids are random, and their order decides ties.
+        with mock.patch("os.urandom", random.Random(0).randbytes), _errors_into(errors):
+            yield loop
+    finally:
+        while tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+@contextmanager
+def trace_to_stdout(on=True):
+    """Prints every change, with its virtual time."""
+
+    class VirtualTime(logging.Formatter):
+        def formatTime(self, record, datefmt=None):
+            return f"{asyncio.get_running_loop().time():8.3f}"
+
+    handler, level = logging.StreamHandler(sys.stdout), logging.root.level
+    handler.setFormatter(VirtualTime("%(asctime)s %(message)s"))
+    if on:
+        logging.root.addHandler(handler)
+        logging.root.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        logging.root.setLevel(level)
 
 
 async def _play(scenario, choose_fault, expected, result, stage_options):
@@ -60,6 +97,9 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     for step in preparation:
         await step(stage)
         await stage.quiet_for(QUIET_SECONDS, loop.time() + PATIENCE_SECONDS)
+    for cluster in stage.store.all(CLUSTERS):
+        stage.postgres.connect(key_of(cluster), WRITERS)
+    await asyncio.sleep(WRITING_SECONDS)
 
     ledger, started = Ledger(stage), loop.time()
     stage.referee.planned, stage.choose_fault, stage.active_at = scenario.planned, choose_fault, started
@@ -81,7 +121,10 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     missing = set(wanted.get("kept", ())) - set(outcome["kept"])
     lost = {vm.instance_id for vm in stage.cloud.ledger() if vm.hostname in missing}
     result.wrongly_deleted = len(stage.referee.wrongly_deleted | lost)
+    result.lost_commits = max(stage.referee.lost_commits() - scenario.may_lose, 0)
     result.problems += stage.referee.violations
+    result.problems += [f"{result.lost_commits} commits were lost"] if result.lost_commits else []
+    result.problems += [f"replica {name} diverged" for name in stage.referee.diverged()]
     result.problems += [] if settled else ["it never stopped writing"]
     result.problems += [f"Node {name} outlived its VM" for name in ledger.dead_nodes()]
     result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked()]

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLUSTERS, PODS
 from cnpg_nstance.sandbox.objects import node_of, primaries
+from cnpg_nstance.sandbox.simulated.clients import Clients
 from tests.chaos.referee import NSTANCE_MACHINES
 from tests.chaos.stage import NAMESPACE, STATIC_GROUP
 
 NAME = "db"
+# They connect to each Cluster just before a scenario's last step.
+WRITERS = Clients(held=10, fresh=2)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Scenario:
     bought: int = 0
     promotions: int = 0
     planned: bool = True
+    # Commits that asynchronous replication has yet to send when a primary's VM dies without notice.
+    may_lose: int = 0
     stage: dict = field(default_factory=dict)
 
 
@@ -55,9 +60,7 @@ async def delete(stage):
 
 
 async def drain_primary(stage):
-    vm = _primary_vm(stage)
-    stage.cloud.reclaim_in(vm, 300)
-    await stage.cores[vm.shard].spot_notice(vm.instance_id, 300)
+    await stage.give_notice(_primary_vm(stage), 300)
 
 
 async def lose_primary(stage):
@@ -98,7 +101,9 @@ SCENARIOS = {
         Scenario("scale-down", (create(), edit(spec={"instances": 2})), _TWO, 2),
         Scenario("resize", (create(), _RESIZE), "large large large", 3, bought=3, promotions=1),
         Scenario("drain", (create(), drain_primary), _THREE, 3, bought=1, promotions=1, planned=False),
-        Scenario("loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False),
+        Scenario(
+            "loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False, may_lose=2
+        ),
         Scenario("hibernate", (create(2), hibernation("on")), "", 0),
         Scenario("wake", (create(2), hibernation("on"), hibernation("off")), _TWO, 2, bought=2),
         Scenario("delete", (create(2), delete), "", 0),

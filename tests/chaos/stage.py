@@ -9,8 +9,10 @@ from cnpg_nstance.config import Config, Defaults, ShardConfig
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, SERVICE_ACCOUNTS
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin
+from cnpg_nstance.sandbox.shards import heed_amnesia
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.simulation import Simulation
+from cnpg_nstance.sandbox.timings import Timings
 from cnpg_nstance.sandbox.world import World
 from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
@@ -30,12 +32,24 @@ STATIC_GROUP = "workers"
 
 
 class Stage:
-    def __init__(self, *, mode="instances", cluster_api=False, process=Process):
+    def __init__(
+        self,
+        *,
+        mode="instances",
+        cluster_api=False,
+        cloud=None,
+        boot_seconds=BOOT_SECONDS,
+        process=Process,
+        referee=Referee,
+    ):
         self._loop = asyncio.get_running_loop()
         self.clock = self._loop.date
         self.mode = mode
         self.cluster_api = cluster_api
         self.choose_fault = lambda what, faults: None
+        self.shards_down = set()
+        # Whether the plugin has to renew its watches, and so lists again now and then.
+        self.watches_end = True
         self.active_at = 0
         self.process = None
         self._new_process = process
@@ -45,14 +59,18 @@ class Stage:
         self.server = ApiServer(self.store)
         BuiltinControllers(self.store)
         hooks = {names.PLUGIN: GrpcPlugin(HookChannel(self))}
-        self._simulation = Simulation(World(KubeApi(self.server), self.clock), BOOT_SECONDS, hooks)
+        self.api = KubeApi(self.server)
+        world = self.world = World(self.api, self.clock, Timings(realistic=True), workers=1)
+        self._simulation = Simulation(world, boot_seconds, hooks, cloud)
+        self.timings, self.faults, self.postgres = world.timings, world.faults, self._simulation.postgres
         self.cloud = self._simulation.cloud
         self.cloud.on_loss = lambda vm: self._start(self._miss_agent(vm))
-        self.referee = Referee(self)
+        self.referee = referee(self)
         self.provider = WatchedProvider(self.cloud, self.referee)
         self.cores = {
             zone: ShardCore(self._settings(zone), self.provider, clock=self.clock) for zone in ZONES
         }
+        heed_amnesia(self.faults, self.cores)
         self.config = Config(
             cluster_id="sandbox",
             tenant=TENANT,
@@ -94,6 +112,12 @@ class Stage:
                 return False
             await asyncio.sleep(left)
         return True
+
+    async def give_notice(self, vm, seconds):
+        """A spot notice: the cloud takes the VM at the deadline."""
+        self.cloud.reclaim_in(vm, seconds)
+        with suppress(KeyError):  # the shard has forgotten it
+            await self.cores[vm.shard].spot_notice(vm.instance_id, seconds)
 
     def _settings(self, zone):
         return ShardSettings(

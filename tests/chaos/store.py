@@ -39,6 +39,8 @@ class Store:
         # By kind: (version, old, new).
         self.history = defaultdict(list)
         self.listeners = []
+        # The UID of each pod that anyone has tried to evict.
+        self.asked_to_leave = set()
         self._serial = itertools.count(1)
 
     def all(self, resource):
@@ -86,6 +88,8 @@ class Store:
     def delete(self, resource, namespace, name, options=None):
         old, options = self.need(resource, namespace, name), options or {}
         _require(old, options.get("preconditions") or {})
+        if options.get("dryRun"):
+            return old
         grace = 0
         if kind_of(resource) == kind_of(PODS) and node_of(old) and not finished(old):
             grace = options.get("gracePeriodSeconds", old["spec"].get("terminationGracePeriodSeconds", 30))
@@ -101,6 +105,7 @@ class Store:
 
     def evict(self, namespace, name, options):
         pod = self.need(PODS, namespace, name)
+        self.asked_to_leave.add(pod["metadata"]["uid"])
         if phase(pod) == "Running" and not deleting(pod):
             for budget in self.all(DISRUPTION_BUDGETS):
                 wanted = budget["spec"]["selector"]["matchLabels"].items()
@@ -173,6 +178,9 @@ def selector(label_selector, field_selector):
     for term in re.findall(r"(?:[^,(]|\([^)]*\))+", label_selector):
         if match := re.fullmatch(r"(!?)([\w./-]+)", term):
             tests.append(lambda obj, m=match: (m[2] in labels(obj)) != bool(m[1]))
+        elif match := re.fullmatch(r"([\w./-]+) (in|notin) \((.*)\)", term):
+            values = match[3].replace(" ", "").split(",")
+            tests.append(lambda obj, m=match, v=values: (labels(obj).get(m[1]) in v) == (m[2] == "in"))
         else:
             key, operator, value = re.fullmatch(r"([\w./-]+)(!?=)=?(.*)", term).groups()
             tests.append(lambda obj, k=key, o=operator, v=value: (labels(obj).get(k) == v) == (o == "="))
@@ -181,7 +189,16 @@ def selector(label_selector, field_selector):
         tests.append(
             lambda obj, s=section, k=key, o=operator, v=value: (obj.get(s, {}).get(k, "") == v) == (o == "=")
         )
-    return lambda obj: obj is not None and all(test(obj) for test in tests)
+
+    def matches(obj):
+        if obj is None:
+            return False
+        for test in tests:  # noqa: SIM110 - twice as fast as all(), and every list and watch calls this
+            if not test(obj):
+                return False
+        return True
+
+    return matches
 
 
 def _require(obj, wanted):

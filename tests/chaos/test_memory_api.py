@@ -13,6 +13,7 @@ from cnpg_nstance.kube.resources import (
     PODS,
     POSTGRES_MACHINES,
     SERVICE_ACCOUNTS,
+    VOLUME_ATTACHMENTS,
 )
 from cnpg_nstance.kube.transport import connect
 from tests.chaos.apiserver import ApiServer
@@ -102,10 +103,26 @@ async def evictions(api, namespace):
     return [*answers, await left()]
 
 
+async def selections(api, namespace):
+    async def names(resource, **selectors):
+        listed = api.list(resource, namespace, **selectors)
+        return await answer(listed, lambda found: [each["metadata"]["name"] for each in found])
+
+    for name in "abc":
+        metadata = {"namespace": namespace, "name": name, "labels": {"app": name}}
+        await api.create(SERVICE_ACCOUNTS, {"metadata": metadata})
+    return [
+        await names(SERVICE_ACCOUNTS, labels="app in (a, c)"),
+        await names(SERVICE_ACCOUNTS, labels="app,app notin (a)", fields="metadata.name!=b"),
+        await names(PODS, fields="spec.nodeName=nowhere"),
+        await names(VOLUME_ATTACHMENTS, fields="spec.nodeName=nowhere"),
+    ]
+
+
 def test_it_answers_as_the_real_api_server_does(control_plane):
     async def answers(api):
         namespace = (await api.create(NAMESPACES, {"metadata": {"generateName": "t-"}}))["metadata"]["name"]
-        return await life_of_a_record(api, namespace) + await evictions(api, namespace)
+        return [await each(api, namespace) for each in (life_of_a_record, evictions, selections)]
 
     async def real_answers():
         async with connect(control_plane.kubeconfig) as api:

@@ -3,25 +3,34 @@
 import asyncio
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import pytest
 
+from cnpg_nstance.kube.resources import PODS
 from tests.chaos.faults import Fault, KubeWire, ShardWire, resource_of
 from tests.chaos.process import Process
 from tests.chaos.run import run
 from tests.chaos.scenarios import SCENARIOS
+from tests.chaos.stage import NAMESPACE
 from tests.chaos.sweep import replay
 
 
-def test_a_slice_of_the_sweep_finds_nothing():
-    # In a process of its own, since it forks.
+@pytest.fixture(scope="module")
+def swept():
+    """The finished command, and its totals by column. In a process of its own, since it forks."""
     command = [sys.executable, "-m", "tests.chaos", "sweep", "--one-in=60"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    heading, *rows = (line.split() for line in result.stdout.splitlines())
+    return result, dict(zip(heading, next(row for row in rows if row[:1] == ["all"]), strict=False))
+
+
+def test_a_slice_of_the_sweep_finds_nothing(swept):
+    result, totals = swept
     assert result.returncode == 0, result.stdout + result.stderr
-    heading, *rows = (line.split() for line in result.stdout.splitlines()[: len(SCENARIOS) + 2])
-    tried = dict(zip(heading, rows[-1], strict=False))
-    assert all(int(tried[fault]) for fault in Fault if fault is not Fault.CUT_CREATE)
+    assert all(int(totals[fault]) for fault in Fault if fault is not Fault.CUT_CREATE)
 
 
 def crash_after_create(case):
@@ -73,6 +82,19 @@ def test_acknowledging_a_notice_at_once_is_reported_as_a_wrong_deletion():
     result = run(SCENARIOS["drain"], process=Hasty)
     assert result.wrongly_deleted == 1
     assert any("while pod db-1 ran on it" in problem for problem in result.problems)
+
+
+def test_commits_that_the_new_primary_lacks_are_reported_as_lost():
+    async def kill_a_primary_that_is_far_ahead(stage):
+        for replica in ("db-2", "db-3"):
+            stage.postgres.set_lag((NAMESPACE, "db"), replica, 60)
+        await asyncio.sleep(10)
+        stage.store.delete(PODS, NAMESPACE, "db-1", {"gracePeriodSeconds": 0})
+
+    scenario = SCENARIOS["loss"]
+    result = run(replace(scenario, steps=(scenario.steps[0], kill_a_primary_that_is_far_ahead), bought=0))
+    assert result.lost_commits > 100
+    assert result.problems == [f"{result.lost_commits} commits were lost"]
 
 
 def test_a_create_cut_off_in_the_shard_loses_that_vm_and_nothing_else():

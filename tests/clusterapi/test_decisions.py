@@ -6,11 +6,11 @@ from cnpg_nstance.clusterapi.bootstrap import endpoint_of
 from cnpg_nstance.clusterapi.objects import as_reason
 from cnpg_nstance.clusterapi.plan.groups import cover_for, needed_upsert, spread
 from cnpg_nstance.clusterapi.plan.machines import choose_shard
-from cnpg_nstance.clusterapi.plan.nodes import nodes_of
 from cnpg_nstance.clusterapi.plan.pods import machine_name
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.nstance.nodes import nodes_of
 from cnpg_nstance.nstance.types import Group, GroupSettings
 from tests.support.shards import new_id
 

@@ -6,8 +6,10 @@ import yaml
 
 from cnpg_nstance import __version__
 from cnpg_nstance.cli import serve
+from cnpg_nstance.clusterapi.kinds import CAPI_CLUSTERS
+from cnpg_nstance.kube.meta import holds
 from cnpg_nstance.kube.resources import PODS
-from tests.clusterapi.user import A, SandboxUser
+from tests.clusterapi.user import CLUSTER, A, SandboxUser
 
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 
@@ -32,6 +34,11 @@ def test_its_install_is_restricted_and_apart_from_the_plugins(own_sandbox):
             assert rule.get("resourceNames") or rule["verbs"] == ["create"]
     for install in ("service", "sidecar"):
         assert "cluster.x-k8s.io" not in own_sandbox.run_kubectl("kustomize", str(MANIFESTS / install))
+
+
+def test_the_control_plane_is_declared_initialized(user):
+    cluster = user.home.reaches(CAPI_CLUSTERS, CLUSTER, "Initialized", of="ControlPlaneInitialized")
+    assert holds(cluster, "ControlPlaneInitialized")
 
 
 def test_it_shares_a_process_with_the_hooks(own_sandbox):

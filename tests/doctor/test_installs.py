@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 import shutil
 import subprocess
 import time
@@ -19,7 +20,7 @@ from cnpg_nstance.doctor import service, shards
 from cnpg_nstance.doctor.facts import Facts, NstanceFacts, ShardFacts
 from cnpg_nstance.doctor.reading import BINDINGS, DEPLOYMENTS
 from cnpg_nstance.kube.lease import new_identity
-from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, DAEMON_SETS, LEASES, SECRETS, SERVICES
+from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, DAEMON_SETS, LEASES, SECRETS, SERVICES, Resource
 from cnpg_nstance.shardserver.pki import Authority
 from cnpg_nstance.values import format_time
 from tests.support.doctor import doctor
@@ -116,6 +117,20 @@ def test_each_install_is_found_without_a_flag(plane, install, kind):
     assert len(report.lines("ok", "Service")) == (4 if kind == "service" else 1)
 
 
+def test_the_first_releases_sidecar_patch_is_reported_with_a_fix_that_works(plane, install):
+    namespace = install("sidecar")
+    patch = ROOT / "manifests" / "sidecar" / "grace-patch.yaml"
+    plane.run_kubectl("-n", namespace, "patch", "deployment", OPERATOR, f"--patch-file={patch}")
+    fix = doctor(plane).text.partition("next upgrade is refused.\n")[2].splitlines()[0]
+    plane.run_kubectl(*shlex.split(fix.partition("kubectl ")[2]))
+    assert not doctor(plane).lines("warn", "next upgrade")
+    upgrade = workload(
+        namespace, OPERATOR, serviceAccountName="cnpg-manager", terminationGracePeriodSeconds=10
+    )
+    upgrade |= {"apiVersion": "apps/v1", "kind": "Deployment"}
+    plane.run_kubectl("apply", "--server-side", "-f-", input=json.dumps(upgrade))
+
+
 def test_each_fault_of_a_service_install_is_named(plane, install, tmp_path):
     kube, namespace, elsewhere = plane.kube, install("service"), plane.kube.new_namespace()
     kube.delete(DEPLOYMENTS, namespace, OPERATOR)
@@ -162,6 +177,22 @@ def test_each_fault_of_a_service_install_is_named(plane, install, tmp_path):
     report = doctor(plane)
     for words in ("server-tls does not exist", "holds no certificate", "0 of 2", "CRD postgresmachines"):
         assert report.lines("FAIL", words), (words, report)
+
+
+def test_under_the_first_releases_role_it_warns_of_what_is_lost(plane, install):
+    namespace = install("service")
+    roles = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False)
+    rules = plane.kube.get(roles, "", "cnpg-nstance")["rules"]
+    rules = [rule for rule in rules if rule["resources"] != ["volumeattachments"]]
+    next(rule for rule in rules if rule["resources"] == ["clusters"])["verbs"].remove("patch")
+    plane.kube.patch(roles, "", "cnpg-nstance", {"rules": rules})
+
+    report = doctor(plane)
+    assert report.lines("warn", "may not patch clusters", "fence", "commits can be lost"), report
+    assert report.lines("warn", "may not list volumeattachments", "still detaching"), report
+    assert report.text.count("Apply this version's roles") == 2
+    assert report.lines("ok", f"{namespace}/cnpg-nstance", "every right that it needs")
+    assert not report.lines("FAIL", "may not")
 
 
 def test_the_cluster_api_install_is_checked_against_its_own_role(plane, install):

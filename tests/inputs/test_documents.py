@@ -31,11 +31,16 @@ def test_spelling_is_kept_where_text_is_meant():
         "8",
     ]
     assert parse(content) == [1.1, 0o644, True, 1000, "2026-03-01", "12:30", ".inf", "7", "8"]
+    assert parse("[! 1, ! ~]") == ["1", "~"]
     assert parse('{"a": [1.10, true, 1e3]}', text=True) == [{"a": ["1.10", "true", "1e3"]}]
 
 
 def test_anchors_and_merges():
     assert parse("a: &a {x: 1, y: 2}\nb: {y: 3, <<: *a}")[0]["b"] == {"x": 1, "y": 3}
+    anchors = "a: &a {x: 1}\nb: &b {<<: *a, x: 2, y: 2}\n"
+    for merges in ("<<: [*a, *b]", "<<: *a, <<: *b"):
+        assert parse(f"{anchors}c: {{{merges}}}")[0]["c"] == {"x": 1, "y": 2}
+    assert parse("a: [&n 1, *n, &n 2, *n]\n---\nb: *n") == [{"a": [1, 1, 2, 2]}, {"b": 2}]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,7 @@ def test_anchors_and_merges():
         "kind: Pod\napiVersion: v1\n---\n---\nkind: Pod\napiVersion: v1\n...\n",
         '// two\n{"kind": "Pod", /* core */ "apiVersion": "v1"}\n{"kind": "Pod", "apiVersion": "v1"}',
         '{"kind": "Pod", "apiVersion": "v1",}\n---\n{"kind": "Pod", "apiVersion": "v1"}',
+        '[{"kind": "Pod", "apiVersion": "v1", // last\n}, {"kind": "Pod", "apiVersion": "v1"},]',
         '{"kind": "PodList", "apiVersion": "v1", "items": [{}, {}]}',
     ],
 )
@@ -60,16 +66,20 @@ def test_several_documents(content):
         ("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1), "levels deep"),
         (BOMB, "aliases"),
         ("a: &a " + "x" * 100_000 + "\nb: [" + "*a," * 1000 + "]", "aliases"),
-        ("a: &a [*a]", "alias"),
+        ("a: &a [*a]", "line 1.*recursive"),
         ('{"a": 1, "a": 2}', '"a" is given twice'),
         ("a: !!python/name:os.getcwd", "tag"),
         ("? [a]\n: b", "key"),
-        ("a:\n\tb: 1", "line 2.*tabs"),
-        ("a:\u00a01\nb: 2", "no-break space"),
-        ("```yaml\na: 1\n```", "Markdown"),
+        ("é😀:\n\tb: 1", r'line 2.*cannot start any token at column 1 \("\\t"\)'),
+        ("a:\u00a01\nb: 2", "line 2.*mapping values are not allowed"),
+        ("```yaml\na: 1\n```", "line 1.*cannot start any token"),
         ('{"a": 1\n"b": 2}', "line 2.*JSON"),
         (b"a: 1\nb: caf\xe9", "line 2.*UTF-8"),
-        ("a: bc\x01", "control characters"),
+        ("a: é\nb: c\x01", "line 2.*control characters"),
+        ("a: 'open\nb: 1\n", "line 3.*quoted scalar from line 1"),
+        ("{a: 1,\nb: [}", "line 2.*YAML"),
+        ("a: 1\nb: {c: 1,\n  'c': 2}", 'line 3.*"c" is given twice'),
+        ("a: {<<: 1}", "line 1.*merge"),
     ],
     ids=lambda value: repr(value[:20]),
 )

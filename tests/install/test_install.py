@@ -158,16 +158,17 @@ def test_service_install_in_any_namespace(plane, kustomize, namespace):
     assert objects["Certificate", "cnpg-nstance-server"]["spec"]["dnsNames"] == [SERVER_NAME]
 
 
-def operator(namespace):
+def operator(namespace, image="operator"):
     """As much of CloudNativePG's own install as the sidecar's patch meets."""
     labels = {"app.kubernetes.io/name": "cloudnative-pg"}
     manager = {
         "name": "manager",
-        "image": "operator",
+        "image": image,
         "securityContext": RESTRICTED,
         "volumeMounts": [{"name": "scratch", "mountPath": "/controller"}],
     }
     pod = {"serviceAccountName": "cnpg-manager", "containers": [manager], "volumes": [{"name": "scratch"}]}
+    pod["terminationGracePeriodSeconds"] = 10
     return [
         {
             "apiVersion": "v1",
@@ -192,8 +193,12 @@ def test_sidecar_install_in_any_namespace(plane, kustomize, namespace):
     apply(plane, [*operator(namespace), *objects.values()])
     patch = ROOT / "manifests" / "sidecar" / "operator-patch.yaml"
     plane.run_kubectl("patch", "deployment/cnpg-controller-manager", "-n", namespace, f"--patch-file={patch}")
+    # CloudNativePG's documented upgrade, which forces no conflict.
+    upgrade = yaml.safe_dump_all(operator(namespace, "newer"))
+    plane.run_kubectl("apply", "--server-side", "-f-", input=upgrade)
     spec, plugin, flags = check_runs_the_plugin(plane, namespace, "cnpg-controller-manager")
 
+    assert spec["containers"][0]["image"] == "newer"
     assert spec["initContainers"] == [plugin]
     assert plugin["restartPolicy"] == "Always"
     assert flags["--health-probe-bind-address"] == f":{plugin['startupProbe']['httpGet']['port']}"
@@ -201,6 +206,22 @@ def test_sidecar_install_in_any_namespace(plane, kustomize, namespace):
         {m["mountPath"]: m["name"] for m in each["volumeMounts"]} for each in (plugin, *spec["containers"])
     )
     assert theirs == {"/controller": "scratch", "/plugins": ours[flags["--plugin-path"]]}
+
+
+def test_an_operator_under_kustomize_takes_both_patches(kustomize, tmp_path):
+    (tmp_path / "operator.yaml").write_text(yaml.safe_dump_all(operator("cnpg-system")))
+    target = {"kind": "Deployment", "name": "cnpg-controller-manager"}
+    patches = [{"path": f"manifests/sidecar/{n}-patch.yaml", "target": target} for n in ("operator", "grace")]
+    objects = kustomize("cnpg-system", "operator.yaml", patches=patches)
+    pod = objects["Deployment", "cnpg-controller-manager"]["spec"]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == 330
+    assert [each["name"] for each in pod["initContainers"]] == ["cnpg-nstance"]
+
+
+def test_no_install_needs_a_symbolic_link():
+    files = [each for top in ("charts", "manifests", "certs") for each in (ROOT / top).rglob("*")]
+    assert files
+    assert [each for each in files if each.is_symlink()] == []
 
 
 def test_the_chart_and_the_manifests_agree(helm, kustomize):
@@ -239,6 +260,65 @@ def test_the_chart_takes_the_config_as_values_and_needs_no_cert_manager(helm, tm
     (tmp_path / "all.yaml").write_text(rendered := helm("template", CHART, "-f", tmp_path / "values.yaml"))
     assert load_config(tmp_path / "all.yaml", {}) == load_config(EXAMPLES / "config.yaml", {})
     assert "cert-manager.io" not in rendered
+
+
+def test_the_charts_pod_settings_reach_a_valid_pod(plane, helm, namespace, tmp_path):
+    zone = {"topologyKey": "rack", "maxSkew": 2, "whenUnsatisfiable": "DoNotSchedule"}
+    term = {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}
+    as_given = {
+        "priorityClassName": "system-cluster-critical",
+        "topologySpreadConstraints": [zone],
+        "affinity": {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        },
+        "dnsConfig": {"options": [{"name": "ndots", "value": "1"}]},
+    }
+    digest, note = "sha256:" + "a" * 64, 'a: "b"\n{{ c }} # d'
+    values = {
+        **as_given,
+        "config": "tenant: a",
+        "image": {"digest": digest, "pullPolicy": "Always"},
+        "podLabels": {"team": "007", "app.kubernetes.io/name": "other"},
+        "podAnnotations": {"note": note},
+        "podSecurityContext": {"runAsNonRoot": True},
+        "securityContext": RESTRICTED,
+        "extraArgs": ["--log-level=debug"],
+        "extraEnv": [{"name": "NOTE", "value": note}],
+    }
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    objects = by_name(helm("template", CHART, "-n", namespace, "-f", tmp_path / "values.yaml"))
+    apply(plane, objects.values(), "--dry-run=server")
+
+    template = objects["Deployment", "cnpg-nstance"]["spec"]["template"]
+    pod, [container] = template["spec"], template["spec"]["containers"]
+    assert {key: pod[key] for key in as_given} == as_given
+    assert ("PriorityClass", "cnpg-nstance") not in objects
+    assert template["metadata"]["labels"] == {"team": "007", "app.kubernetes.io/name": "cnpg-nstance"}
+    assert template["metadata"]["annotations"].keys() == {"note", "checksum/config"}
+    assert template["metadata"]["annotations"]["note"] == container["env"][-1]["value"] == note
+    assert (pod["securityContext"], container["securityContext"]) == ({"runAsNonRoot": True}, RESTRICTED)
+    assert container["image"] == f"cnpg-nstance:{__version__}@{digest}"
+    assert (container["imagePullPolicy"], container["args"][-1]) == ("Always", "--log-level=debug")
+
+
+def test_the_chart_adds_the_shipped_monitor_and_alerts(helm):
+    settings = "--set=monitoring.podMonitor=true,monitoring.alerts=true,monitoring.labels.release=metrics"
+    chart = by_name(helm("template", CHART, "-n", "operators", settings))
+    for kind, file in (("PodMonitor", "podmonitors.yaml"), ("PrometheusRule", "rules.yaml")):
+        shipped = by_name((ROOT / "manifests" / "monitoring" / file).read_text())[kind, "cnpg-nstance"]
+        made = chart[kind, "cnpg-nstance"]
+        assert made["spec"] == shipped["spec"]
+        assert made["metadata"]["namespace"] == "operators"
+        assert made["metadata"]["labels"]["release"] == "metrics"
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [("replica=3", "replica"), ("image.digest=latest", "digest"), ("certManager.enabled=no", "enabled")],
+)
+def test_the_chart_refuses_a_bad_value_by_name(helm, setting, named):
+    with pytest.raises(AssertionError, match=f"(?s)of the schema.*{named}"):
+        helm("template", CHART, f"--set={setting}")
 
 
 def test_the_example_cluster_is_allowed_by_the_example_config(plane, namespace):

@@ -13,9 +13,10 @@ import pytest
 import yaml
 
 from cnpg_nstance.kube.resources import SECRETS
-from cnpg_nstance.postgres.plan.reasons import Reason
+from cnpg_nstance.postgres.plan.model.reasons import WARNINGS, Reason
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from tests.overlaps.story import Database, story
 from tests.support.database import watched_database
 from tests.support.replica import operators_replica
 from tests.support.sandbox import Sandbox
@@ -88,6 +89,21 @@ def test_the_manual_lists_every_alert():
     assert set(re.findall(r"CnpgNstance\w+", MANUAL)) == {rule["alert"] for rule in RULES}
 
 
+def test_every_wait_that_needs_a_person_has_an_alert():
+    selected = re.findall(r'reason=~?"(.*?)"', " ".join(rule["expr"] for rule in RULES))
+    # The alerts for a shard that is down and for a stuck VM stand for these two.
+    covered = {Reason.SHARD_UNAVAILABLE, Reason.NODE_NOT_READY}
+    assert set("|".join(selected).split("|")) == WARNINGS - covered
+
+
+@story()
+async def test_too_many_instances_shows_on_a_record_which_is_what_the_alert_reads(stage):
+    db = await Database(stage).start(1)
+    db.change(instances=1000)
+    await db.shows("TooManyInstances")
+    assert [row.reason for row in await db.rows() if row.machine] == ["TooManyInstances"]
+
+
 HEALTHY = {
     'leader{pod="a"}': "1x60",
     'leader{pod="b"}': "0x60",
@@ -108,6 +124,13 @@ TROUBLE = {
     "ShardDown": {'shard_up{shard="a"}': "0x60"},
     "ShardErrors": {'shard_errors_total{shard="a",rpc="CreateInstance"}': "0+1x60"},
     "DataAtRisk": {'machines{phase="Blocked",reason="OnlyCopy"}': "1x60"},
+    "InstanceCannotStart": {'machines{phase="Ready",reason="NeverReady"}': "1x60"},
+    "InstanceCannotStart, refused": {'machines{phase="Ready",reason="Unschedulable"}': "1x60"},
+    "InstanceCannotStart, volume": {'machines{phase="Lost",reason="VolumeLost"}': "0x39 1x20"},
+    "ShardDoubted": {'machines{phase="Ready",reason="ShardDoubted"}': "1x60"},
+    "RolloutStopped": {'machines{phase="Ready",reason="RolloutStopped"}': "1x60"},
+    "RolloutStopped, gone back": {'machines{phase="Failed",reason="NeverReady"}': "1x60"},
+    "NeedsAPerson, size": {'machines{phase="Ready",reason="TooManyInstances"}': "1x60"},
     "NeedsAPerson": {'machines{phase="Failed",reason="GaveUp"}': "1x60"},
     "MachineStuck": {'machines{phase="Releasing",reason="Unconfirmed"}': "1x60"},
     "VMLost": {'moves_total{cause="lost"}': "0x40 1x20"},
@@ -118,9 +141,13 @@ TROUBLE = {
 }
 
 
+def alert_for(trouble):
+    return f"CnpgNstance{trouble.partition(',')[0]}"
+
+
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, as in Debian's package prometheus")
 def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_path):
-    assert {f"CnpgNstance{name}" for name in TROUBLE if name} == {rule["alert"] for rule in RULES}
+    assert {alert_for(name) for name in TROUBLE if name} == {rule["alert"] for rule in RULES}
     tests = [
         {
             "interval": "1m",
@@ -132,7 +159,7 @@ def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_pa
                 {
                     "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
                     "eval_time": "50m",
-                    "exp_samples": [{"labels": f'{{alertname="CnpgNstance{name}"}}', "value": 1}]
+                    "exp_samples": [{"labels": f'{{alertname="{alert_for(name)}"}}', "value": 1}]
                     if name
                     else [],
                 }

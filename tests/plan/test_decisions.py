@@ -4,14 +4,16 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from cnpg_nstance.cnpg.fences import Fences, OwnFence
 from cnpg_nstance.cnpg.objects import Job
 from cnpg_nstance.kube.scheduling import ZONE_LABEL
 from cnpg_nstance.kube.volumes import StorageClass
 from cnpg_nstance.nstance.sighting import Seen, Sighting
-from cnpg_nstance.postgres.plan import actions as do
-from cnpg_nstance.postgres.plan.reasons import Reason
-from cnpg_nstance.postgres.plan.snapshot import Contact
+from cnpg_nstance.postgres.plan.model import actions as do
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.model.snapshot import Contact
 from tests.support.snapshots import GIB, NOW, Scene, meta, notice, pinned_to
 
 LARGE = {"instanceType": "large"}
@@ -96,7 +98,7 @@ def test_which_parameters_move(parameters, moves):
     [
         (Reason.PAUSED, lambda s: s.with_cluster(paused=True)),
         (Reason.RECONCILIATION_DISABLED, lambda s: s.with_cluster(reconciliation_disabled=True)),
-        (Reason.FENCED, lambda s: s.with_cluster(fenced=True)),
+        (Reason.FENCED, lambda s: s.with_cluster(fences=Fences(("db-3",)))),
         (Reason.MAJOR_UPGRADE, lambda s: s.with_cluster(upgrading=True)),
         (Reason.HIBERNATING, lambda s: s.with_cluster(hibernating=True)),
         (Reason.CLUSTER_UNHEALTHY, lambda s: s.with_cluster(phase="Failing over")),
@@ -135,25 +137,80 @@ def test_an_instance_that_cannot_be_scheduled_moves_though_the_cluster_is_unheal
     assert bought(scene.with_("nodes", 3, allocatable={"memory": GIB})) == [("c", "db-3")]
 
 
+def fenced(scene):
+    return [name for each in scene.actions(do.SetFences) for name in each.fences.own]
+
+
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize(("instances", "n"), [(1, 1), (3, 1), (3, 2)])
 @pytest.mark.parametrize(
-    ("scene", "seconds_left", "stops"),
+    ("seconds_left", "seconds_since", "stops"),
+    [(31, 89, False), (30, 90, True), (10, 0, False), (5, 5, True)],
+)
+def test_when_a_deadline_stops_an_instance_that_has_no_new_vm(
+    local, instances, n, seconds_left, seconds_since, stops
+):
+    scene = (
+        Scene(instances, local=local)
+        .with_spec(n, notice=notice(seconds_left, NOW - seconds_since))
+        .cordoned(n)
+    )
+    assert (fenced(scene), stopped(scene)) == ([f"db-{n}"] * stops, [])
+    assert stops or scene.plan().recheck < seconds_left
+
+
+def overdue_primary(**facts):
+    return Scene(2).with_spec(1, notice=notice(30, NOW - 90)).cordoned(1).with_facts(**facts)
+
+
+def with_our_fence(scene, seconds_ago, *others):
+    own = {"db-1": OwnFence("uid-db-1", NOW - seconds_ago)}
+    return scene.with_cluster(fences=Fences((*others, "db-1"), own))
+
+
+def test_the_pod_is_deleted_once_the_instance_has_had_time_to_see_its_fence():
+    assert stopped(with_our_fence(overdue_primary(), 1)) == []
+    (stop,) = with_our_fence(overdue_primary(), 2).actions(do.StopPod)
+    # Should it have missed the fence, it is killed in time for its volumes to detach.
+    assert (stop.pod.meta.name, stop.how, stop.grace) == ("db-1", do.Stop.DELETE, 20)
+
+
+def test_without_the_right_to_fence_the_pod_is_only_deleted():
+    scene = overdue_primary(can_fence=False)
+    assert (fenced(scene), stopped(scene)) == ([], [("db-1", do.Stop.DELETE)])
+
+
+@pytest.mark.parametrize("theirs", ["db-1", "*"])
+def test_a_persons_fence_serves_and_is_never_taken_for_ours(theirs):
+    scene = overdue_primary().with_cluster(fences=Fences((theirs,)))
+    assert (scene.actions(do.SetFences), stopped(scene)) == ([], [("db-1", do.Stop.DELETE)])
+
+
+def test_a_fence_whose_stop_was_called_off_is_lifted_and_a_persons_stays():
+    (action,) = with_our_fence(Scene(), 1, "db-3").plan().actions
+    assert action.fences == Fences(("db-3",))
+
+
+@pytest.mark.parametrize(
+    ("found_at", "seconds_ago", "lifted", "warns"),
     [
-        (lambda: Scene().with_spec(2, notice=notice(211)), 211, []),
-        (lambda: Scene().with_spec(2, notice=notice(210)), 210, ["db-2"]),
-        # A primary that can switch over gets the chance, however short the notice.
-        (lambda: Scene().with_spec(1, notice=notice(120)), 120, []),
-        (lambda: Scene().with_spec(1, notice=notice(10)), 10, []),
-        (lambda: Scene().with_spec(1, notice=notice(30, NOW - 90)), 30, ["db-1"]),
-        (lambda: Scene(1).with_spec(1, notice=notice(120)), 120, ["db-1"]),
-        # So does WAL that only a local volume holds.
-        (lambda: Scene(1, local=True).with_spec(1, notice=notice(120)), 120, []),
-        (lambda: Scene(local=True).with_spec(2, notice=notice(120)).with_("pods", 2, ready=False), 120, []),
+        ("", 60, False, False),
+        ("10.0.0.1", 60, False, False),
+        ("10.0.0.2", 60, True, False),
+        ("", 300, True, True),
     ],
 )
-def test_when_a_deadline_deletes_the_pod(scene, seconds_left, stops):
-    scene = scene().cordoned(1 if scene().records[1].spec.notice else 2)
-    assert stopped(scene) == [(name, do.Stop.DELETE) for name in stops]
-    assert stops or scene.plan().recheck < seconds_left
+def test_a_primary_stays_fenced_until_it_is_found_again_or_for_a_bounded_time(
+    found_at, seconds_ago, lifted, warns
+):
+    new_pod = replace(meta("db-1"), uid="another")
+    scene = (
+        Scene(2).with_("pods", 1, meta=new_pod, ready=False, ip="10.0.0.2").with_cluster(primary_ip=found_at)
+    )
+    lifts = with_our_fence(scene, seconds_ago).actions(do.SetFences)
+    assert [(each.fences, bool(each.why and each.why.warning)) for each in lifts] == [
+        (Fences(), warns)
+    ] * lifted
 
 
 @pytest.mark.parametrize(

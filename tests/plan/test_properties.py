@@ -6,12 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.cnpg.fences import Fences
 from cnpg_nstance.nstance.sighting import Seen, Sighting
-from cnpg_nstance.postgres.plan import actions as do
+from cnpg_nstance.postgres.plan.model import actions as do
 from cnpg_nstance.postgres.plan.planner import plan
 from tests.support.snapshots import NOW, ZONES, Scene, notice
 
-DELETING_CALLS = (do.Call.DESTROY, do.Call.ACKNOWLEDGE)
+DELETING_CALLS = (do.Call.DESTROY, do.Call.ACKNOWLEDGE, do.Call.SHRINK_GROUP)
 
 
 def random_scene(rng):
@@ -23,6 +24,18 @@ def random_scene(rng):
 
     def emptied(n):
         scene.without("pods", n).with_("nodes", n, labels={})
+
+    def about_to_stop(n):
+        scene.with_cluster(parameters={"instanceType": "large"}).cordoned(n)
+        successor(n)
+
+    def left_for_its_group_mate(n):
+        successor(n)
+        for each in (n, 10 + n):
+            scene.with_spec(each, mode="groups", group=f"group{n}")
+        scene.with_("records", n, deleting=True).with_("nodes", n, labels={})
+        if n in scene.pods and not scene.volumes[n].hosts and rng.random() < 0.7:
+            scene.with_("pods", n, node=f"node{10 + n}")
 
     upsets = [
         lambda n: scene.with_cluster(
@@ -49,12 +62,46 @@ def random_scene(rng):
         ),
         lambda n: n in scene.pods and scene.with_("pods", n, ready=False, deleting=rng.random() < 0.5),
         lambda n: n in scene.pods and scene.pending(n),
+        lambda n: scene.with_cluster(fences=Fences((f"db-{n}",))),
+        lambda n: scene.with_spec(n, notice=notice(20, NOW - 100)).cordoned(n),
         emptied,
         successor,
+        about_to_stop,
+        left_for_its_group_mate,
     ]
+    for n in range(1, count + 1):
+        if rng.random() < 0.7:
+            scene.seen(n, Sighting(Seen.ALIVE, "running", at=NOW, since=NOW, count=1))
     for _ in range(rng.randint(1, 9)):
         rng.choice(upsets)(rng.randint(1, count))
     return scene
+
+
+def harm_of_discarding(snapshot, claim):
+    cluster, host = snapshot.cluster, {}
+    for each in snapshot.claims:
+        nodes = snapshot.volumes[each.volume].hosts or {
+            p.node for p in snapshot.pods if p.instance == each.instance
+        }
+        host[each.instance] = next((m for m in snapshot.machines if m.node_name in nodes), None)
+    if any(pod.instance == claim.instance and pod.node for pod in snapshot.pods):
+        return "under a running pod"
+    if host[claim.instance] and is_lost(host[claim.instance]):
+        others = (m for name, m in host.items() if name != claim.instance)
+        return "" if any(not (m and is_lost(m)) for m in others) else "of the last copy"
+    if cluster.is_primary(claim.instance) or cluster.switching:
+        return "of a primary"
+    vm = host.get(cluster.current_primary)
+    serves = any(pod.instance == cluster.current_primary and pod.ready for pod in snapshot.pods)
+    if not (serves and vm and vm.ready):
+        return "without a healthy primary"
+    in_doubt = vm.record.genuine and (vm.spec.notice or vm.contact.sighting.seen is not Seen.ALIVE)
+    return "while the primary's VM is under notice, or not seen running" if in_doubt else ""
+
+
+def is_lost(machine):
+    """Or about to be recorded as such."""
+    return machine.lost or (not machine.ready and machine.contact.sighting.seen is Seen.ABSENT)
 
 
 def broken_promises(snapshot, actions):
@@ -72,16 +119,12 @@ def broken_promises(snapshot, actions):
                 yield "deletes on a cached read"
         if isinstance(action, do.Forget) and machine.record.genuine and not machine.spec.gone:
             yield f"forgets a VM that may exist: {action}"
-        if isinstance(action, do.DeleteClaim):
-            instance = action.claim.instance
-            runs = any(pod.instance == instance and pod.node for pod in snapshot.pods)
-            if (
-                cluster.is_primary(instance)
-                or runs
-                or cluster.switching
-                or cluster.current_primary not in serving
-            ):
-                yield f"discards data without a healthy primary elsewhere: {action}"
+        if isinstance(action, do.DeleteClaim) and (harm := harm_of_discarding(snapshot, action.claim)):
+            yield f"discards data {harm}: {action}"
+        if isinstance(action, do.SetFences) and not set(cluster.fences.instances) <= set(
+            action.fences.instances
+        ):
+            yield f"lifts a person's fence: {action}"
         if isinstance(action, do.StopPod) and action.how is do.Stop.EVICT:
             if cluster.is_primary(action.pod.instance):
                 yield f"evicts the primary: {action}"
@@ -90,7 +133,7 @@ def broken_promises(snapshot, actions):
         if isinstance(action, do.EditNode) and action.cordon is False and not action.node.cordoned_by_us:
             yield f"lifts a person's cordon: {action}"
         if isinstance(action, do.DeleteNode) and not any(
-            m.node is action.node and m.lost for m in machines.values()
+            m.node is action.node and is_lost(m) for m in machines.values()
         ):
             yield f"deletes the Node of a live VM: {action}"
     evictions = [a for a in actions if isinstance(a, do.StopPod) and a.how is do.Stop.EVICT and a.pod.ready]
@@ -107,7 +150,15 @@ def test_no_plan_breaks_a_promise(seed):
         assert list(broken_promises(snapshot, actions)) == [], f"case {case}"
         kinds |= {getattr(action, "call", getattr(action, "how", type(action))) for action in actions}
     # Or the checks above had nothing to check.
-    assert kinds >= {*DELETING_CALLS, do.DeleteClaim, do.DeleteNode, do.Stop.EVICT, do.Forget, do.Buy}
+    assert kinds >= {
+        *DELETING_CALLS,
+        do.DeleteClaim,
+        do.DeleteNode,
+        do.Stop.EVICT,
+        do.Forget,
+        do.Buy,
+        do.SetFences,
+    }
 
 
 def test_the_order_in_which_objects_are_listed_changes_no_plan():

@@ -10,7 +10,7 @@ from cnpg_nstance import names
 from cnpg_nstance.config_file import load_config
 from cnpg_nstance.kube.resources import CLAIMS, NODES, PODS, VOLUME_ATTACHMENTS, VOLUMES
 from cnpg_nstance.kube.transport import connect
-from cnpg_nstance.nstance.errors import ShardError
+from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
 from cnpg_nstance.nstance.fleet import Fleet
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.nstance.types import GroupSettings
@@ -215,6 +215,36 @@ def test_a_wrong_node_is_refused_before_any_notice_is_given(sandbox):
         assert wrong in result.stderr
         assert "Traceback" not in result.stderr
     assert entry(sandbox, vm)["deadline"] is None
+
+
+def fault(sandbox, *args):
+    return sandbox.run("sandbox", "fault", "--dir", sandbox.folder.root, *args)
+
+
+def test_the_fault_command_hangs_a_vm_and_makes_a_shard_forget_it(sandbox):
+    vm = launch(sandbox)
+    node = sandbox.wait_for_node(vm)
+
+    def status():
+        return on_shard(sandbox, lambda shard: shard.instance_status(vm)).status
+
+    assert fault(sandbox, "hang", node).stdout == f"hang is on for {node}.\n"
+    wait_for(lambda: not ready(sandbox.kube.get(NODES, "", node)), "the Node to go dark")
+    assert status() == "running"
+    assert fault(sandbox, "shard_amnesia").stdout == "shard_amnesia is on for *.\n"
+    with pytest.raises(InstanceNotFound):
+        status()
+    assert fault(sandbox, "shard_amnesia", "*", "--off").stdout == "shard_amnesia is off.\n"
+    assert fault(sandbox, "hang", "--off").stdout == "hang is off.\n"
+    wait_for(lambda: ready(sandbox.kube.get(NODES, "", node)), "the Node to return")
+    assert status() == "running"
+
+    refused = fault(sandbox, "hang", "nowhere")
+    assert (refused.returncode, "sandbox vms" in refused.stderr, "Traceback" in refused.stderr) == (
+        1,
+        True,
+        False,
+    )
 
 
 def let_time_pass(sandbox):

@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, DISRUPTION_BUDGETS, JOBS, NODES, PODS
-from cnpg_nstance.sandbox.objects import ROLE_LABEL, condition, label, node_of, phase, ready
+from cnpg_nstance.sandbox.objects import ROLE_LABEL, condition, deleting, label, node_of, phase, ready
+from cnpg_nstance.sandbox.world import FAILOVER_QUORUMS
 
 SPREAD = {"podAntiAffinityType": "required"}
 
@@ -116,6 +117,35 @@ def test_an_unschedulable_pod_loses_its_claim_without_reuse(db):
         db.wait(
             lambda: "unrecoverable" in db.status()["phase"] and not db.all(CLAIMS), "the only claim to go"
         )
+
+
+def test_the_most_advanced_replica_is_promoted(db, sandbox):
+    db.create(3).healthy()
+    sandbox.set_lag(db.namespace, "db", "db-2", 3600)
+    sandbox.connect(db.namespace, "db", fresh=100)
+    db.wait(lambda: sandbox.tally(db.namespace, "db")["acknowledged"] > 50, "commits")
+    db.kube.delete(PODS, db.namespace, "db-1", grace=0)  # a clean shutdown would bring both up to date
+    assert db.healthy(lambda: db.status()["currentPrimary"] != "db-1")["currentPrimary"] == "db-3"
+    assert 9 <= sandbox.tally(db.namespace, "db")["lost"] <= 11  # its own lag of 0.1 s
+
+
+def test_a_quorum_lets_a_failover_through_once_open_connections_have_closed(db, sandbox):
+    db.create(2, postgresql={"synchronous": {"method": "any", "number": 1, "failoverQuorum": True}}).healthy()
+    quorum = db.wait(lambda: db.all(FAILOVER_QUORUMS)["db"].get("status", {}).get("standbyNames"), "standbys")
+    assert quorum == ["db-2"]
+
+    def commits():
+        return sandbox.tally(db.namespace, "db")["acknowledged"]
+
+    sandbox.connect(db.namespace, "db", held=100)
+    db.kube.delete(PODS, db.namespace, "db-1")
+    db.wait(lambda: db.status()["phase"] == "Failing over", "the operator to miss the primary")
+    so_far = commits()
+    db.wait(lambda: commits() > so_far + 100, "more commits")
+    assert (db.status()["currentPrimary"], deleting(db.pods()["db-1"])) == ("db-1", True)
+    sandbox.connect(db.namespace, "db")
+    db.healthy(lambda: db.status()["currentPrimary"] == "db-2")
+    assert sandbox.tally(db.namespace, "db")["lost"] == 0
 
 
 def test_a_primary_that_stops_answering_is_replaced(db, sandbox):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cnpg_nstance.kube.resources import NAMESPACES
+from cnpg_nstance.kube.resources import NAMESPACES, NODES
 from tests.support.sandbox import COMMAND, Sandbox
 from tests.support.wait import wait_for
 
@@ -54,9 +54,12 @@ def test_nothing_outlives_a_sandbox_and_its_folder_can_be_used_again(tmp_path):
         wait_for(lambda: not any(map(running, started)), "the children to die with it")
         assert "No sandbox" in refusal("vms", "--dir", root)
 
-    with Sandbox(root, "--shard-generation=old", operator=None) as second:
+    with Sandbox(root, "--shard-generation=old", "--cloud=gcp", operator=None) as second:
         assert second.kube.get(NAMESPACES, "", namespace) is None
         assert yaml.safe_load(second.folder.config.read_text())["shards"]["zone-c"]["mode"] == "groups"
+        assert second.kube.get(NODES, "", "worker-zone-a")["spec"]["providerID"].startswith("gce://")
+        second.kill("worker-zone-a")
+        wait_for(lambda: not second.kube.get(NODES, "", "worker-zone-a"), "the cloud controller")
         started = children(second.up.process.pid)
         second.up.process.send_signal(signal.SIGINT)
         assert second.up.process.wait(60) == 0
@@ -78,3 +81,5 @@ def test_bad_input_names_its_cause(tmp_path):
     assert "--operator" in refusal("up", "--dir", tmp_path, "--operator", tmp_path / "absent")
     assert "CNPG_NSTANCE_CRDS" in refusal("up", "--dir", tmp_path, CNPG_NSTANCE_CRDS=str(tmp_path / "absent"))
     assert "sandbox up" in refusal("kill", "--dir", tmp_path, "some-node")
+    assert "proxmox" in refusal("up", "--dir", tmp_path, "--cloud=azure")
+    assert "shard_amnesia" in refusal("fault", "--dir", tmp_path, "amnesia")

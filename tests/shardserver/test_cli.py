@@ -66,10 +66,10 @@ def test_every_rpc_by_command_and_state_survives_sigkill(tmp_path):
         assert call("upsert-group", "db", "--template=postgres", "--size=0", "--var=A=b=c")["vars"] == {
             "A": "b=c"
         }
-        call("upsert-group", "web", "--template=postgres", "--size=1", "--instance-type=[bold]x")
+        call("upsert-group", "web", "--template=postgres", "--size=1", "--instance-type=[bold]x\n\x1b")
         made = call("create-instance", "db")["instance_id"]
         wait_for(lambda: call("groups")[1]["actual_size"] == 1, "the managed VM")
-        assert "[bold]x" in run("groups", *target)
+        assert r"[bold]x\n\x1b" in run("groups", *target)
         (tmp_path / "shard.yaml").write_text("templates: {postgres: {userdata: patched}}")
         assert call("refresh")["updated"]
         wait_for(lambda: call("groups")[1]["actual_size"] == 2, "the rotation")

@@ -83,18 +83,11 @@ class Watcher:
         assert not problems, "\n".join(problems)
 
     def _data_problems(self, ledger):
-        deleted_by_us = {vm["node"] for vm in ledger if vm["ended_by"] == "terminated" and vm["node"]}
-        last_ready = {
-            obj["metadata"]["name"]: at
-            for at, resource, _, _, obj, _ in self._replay()
-            if resource is NODES and obj and holds(obj, "Ready")
-        }
-        for at, resource, kind, obj, before, state in self._replay():
+        for vm in ledger:
+            if vm["ended_by"] == "terminated" and vm["node"]:
+                yield from (f"VM {vm['node']} was deleted {why}" for why in self._held_at_its_end(vm))
+        for _, resource, _, obj, before, state in self._replay():
             name = obj["metadata"]["name"]
-            # A Node goes dark, or away, right after its VM does.
-            went_dark = resource is NODES and last_ready.get(name) == at
-            if went_dark and name in deleted_by_us and (kind == "DELETED" or not holds(obj, "Ready")):
-                yield from (f"VM {name} was deleted {why}" for why in self._held_by(before, state))
             deleting = before and "deletionTimestamp" in obj["metadata"]
             if resource is CLAIMS and deleting and not self.allow_claim_deletion:
                 cluster = state[CLUSTERS].get(labels_of(obj).get("cnpg.io/cluster"), {})
@@ -115,6 +108,14 @@ class Watcher:
                 pinned = names.NODE_INSTANCE_LABEL in obj["spec"].get("nodeSelector", {})
                 if bound_now and pinned and not any(vm["node"] == node["metadata"]["name"] for vm in ledger):
                     yield f"pod {name} landed on a Node that is no VM of ours"
+
+    def _held_at_its_end(self, vm):
+        """Its Node shows the end only later, when the plugin may have cleared the evidence away."""
+        node, state = None, defaultdict(dict)
+        for _, resource, _, obj, _, state in self._replay(until=vm["ended_version"]):  # noqa: B007
+            if resource is NODES and obj["metadata"]["name"] == vm["node"]:
+                node = obj
+        return self._held_by(node, state) if node else ()
 
     def _held_by(self, node, state):
         name = node["metadata"]["name"]
@@ -154,9 +155,11 @@ class Watcher:
             elif forgotten.get(id_) and (vm["ended_at"] or time.time()) > forgotten[id_]:
                 yield f"VM {id_} outlived its record"
 
-    def _replay(self):
+    def _replay(self, until=None):
         state = defaultdict(dict)
         for at, resource, kind, obj, _ in sorted(self._events, key=lambda event: event[0]):
+            if until and at > until:
+                return
             name = obj["metadata"]["name"]
             before = state[resource].pop(name, None)
             if kind != "DELETED":

@@ -142,7 +142,7 @@ class Sandbox(Plane):
 
     def run(self, *args):
         """Runs `cnpg-nstance ARGS` as the admin, and returns the finished process."""
-        env = {"KUBECONFIG": str(self.kubeconfig)}
+        env = {"KUBECONFIG": str(self.kubeconfig), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
         return subprocess.run([*COMMAND, *map(str, args)], env=env, capture_output=True, text=True)
 
     # The cloud and the shards
@@ -173,6 +173,19 @@ class Sandbox(Plane):
             return next((vm["node"] for vm in self.vms() if vm["instance_id"] == instance_id), "")
 
         return wait_for(node, f"the Node of {instance_id}")
+
+    # Clients of a Cluster
+
+    def connect(self, namespace, cluster, **clients):
+        """Takes the fields of `simulated.clients.Clients`. With none, all clients leave."""
+        self._ask("connect", namespace=namespace, cluster=cluster, clients=clients)
+
+    def set_lag(self, namespace, cluster, instance, seconds):
+        self._ask("lag", namespace=namespace, cluster=cluster, instance=instance, seconds=seconds)
+
+    def tally(self, namespace, cluster):
+        """The fields of `simulated.clients.Tally`."""
+        return self._ask("tally", namespace=namespace, cluster=cluster)
 
     # Faults
 

@@ -10,8 +10,8 @@ from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.nodes import DEDICATED, Node
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL, Requirement
 from cnpg_nstance.kube.volumes import StorageClass, Volume
+from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine, Snapshot
 from cnpg_nstance.postgres.plan.planner import plan
-from cnpg_nstance.postgres.plan.snapshot import Contact, Machine, Snapshot
 from cnpg_nstance.postgres.record import Record, Settings, Spec, Status, StoredNotice, sealed, stamp
 from cnpg_nstance.values import format_time
 

@@ -48,7 +48,6 @@ def test_the_api_server_is_down_and_returns_without_our_token_or_the_history_we_
         assert alive() == {kept_node, deleted_node}
 
         access.proxy.up()
-        plugin.wait_for_log("listing clusters again")
         deleted.wait(lambda: not deleted.records(), "the deleted Cluster's VM to go")
         assert alive() == {kept_node}
         assert "Unauthorized" in plugin.output()

@@ -7,6 +7,7 @@ import click
 
 from cnpg_nstance import __version__
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.wording import printable
 
 # Each is `command` in the module of its name, imported on use: `serve` must start fast and never
 # load the sandbox.
@@ -27,7 +28,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except UserError as error:
-            raise click.ClickException(str(error)) from None
+            lines = map(printable, str(error).split("\n"))
+            raise click.ClickException("\n".join(lines)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -9,6 +9,7 @@ import click
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.wording import printable
 
 T = TypeVar("T")
 
@@ -31,4 +32,4 @@ def with_kubernetes(
     try:
         return asyncio.run(connected())
     except KubeError as error:
-        raise UserError(f"{error}. Check the kubeconfig and its rights.") from None
+        raise UserError(f"{printable(str(error))}. Check the kubeconfig and its rights.") from None

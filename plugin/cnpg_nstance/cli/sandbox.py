@@ -16,7 +16,9 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.nstance.types import Generation
 from cnpg_nstance.sandbox.control import ask
+from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.folder import Folder
+from cnpg_nstance.sandbox.simulated.providers import CLOUDS
 from cnpg_nstance.sandbox.tools import MISSING_EXTRA
 
 _YEAR = 365 * 24 * 3600
@@ -65,6 +67,11 @@ def command() -> None:
     help="Old shards cannot create on-demand instances.",
 )
 @click.option(
+    "--cloud",
+    type=click.Choice(list(CLOUDS)),
+    help="Name VMs and Nodes as this cloud does. aws and gcp delete dead Nodes; proxmox sets no providerID.",
+)
+@click.option(
     "--extra-plugin", multiple=True, hidden=True, type=click.Path(resolve_path=True, path_type=Path)
 )
 def up(
@@ -73,6 +80,7 @@ def up(
     no_plugin: bool,
     operator: Path | None,
     shard_generation: Generation,
+    cloud: str | None,
     extra_plugin: tuple[Path, ...],
 ) -> None:
     """Start an empty sandbox, and run it until Ctrl-C or SIGTERM."""
@@ -94,7 +102,9 @@ def up(
         click.echo(f"\nLogs are in {folder.logs}. Ctrl-C stops it.")
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
-    options = runner.Options(boot_seconds, not no_plugin, operator, shard_generation, list(extra_plugin))
+    options = runner.Options(
+        boot_seconds, not no_plugin, operator, shard_generation, list(extra_plugin), cloud
+    )
     runner.up(folder, options, announce)
 
 
@@ -134,3 +144,33 @@ def kill(root: Path, node: str) -> None:
     """Lose this Node's VM at once, without notice."""
     ask(root, "kill", node=node)
     click.echo(f"The VM of {node} is gone.")
+
+
+@command.command()
+@_folder
+@click.argument("name", metavar="NAME", type=click.Choice([each.value for each in Fault]))
+@click.argument("scope", required=False)
+@click.option("--off", is_flag=True, help="End the fault: for SCOPE, or without one for every scope.")
+def fault(root: Path, name: str, scope: str | None, off: bool) -> None:
+    """Switch a fault on for SCOPE, or for everything ('*').
+
+    \b
+    For a shard, TYPE, SHARD/TYPE, group or instance id:
+      sold_out       A VM cannot be launched
+      status_error   The cloud cannot say how a VM is
+      never_join     A VM launched now never becomes a Node
+      bad_image      PostgreSQL never starts on a VM launched now
+      hold_boot      A VM does not become a Node yet
+    For NAMESPACE, or NAMESPACE/NAME of a pod, an instance or a Cluster:
+      hold_job       A Job keeps running
+      hold_shutdown  A deleted pod stays
+      postgres_down  An instance is not Ready and does not answer
+    For NAMESPACE, NAMESPACE/CLAIM or a Node:
+      hold_detach    A volume stays attached
+    For a Node:
+      hang           The VM runs, but its kubelet and pods are silent
+    For a shard:
+      shard_amnesia  It no longer knows the VMs that it had
+    """
+    scopes = ask(root, "checked_fault", name=name, scope=scope, on=not off)
+    click.echo(f"{name} is on for {', '.join(scopes)}." if scopes else f"{name} is off.")

@@ -30,7 +30,7 @@ from cnpg_nstance.nstance.link import Link
 from cnpg_nstance.nstance.secrets import IdentitySecrets
 from cnpg_nstance.nstance.shard import Shard, StreamRpc
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.wording import listed, quoted
+from cnpg_nstance.wording import listed, printable, quoted
 
 Row = Mapping[str, Any]
 
@@ -315,7 +315,9 @@ def _run(work: Coroutine[Any, Any, Any]) -> Any:
     except ShardError as error:
         raise UserError(str(error)) from None
     except KubeError as error:
-        raise UserError(f"Cannot read the plugin's identity from Kubernetes: {error}") from None
+        raise UserError(
+            f"Cannot read the plugin's identity from Kubernetes: {printable(str(error))}"
+        ) from None
 
 
 def _date(moment: float) -> str:
@@ -334,6 +336,7 @@ def _show(result: Row | list[Row], output: str, columns: Sequence[str] = ()) -> 
     columns = columns or list(rows[0])
     table = Table(*(name.upper() for name in columns), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text("-" if row[name] in ("", None) else str(row[name])) for name in columns))
+        cells = ("-" if row[name] in ("", None) else printable(str(row[name])) for name in columns)
+        table.add_row(*map(Text, cells))
     # Wide enough that an id is never cut short.
     Console(width=1000).print(table)

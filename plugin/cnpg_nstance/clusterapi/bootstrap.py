@@ -16,7 +16,7 @@ from cnpg_nstance.clusterapi.objects import Condition, is_deleting
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.cache import Key
 from cnpg_nstance.kube.errors import Conflict, NotFound, Refused
-from cnpg_nstance.kube.meta import annotations_of
+from cnpg_nstance.kube.meta import annotations_of, holds
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, SERVICE_ACCOUNTS, Json
 from cnpg_nstance.values import parse_time
@@ -28,6 +28,7 @@ TOKEN_SECONDS = 3600
 RENEW_WITHIN = 600
 IN_CLUSTER_SERVER = "https://kubernetes.default.svc:443"
 ROOT_CA = "kube-root-ca.crt"
+INITIALIZED = "ControlPlaneInitialized"
 
 
 async def ensure_cluster(context: Context, namespace: str) -> None:
@@ -41,6 +42,20 @@ async def ensure_cluster(context: Context, namespace: str) -> None:
         if await context.api.get(kind, namespace, context.cluster) is None:
             with suppress(Conflict):
                 await context.api.create(kind, {"metadata": metadata, "spec": spec})
+
+
+async def declare_control_plane(context: Context, namespace: str) -> bool:
+    """Whether it had to. Until then Cluster API calls no Machine Ready, and so finishes no rollout.
+
+    It waits for a control plane of its own making, and ours is the one that it runs on.
+    """
+    cluster = await context.api.get(CAPI_CLUSTERS, namespace, context.cluster)
+    if cluster is None or is_deleting(cluster) or context.is_paused(cluster):
+        return False
+    if holds(cluster, INITIALIZED) or "controlPlaneRef" in cluster["spec"]:
+        return False
+    await context.set_status(CAPI_CLUSTERS, cluster, Condition(INITIALIZED, True, "Initialized"))
+    return True
 
 
 def endpoint_of(address: str) -> Json:
@@ -83,6 +98,7 @@ class ClusterController:
         self._context = context
         self._clusters = WorkQueue[Key]()
         self._bootstrap = WorkQueue[str]()
+        self._control_plane = WorkQueue[str]()
         on_intent(context.clusters, lambda known: self._clusters.add(known.key))
 
     async def run(self) -> None:
@@ -90,6 +106,7 @@ class ClusterController:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._clusters.run(self._provision, 1))
             group.create_task(self._bootstrap.run(self._keep, 1))
+            group.create_task(self._control_plane.run(self._declare, 1))
 
     async def _provision(self, key: Key) -> float | None:
         """There is nothing to make: the shards exist before the cluster does."""
@@ -105,11 +122,20 @@ class ClusterController:
     async def _keep(self, namespace: str) -> float:
         try:
             await ensure_cluster(self._context, namespace)
+            self._control_plane.add(namespace)
             if not self._context.config.environment.capi_endpoint:
                 return await self._keep_kubeconfig(namespace, f"{self._context.cluster}-kubeconfig")
         except (UserError, Refused, NotFound) as error:
             log.error("Cannot set up Cluster API's Cluster and kubeconfig (see the role): %s", error)
         return CHECK_EVERY
+
+    async def _declare(self, namespace: str) -> float | None:
+        try:
+            # Look again, since Cluster API can write its own verdict over ours from an older read.
+            return RETRY if await declare_control_plane(self._context, namespace) else None
+        except Refused as error:
+            log.warning("Cluster API's Machines will not become Ready (apply this version's role): %s", error)
+            return None
 
     async def _keep_kubeconfig(self, namespace: str, name: str) -> float:
         context, api = self._context, self._context.api

@@ -22,7 +22,6 @@ from cnpg_nstance.clusterapi.objects import (
     title_of,
     uid_of,
 )
-from cnpg_nstance.clusterapi.plan.nodes import node_keys, nodes_of
 from cnpg_nstance.clusterapi.plan.pods import pod_of
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
@@ -32,6 +31,7 @@ from cnpg_nstance.kube.events import Events
 from cnpg_nstance.kube.meta import Meta, annotations_of, labels_of, read_meta
 from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.resources import NODES, Json, Resource
+from cnpg_nstance.nstance.nodes import node_keys, nodes_of
 from cnpg_nstance.nstance.shard import Shard
 
 # In seconds: how often a settled object is looked at again, and one that waits.

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.clusterapi.kinds import is_database_group
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.nstance.errors import ShardError
@@ -14,8 +15,7 @@ log = logging.getLogger(__name__)
 
 PERIOD = 30.0
 # No event tells of a VM that has come or gone, so a group on its way to its size is polled.
-FIRST_HURRIED_PERIOD = 0.25
-LONGEST_HURRIED_PERIOD = 5.0
+UNSETTLED_BACKOFF = Backoff(0.25, 5)
 
 
 class Inventory:
@@ -26,7 +26,7 @@ class Inventory:
         self.errors: dict[str, ShardError] = {}
         self._shards = shards
         self._queue = WorkQueue[str]()
-        self._delays: dict[str, float] = {}
+        self._polls: dict[str, int] = {}  # since the shard's last change
         self._listeners: list[Callable[[str, set[str] | None], object]] = []
         # Orders answers by when they were asked for, so that a slow one cannot undo a later one.
         self._asked = 0
@@ -99,9 +99,9 @@ class Inventory:
             group.size == group.actual_size == len(group.provider_ids)
             for group in self.groups[shard].values()
         )
-        delay = self._delays.get(shard, FIRST_HURRIED_PERIOD)
-        self._delays[shard] = min(2 * delay, LONGEST_HURRIED_PERIOD)
-        return PERIOD if settled else delay
+        polls = self._polls.get(shard, 0)
+        self._polls[shard] = polls + 1
+        return PERIOD if settled else UNSETTLED_BACKOFF.delay(polls)
 
     def _store(self, shard: str, turn: int, groups: dict[str, Group]) -> None:
         if turn < self._stored[shard]:
@@ -115,6 +115,6 @@ class Inventory:
             self._tell(shard, changed)
 
     def _tell(self, shard: str, keys: set[str] | None) -> None:
-        self._delays.pop(shard, None)
+        self._polls.pop(shard, None)
         for listener in self._listeners:
             listener(shard, keys)

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.context import RESYNC, RETRY, Context, loop_time, on_any, on_intent
 from cnpg_nstance.clusterapi.drain import POLL, Drain
@@ -27,20 +28,20 @@ from cnpg_nstance.clusterapi.plan.machines import (
     shards_in,
     why_not_its_vm,
 )
-from cnpg_nstance.clusterapi.plan.nodes import node_keys
 from cnpg_nstance.kube.cache import Key
 from cnpg_nstance.kube.meta import annotations_of, holds
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, Json
 from cnpg_nstance.nstance.ids import new_instance_id
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.nstance.types import Notice
 from cnpg_nstance.nstance.vms import OnDemandVms, Vm
 
 ID_PREFIX = "nsm"
 WORKERS = 16
-LONGEST_LAUNCH_PAUSE = 120.0
+LAUNCH_BACKOFF = Backoff(1, 120)
 
 _WAIT_REASONS = {
     Seen.STARTING: "Launching",
@@ -279,7 +280,7 @@ class MachineController:
             return await self._release(obj)
         # The id has no VM and may be spent. The next try takes a new one, on the next shard.
         why = memory.sighting.detail or "The shard did not start the VM."
-        pause = min(2.0 ** min(memory.refusals, 10), LONGEST_LAUNCH_PAUSE)
+        pause = LAUNCH_BACKOFF.delay(memory.refusals)
         memory.refusals, memory.launch_after = memory.refusals + 1, loop_time() + pause
         context.tell(NSTANCE_MACHINES, obj, "LaunchFailed", why, warning=True)
         failed = not_ready("LaunchFailed", why)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.clusterapi.bootstrap import ClusterController
 from cnpg_nstance.clusterapi.context import RETRY, Context
 from cnpg_nstance.clusterapi.drain import DrainCoordinator
@@ -21,6 +22,8 @@ from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
 
 log = logging.getLogger(__name__)
+
+CRD_BACKOFF = Backoff(0.5, RETRY)
 
 
 class Manager:
@@ -74,11 +77,12 @@ class Manager:
                 group.create_task(controller.run())
 
     async def _wait_for_kinds(self) -> None:
-        caches, reported, pause = self._context.caches, "", 0.25
+        caches, reported, retries = self._context.caches, "", 0
         while problem := " ".join(filter(None, [await self._problem(cache.resource) for cache in caches])):
             if problem != reported:
                 log.error("The Cluster API mode is waiting. %s", reported := problem)
-            await asyncio.sleep(pause := min(2 * pause, RETRY))
+            await asyncio.sleep(CRD_BACKOFF.delay(retries))
+            retries += 1
 
     async def _problem(self, kind: Resource) -> str:
         try:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cnpg_nstance.clusterapi import kinds
+from cnpg_nstance.kube.merge_patch import merge_patch
 from cnpg_nstance.kube.meta import annotations_of
 from cnpg_nstance.kube.resources import Json, Resource
 from cnpg_nstance.values import format_time
@@ -117,16 +118,3 @@ def status_changes(obj: Json, fields: Json, conditions: Iterable[Condition], now
             "lastTransitionTime": old["lastTransitionTime"] if same else format_time(now),
         }
     return changes if after == before else {**changes, "conditions": list(after.values())}
-
-
-def merge_patch(old: Json, new: Json) -> Json:
-    """What turns `old` into `new`, where None stands for an absent field."""
-    patch: Json = {}
-    for name in {**old, **new}:
-        was, wanted = old.get(name), new.get(name)
-        if isinstance(was, dict) and isinstance(wanted, dict):
-            if inner := merge_patch(was, wanted):
-                patch[name] = inner
-        elif was != wanted:
-            patch[name] = wanted
-    return patch

@@ -10,7 +10,6 @@ from cnpg_nstance.clusterapi.objects import (
     infrastructure_name,
     is_deleting,
     key_of,
-    merge_patch,
     not_ready,
     oldest,
     owner_of,
@@ -19,15 +18,16 @@ from cnpg_nstance.clusterapi.objects import (
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import SETTINGS, cover_for, describe, moves_vms, spread
-from cnpg_nstance.clusterapi.plan.nodes import node_keys
 from cnpg_nstance.clusterapi.shardgroups import delete_group
 from cnpg_nstance.clusterapi.sync import SyncManager
 from cnpg_nstance.kube.errors import Refused
+from cnpg_nstance.kube.merge_patch import merge_patch
 from cnpg_nstance.kube.meta import condition, holds
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.nstance.errors import ShardError
+from cnpg_nstance.nstance.nodes import node_keys
 
 WORKERS = 8
 

@@ -19,11 +19,11 @@ from cnpg_nstance.clusterapi.objects import (
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import fixed_settings, needed_upsert, settings_of
-from cnpg_nstance.clusterapi.plan.nodes import node_keys
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.nstance.errors import ShardError, ShardRefused, ShardUnavailable
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.sighting import PROOF_SECONDS
 from cnpg_nstance.nstance.types import Group, GroupSettings, ShardFault

@@ -1,16 +1,20 @@
 """What planning needs to know of a CloudNativePG Cluster."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.meta import Meta, annotations_of, holds, read_meta
+from cnpg_nstance.cnpg.fences import Fences, read_fences
+from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
+from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import Terms, is_zone_key, read_terms
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms
 
 CLUSTER_LABEL = "cnpg.io/cluster"
+HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition
 HEALTHY = "Cluster in healthy state"
 MAJOR_UPGRADE = "Upgrading Postgres major version"
 
@@ -30,11 +34,13 @@ class Cluster(Struct, frozen=True, gc=False):
     phase_reason: str = ""
     current_primary: str = ""
     target_primary: str = ""
+    primary_ip: str = ""  # where the current primary answered CloudNativePG's last poll, if it did
 
-    hibernating: bool = False  # asked for
+    hibernation_waits: bool = False  # asked for, but CloudNativePG begins only once the Cluster is healthy
+    hibernating: bool = False  # asked for, and not waiting
     hibernated: bool = False  # asked for, and done
     paused: bool = False
-    fenced: bool = False
+    fences: Fences = Fences()
     reconciliation_disabled: bool = False
     upgrading: bool = False
     supervised: bool = False
@@ -45,6 +51,8 @@ class Cluster(Struct, frozen=True, gc=False):
     node_terms: Terms = ()
     one_per_zone: bool = False
     max_zone_skew: int | None = None
+    pod_rules: tuple[PodRule, ...] = ()
+    scratch_suffixes: tuple[str, ...] = ()  # of the claims of temporary tablespaces
 
     @property
     def switching(self) -> bool:
@@ -58,8 +66,10 @@ def read_cluster(obj: Json) -> Cluster:
     spec, status, annotations = obj.get("spec", {}), obj.get("status", {}), annotations_of(obj)
     stanza = next((each for each in spec.get("plugins") or () if each.get("name") == names.PLUGIN), None)
     affinity, window = spec.get("affinity", {}), spec.get("nodeMaintenanceWindow", {})
-    hibernating = annotations.get("cnpg.io/hibernation") == "on"
+    hibernating = annotations.get(HIBERNATION) == "on"
+    waits = hibernating and condition(obj, HIBERNATION).get("reason") == "WaitingForHealthy"
     required = affinity.get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    reported = status.get("instancesReportedState", {}).get(status.get("currentPrimary"), {})
     return Cluster(
         meta=read_meta(obj),
         stanza=_stanza_state(stanza),
@@ -69,10 +79,12 @@ def read_cluster(obj: Json) -> Cluster:
         phase_reason=status.get("phaseReason", ""),
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
-        hibernating=hibernating,
-        hibernated=hibernating and holds(obj, "cnpg.io/hibernation"),
+        primary_ip=reported.get("ip", "") if reported.get("isPrimary") or _is_replica_cluster(obj) else "",
+        hibernation_waits=waits,
+        hibernating=hibernating and not waits,
+        hibernated=hibernating and holds(obj, HIBERNATION),
         paused=annotations.get(names.PAUSE_ANNOTATION, "").strip().lower() == "true",
-        fenced=bool(annotations.get("cnpg.io/fencedInstances", "").strip("[] ")),
+        fences=read_fences(annotations),
         reconciliation_disabled=annotations.get("cnpg.io/reconciliationLoop") == "disabled",
         upgrading=status.get("phase") == MAJOR_UPGRADE or bool(status.get("targetPgDataImageInfo")),
         supervised=spec.get("primaryUpdateStrategy") == "supervised",
@@ -90,6 +102,12 @@ def read_cluster(obj: Json) -> Cluster:
             ),
             default=None,
         ),
+        pod_rules=_pod_rules(obj),
+        scratch_suffixes=tuple(
+            f"-tbs-{re.sub(r'[_$]', '-', re.sub(r'^_', '1_', each['name'])).lower()}"
+            for each in spec.get("tablespaces") or ()
+            if each.get("temporary")
+        ),
     )
 
 
@@ -99,22 +117,57 @@ def _stanza_state(stanza: Json | None) -> Stanza:
     return Stanza.DISABLED if stanza.get("enabled") is False else Stanza.ENABLED
 
 
+def _is_replica_cluster(obj: Json) -> bool:
+    """Its designated primary is a standby too, so it never reports itself as a primary."""
+    replica = obj.get("spec", {}).get("replica") or {}
+    follows = replica.get("primary") not in (None, "", replica.get("self") or obj["metadata"]["name"])
+    return bool(replica.get("enabled", follows))
+
+
 def _synchronous_replicas(spec: Json) -> int:
     quorum = spec.get("postgresql", {}).get("synchronous")
-    if not quorum:
-        return int(spec.get("minSyncReplicas", 0))
-    if quorum.get("dataDurability") == "preferred":
+    # Under minSyncReplicas, as under "preferred", CloudNativePG lowers the quorum to the Ready replicas.
+    if not quorum or quorum.get("dataDurability") == "preferred":
         return 0
     outside = len(quorum.get("standbyNamesPre") or ()) + len(quorum.get("standbyNamesPost") or ())
     return max(int(quorum.get("number", 0)) - outside, 0)
 
 
-def _one_per_zone(name: str, affinity: Json) -> bool:
-    built_in = (
+def instance_labels(cluster: str) -> dict[str, str]:
+    """Those that every instance pod of the Cluster has."""
+    return {CLUSTER_LABEL: cluster, "cnpg.io/podRole": "instance"}
+
+
+def _pod_rules(obj: Json) -> tuple[PodRule, ...]:
+    """Less CloudNativePG's own anti-affinity by host, which always holds, or by zone: see `one_per_zone`."""
+    spec, labels = obj.get("spec", {}), instance_labels(obj["metadata"]["name"])
+    affinity, required = spec.get("affinity", {}), "requiredDuringSchedulingIgnoredDuringExecution"
+    apart = list(affinity.get("additionalPodAntiAffinity", {}).get(required) or ())
+    key = affinity.get("topologyKey") or HOSTNAME_LABEL
+    if _is_kept_apart(affinity) and key != HOSTNAME_LABEL and not is_zone_key(key):
+        apart.append({"topologyKey": key, "labelSelector": {"matchLabels": labels}})
+    terms = {
+        Kind.AFFINITY: affinity.get("additionalPodAffinity", {}).get(required) or (),
+        Kind.ANTI_AFFINITY: apart,
+        Kind.SPREAD: [
+            each
+            for each in spec.get("topologySpreadConstraints") or ()
+            if each.get("whenUnsatisfiable") == "DoNotSchedule"
+        ],
+    }
+    namespace = obj["metadata"].get("namespace", "")
+    return tuple(read_rule(kind, term, namespace, labels) for kind in terms for term in terms[kind])
+
+
+def _is_kept_apart(affinity: Json) -> bool:
+    return (
         affinity.get("enablePodAntiAffinity") is not False
         and affinity.get("podAntiAffinityType") == "required"
-        and is_zone_key(affinity.get("topologyKey", ""))
     )
+
+
+def _one_per_zone(name: str, affinity: Json) -> bool:
+    built_in = _is_kept_apart(affinity) and is_zone_key(affinity.get("topologyKey", ""))
     added = affinity.get("additionalPodAntiAffinity", {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution"
     )

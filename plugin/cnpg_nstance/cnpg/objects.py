@@ -42,6 +42,9 @@ class Pod(Member, frozen=True, gc=False):
     pinned_to: str = ""  # the Cluster UID in its node selector
     gates: tuple[str, ...] = ()
     unschedulable: bool = False
+    scheduler_says: str = ""  # why, while it is unschedulable
+    ip: str = ""
+    grace: int = 0  # seconds, once it is being deleted
     claims: tuple[str, ...] = ()
     needs: Needs = Needs()
     replace_asked: bool = False
@@ -52,10 +55,16 @@ class Pod(Member, frozen=True, gc=False):
     def gated(self) -> bool:
         return names.GATE in self.gates
 
+    @property
+    def runs_postgres(self) -> bool:
+        """False for a pod that only carries an instance's labels, such as a copy made for debugging."""
+        return self.of_job or self.meta.name == self.instance
+
 
 class Job(Member, frozen=True, gc=False):
     role: str = "join"
     finished: bool = False
+    failed: bool = False
     pinned: bool = True
     claims: tuple[str, ...] = ()
 
@@ -84,6 +93,8 @@ def read_pod(obj: Json) -> Pod:
         terms=read_terms(affinity.get("requiredDuringSchedulingIgnoredDuringExecution"), selector),
         tolerations=msgspec.convert(spec.get("tolerations") or (), tuple[Toleration, ...]),
     )
+    scheduled = condition(obj, "PodScheduled")
+    unschedulable = scheduled.get("reason") == "Unschedulable"
     return Pod(
         *_member(obj, labels),
         of_job=JOB_ROLE_LABEL in labels,
@@ -92,7 +103,10 @@ def read_pod(obj: Json) -> Pod:
         finished=obj.get("status", {}).get("phase") in ("Succeeded", "Failed"),
         pinned_to=intern(pinned_to),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),
-        unschedulable=condition(obj, "PodScheduled").get("reason") == "Unschedulable",
+        unschedulable=unschedulable,
+        scheduler_says=scheduled.get("message", "") if unschedulable else "",
+        ip=obj.get("status", {}).get("podIP", ""),
+        grace=obj["metadata"].get("deletionGracePeriodSeconds", 0),
         claims=_claims(spec),
         needs=_shared(needs),
         replace_asked=names.REPLACE_ANNOTATION in annotations,
@@ -107,6 +121,7 @@ def read_job(obj: Json) -> Job:
         *_member(obj, labels),
         role=labels.get(JOB_ROLE_LABEL, ""),
         finished=bool(obj.get("status", {}).get("succeeded")) or holds(obj, "Failed"),
+        failed=holds(obj, "Failed"),
         pinned=names.NODE_CLUSTER_LABEL in (pod_spec.get("nodeSelector") or {}),
         claims=_claims(pod_spec),
     )

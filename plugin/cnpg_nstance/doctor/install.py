@@ -9,6 +9,8 @@ from cnpg_nstance.kube.resources import Json
 
 DEFAULT_NAME = "cnpg-nstance"
 OPERATOR_LABEL = ("app.kubernetes.io/name", "cloudnative-pg")
+GRACE_PERIOD = "terminationGracePeriodSeconds"
+OPERATOR_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Install:
     config: Source | None
     server_cert: Source | None
     client_trust: Source | None
+    # The operator's grace period was set by `kubectl patch`, and its manifest wants another.
+    blocks_upgrade: bool = False
 
     @property
     def over_service(self) -> bool:
@@ -93,7 +97,18 @@ def _installs_in(deployment: Json) -> Iterator[Install]:
             config=_source(pod, container, flags.get("--config", ""), "configMap"),
             server_cert=_source(pod, container, flags.get("--server-cert", ""), "secret"),
             client_trust=_source(pod, container, flags.get("--client-cert", ""), "secret"),
+            blocks_upgrade="--plugin-path" in flags and _grace_period_is_patched(deployment),
         )
+
+
+def _grace_period_is_patched(deployment: Json) -> bool:
+    if deployment["spec"]["template"]["spec"].get(GRACE_PERIOD) == OPERATOR_GRACE_SECONDS:
+        return False
+    return any(
+        each["manager"] == "kubectl-patch"
+        and f"f:{GRACE_PERIOD}" in each["fieldsV1"].get("f:spec", {}).get("f:template", {}).get("f:spec", {})
+        for each in deployment["metadata"].get("managedFields", ())
+    )
 
 
 def _flags(words: list[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import yaml
 from cnpg_nstance.doctor import machines, service, setup, shards, uninstall
 from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, Level
+from cnpg_nstance.wording import printable
 
 Checks = dict[str, Callable[[Facts], Iterable[Finding]]]
 
@@ -40,9 +41,9 @@ def report(checks: Checks, facts: Facts) -> tuple[str, bool]:
     for topic, check in checks.items():
         for finding in check(facts):
             levels.append(finding.level)
-            lines.append(f"{finding.level:<5} {topic:<11} {_one_line(finding.message)}")
+            lines.append(f"{finding.level:<5} {topic:<11} {printable(finding.message)}")
             if finding.fix:
-                lines.append(f"{'':<17} Fix: {_one_line(finding.fix)}")
+                lines.append(f"{'':<17} Fix: {printable(finding.fix)}")
             if finding.manifest:
                 # Not indented, so that it can be pasted into a shell as it is.
                 body = yaml.safe_dump(finding.manifest, sort_keys=False)
@@ -50,7 +51,3 @@ def report(checks: Checks, facts: Facts) -> tuple[str, bool]:
     failures = levels.count(Level.FAILURE)
     lines.append(f"\nFailures: {failures}. Warnings: {levels.count(Level.WARNING)}. Nothing was changed.")
     return "\n".join(lines), not failures
-
-
-def _one_line(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,17 +1,33 @@
 """Checks of what an install puts into Kubernetes."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
-from cnpg_nstance.doctor.facts import Facts
+from cnpg_nstance.doctor.facts import Facts, Right
 from cnpg_nstance.doctor.findings import Finding, failure, ok, warning
+from cnpg_nstance.doctor.install import GRACE_PERIOD, OPERATOR_GRACE_SECONDS
 from cnpg_nstance.kube.lease import looks_held
 from cnpg_nstance.kube.meta import holds
 from cnpg_nstance.kube.resources import Json
 
 _APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
+_APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
+# The rights that the plugin does without, and what that costs.
+_OPTIONAL_RIGHTS = {
+    Right("patch", "postgresql.cnpg.io", "clusters"): (
+        "it cannot fence an instance to stop it. Open connections then delay a move by minutes, "
+        "and under a notice commits can be lost"
+    ),
+    Right("list", "storage.k8s.io", "volumeattachments"): (
+        "it gives each detach 20 s, and may delete a VM while a volume is still detaching"
+    ),
+    Right("patch", "cluster.x-k8s.io", "clusters/status"): (
+        "Cluster API's Machines never become Ready, and a MachineDeployment's rollout stalls"
+    ),
+}
 
 
 def check_reads(facts: Facts) -> Iterator[Finding]:
@@ -51,6 +67,13 @@ def check_install(facts: Facts) -> Iterator[Finding]:
         )
     if not install.serves_hooks:
         return
+    if install.blocks_upgrade:
+        patch = json.dumps({"spec": {"template": {"spec": {GRACE_PERIOD: OPERATOR_GRACE_SECONDS}}}})
+        yield warning(
+            f"A patch has changed {GRACE_PERIOD} of {install}, so CloudNativePG's next upgrade is refused.",
+            f"Before that upgrade: kubectl -n {install.namespace} patch deployment {install.name} "
+            f"-p '{patch}'",
+        )
     if "--leader-elect" not in install.flags:
         if install.replicas > 1:
             yield failure(f"All replicas of {install} act at once.", "Add --leader-elect to its arguments.")
@@ -111,14 +134,16 @@ def _fields(crd: Json) -> set[str]:
 
 def check_rights(facts: Facts) -> Iterator[Finding]:
     account = f"ServiceAccount {facts.namespace}/{facts.account}"
-    if facts.denied:
-        verbs = defaultdict(list)
-        for right in facts.denied:
+    verbs = defaultdict(list)
+    for right in facts.denied or ():
+        if cost := _OPTIONAL_RIGHTS.get(right):
+            yield warning(f"{account} may not {right.verb} {right.resource}, so {cost}.", _APPLY_ROLES)
+        else:
             verbs[f"{right.resource} {right.name}".strip()].append(right.verb)
+    if verbs:
         yield failure(
             f"{account} may not: {'; '.join(f'{each} ({_joined(verbs[each])})' for each in verbs)}.",
-            "Apply this version's roles from manifests/, bound to that account (docs/install.md). "
-            "A Secret that an NSTANCE_* variable renames needs its new name in the Role.",
+            f"{_APPLY_ROLES} A Secret that an NSTANCE_* variable renames needs its new name in the Role.",
         )
     elif facts.denied is not None:
         yield ok(f"{account} has every right that it needs.")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from cnpg_nstance.config import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks.services import Answer, Hooks
 from cnpg_nstance.hooks.unix_socket import claim_socket
+from cnpg_nstance.hooks.watchdog import Watchdog
 from cnpg_nstance.wording import quoted
 
 if TYPE_CHECKING:
@@ -32,8 +33,11 @@ log = logging.getLogger(__name__)
 
 # Two objects of the 1.5 MiB that etcd stores at most fit into this.
 MAX_REQUEST_BYTES = 4 << 20
-# CloudNativePG makes five calls at once. A call holds its thread while the request is still arriving.
-_THREADS = 16
+# A call takes a millisecond, and CloudNativePG makes five at once: past either of these, one has stalled.
+CALL_SECONDS = 10
+_MOST_CALLS = 256
+# Started only when needed. There are more than calls, so that stalled ones never hold them all.
+_THREADS = _MOST_CALLS + 32
 _OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES))
 
 
@@ -54,6 +58,7 @@ class HookServer:
         tls: TlsListener | None = None,
         plugin_path: Path | None = None,
         observe: Callable[[str, float], None] | None = None,
+        call_seconds: float = CALL_SECONDS,
     ) -> None:
         """`observe` gets each CNPG-I call's method name and seconds, on the thread that served it."""
         self._hooks = Hooks(config, placements)
@@ -63,6 +68,7 @@ class HookServer:
         self._certificates: Certificates | None = None
         self._server: grpc.Server | None = None
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="hook")
+        self._watchdog = Watchdog(call_seconds, _MOST_CALLS)
         self._health = health.HealthServicer()
         self._health_watchers: set[grpc.ServicerContext] = set()
         self.port: int | None = None  # of the TLS listener, once started
@@ -93,6 +99,7 @@ class HookServer:
                         f"Cannot make the socket {socket_path}. Is its directory writable?"
                     ) from None
             server.start()
+        self._watchdog.start()
         self._server = server
 
     def stop(self, grace: float) -> None:
@@ -105,6 +112,7 @@ class HookServer:
         for watcher in self._health_watchers.copy():
             watcher.cancel()  # a health watch never ends by itself
         stopped.wait()
+        self._watchdog.stop()
         self._threads.shutdown(wait=False)
 
     def certificate_expiry(self) -> dict[str, float]:
@@ -129,7 +137,6 @@ class HookServer:
     def _handler(self, rpc: str, answer: Answer) -> "grpc.RpcMethodHandler[bytes, bytes]":
         def handle(request: bytes, context: grpc.ServicerContext) -> bytes:
             started = time.perf_counter()
-            self._require_tls_13(context)
             try:
                 return answer(request)
             except (PayloadError, ParameterError, DecodeError) as error:
@@ -137,27 +144,41 @@ class HookServer:
             finally:
                 self._record(rpc, time.perf_counter() - started)
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(self._guarded(handle))
 
     def _health_handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
-        def check(request: health_pb2.HealthCheckRequest, context: grpc.ServicerContext) -> Any:
-            self._require_tls_13(context)
-            return self._health.Check(request, context)
-
         def watch(request: health_pb2.HealthCheckRequest, context: grpc.ServicerContext, send: Any) -> Any:
-            self._require_tls_13(context)
             self._health_watchers.add(context)
             if not context.add_callback(lambda: self._health_watchers.discard(context)):
                 self._health_watchers.discard(context)
             return self._health.Watch(request, context, send)
 
         # As in gRPC's own servicer: an open watch then holds none of the hooks' threads.
-        vars(watch)["experimental_non_blocking"] = True
+        guarded_watch = self._guarded(watch)
+        vars(guarded_watch)["experimental_non_blocking"] = True
         codec = (health_pb2.HealthCheckRequest.FromString, health_pb2.HealthCheckResponse.SerializeToString)
         return {
-            "Check": grpc.unary_unary_rpc_method_handler(check, *codec),
-            "Watch": grpc.unary_stream_rpc_method_handler(watch, *codec),
+            "Check": grpc.stream_unary_rpc_method_handler(self._guarded(self._health.Check), *codec),
+            "Watch": grpc.stream_stream_rpc_method_handler(guarded_watch, *codec),
         }
+
+    def _guarded(self, handle: Callable[..., Any]) -> Callable[..., Any]:
+        """Takes a call's one request as a stream, which is the same on the wire.
+
+        gRPC shows us a unary call only once its request is whole: too late to end one that stalls.
+        """
+
+        def guarded(requests: Iterator[Any], context: grpc.ServicerContext, *rest: Any) -> Any:
+            self._watchdog.watch(context)
+            try:
+                self._require_tls_13(context)
+                if (request := next(requests, None)) is None:
+                    context.abort(grpc.StatusCode.UNIMPLEMENTED, "The call needs one request message.")
+                return handle(request, context, *rest)
+            finally:
+                self._watchdog.forget(context)
+
+        return guarded
 
     def _require_tls_13(self, context: grpc.ServicerContext) -> None:
         if self._tls:

@@ -158,11 +158,14 @@ class KubeApi:
         version: str = "",
         grace: int | None = None,
         propagation: str = "Background",
+        dry_run: bool = False,
     ) -> None:
         """Delete the object if it exists. Raises Conflict if `uid` or `version` no longer match."""
         options: Json = {"propagationPolicy": propagation, "preconditions": preconditions(uid, version)}
         if grace is not None:
             options["gracePeriodSeconds"] = grace
+        if dry_run:
+            options["dryRun"] = ["All"]
         try:
             await self._call("DELETE", resource.path(namespace, name), {}, options)
         except NotFound:

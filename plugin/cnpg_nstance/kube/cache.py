@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Generic, TypeVar
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import Expired, KubeError
+from cnpg_nstance.kube.errors import Expired, KubeError, Unavailable
 from cnpg_nstance.kube.resources import Json, Resource
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ Key = tuple[str, str]
 
 # A watch should miss nothing. Listing again now and then bounds the harm if one does.
 RELIST_SECONDS = 1200
-MAX_RETRY_SECONDS = 5
+BACKOFF = Backoff(0.1, 5)
 
 
 class Cache(Generic[T]):
@@ -74,7 +75,7 @@ class Cache(Generic[T]):
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        relist_at, delay = 0.0, 0.0
+        relist_at, retries = 0.0, 0
         while True:
             started = loop.time()
             try:
@@ -82,27 +83,42 @@ class Cache(Generic[T]):
                     await self._list()
                     relist_at = started + RELIST_SECONDS
                 await self._watch()
-            except Expired:
-                log.info(
-                    "listing %s again: the API server no longer has what we missed", self.resource.plural
-                )
+            except Expired as error:
+                log.info("listing %s again: %s", self.resource.plural, error)
                 relist_at = 0
             except KubeError as error:
                 log.warning("cannot watch %s: %s", self.resource.plural, error)
+                # The server may come back with a restored etcd. A watch would then stay silent about it.
+                if isinstance(error, Unavailable):
+                    relist_at = 0
             # Whatever ended the watch, one that ends at once must not spin.
-            delay = 0.1 if loop.time() - started > 20 else min(max(2 * delay, 0.1), MAX_RETRY_SECONDS)
-            await asyncio.sleep(delay)
+            if loop.time() - started > 20:
+                retries = 0
+            await asyncio.sleep(BACKOFF.delay(retries))
+            retries += 1
 
     async def _list(self) -> None:
+        """The list overrules all that we knew before it began, since a restore of etcd takes versions back.
+
+        What `observe` stores meanwhile may be newer than the list, so there the versions still decide.
+        """
+        before = dict(self._entries)
+
+        def forget_version(key: Key) -> None:
+            if (entry := before.get(key)) and entry is self._entries.get(key):
+                self._entries[key] = (0, entry[1])
+
         listed: set[Key] = set()
         version = 0
         pages = self._api.pages(self.resource, self._namespace, labels=self._labels, fields=self._fields)
         async for page in pages:
             version = int(page.metadata["resourceVersion"])
             for obj in page:
-                listed.add(_key(obj))
+                listed.add(key := _key(obj))
+                forget_version(key)
                 self._store(obj)
         for key in self._entries.keys() - listed:
+            forget_version(key)
             self._put(key, version, None)
         self._version = version
         self.synced.set()
@@ -113,6 +129,8 @@ class Cache(Generic[T]):
         )
         async with aclosing(watch) as events:
             async for kind, obj in events:
+                if _version(obj) < self._version:
+                    raise Expired("the watch went back to an earlier version")
                 if kind == "DELETED":
                     self._put(_key(obj), _version(obj), None)
                 elif kind != "BOOKMARK":

@@ -10,6 +10,7 @@ from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.resources import EVENTS, Json, Resource
 from cnpg_nstance.values import format_time
+from cnpg_nstance.wording import printable
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,8 @@ class Events:
                     "uid": about.uid,
                 },
                 "type": "Warning" if warning else "Normal",
-                "reason": reason,
-                "message": message[:MESSAGE_LIMIT],
+                "reason": printable(reason),
+                "message": printable(message)[:MESSAGE_LIMIT],
                 "source": {"component": "cnpg-nstance"},
                 "firstTimestamp": format_time(now),
                 "lastTimestamp": format_time(now),

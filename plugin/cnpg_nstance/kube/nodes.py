@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.meta import Meta, annotations_of, holds, labels_of, read_meta
+from cnpg_nstance.kube.meta import Meta, annotations_of, condition, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import ZONE_LABEL, Taint, names_a_node, read_quantities
+from cnpg_nstance.values import parse_time
 
 DEDICATED = Taint(names.TAINT, "NoSchedule")
 # Tells Kubernetes that the machine is off, so that it detaches the volumes without waiting for it.
@@ -26,6 +27,7 @@ class Node(Struct, frozen=True, gc=False):
     taints: tuple[Taint, ...] = ()
     allocatable: Mapping[str, int] = {}
     attached_volumes: int = 0
+    unready_since: float = 0  # by the control plane's clock
 
     @property
     def hosts(self) -> set[str]:
@@ -46,16 +48,20 @@ class Node(Struct, frozen=True, gc=False):
 
 def read_node(obj: Json) -> Node:
     spec, status = obj.get("spec", {}), obj.get("status", {})
+    ready = condition(obj, "Ready")
     return Node(
         meta=read_meta(obj),
         provider_id=spec.get("providerID", ""),
-        ready=holds(obj, "Ready"),
+        ready=ready.get("status") == "True",
         cordoned=spec.get("unschedulable", False),
         labels={intern(key): intern(value) for key, value in labels_of(obj).items()},
         annotations={intern(k): v for k, v in annotations_of(obj).items() if k.startswith(names.PLUGIN)},
         taints=msgspec.convert(spec.get("taints") or (), tuple[Taint, ...]),
         allocatable=read_quantities(status.get("allocatable", {})),
         attached_volumes=len(status.get("volumesAttached") or ()),
+        unready_since=0
+        if ready.get("status") == "True"
+        else parse_time(ready.get("lastTransitionTime")) or 0,
     )
 
 

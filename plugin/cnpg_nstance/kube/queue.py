@@ -5,41 +5,51 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.errors import Conflict, KubeError
 
 log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
 
-FIRST_RETRY_SECONDS = 0.05
-MAX_RETRY_SECONDS = 10
+BACKOFF = Backoff(0.05, 10)
 
 
 class WorkQueue(Generic[K]):
     def __init__(self) -> None:
-        # Dictionaries as ordered sets.
-        self._urgent: dict[K, None] = {}
+        self._urgent: set[K] = set()
+        # The two lines, as ordered sets.
+        self._first: dict[K, None] = {}
         self._waiting: dict[K, None] = {}
         self._active: set[K] = set()
-        self._again: dict[K, bool] = {}
+        self._again: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._failures: dict[K, int] = {}
         self._added = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._urgent) + len(self._waiting)
+        return len(self._first) + len(self._waiting)
 
     def add(self, key: K, *, urgent: bool = False) -> None:
-        """Urgent keys go before all others."""
-        if key in self._active:
-            self._again[key] = urgent or self._again.get(key, False)
-            return
+        """`urgent` also marks the key, as `set_urgent` does."""
         if urgent:
+            self._urgent.add(key)
+        if key in self._active:
+            self._again.add(key)
+            return
+        if key in self._urgent:
             self._waiting.pop(key, None)
-            self._urgent[key] = None
-        elif key not in self._urgent:
+            self._first[key] = None
+        elif key not in self._first:
             self._waiting[key] = None
         self._added.set()
+
+    def set_urgent(self, key: K, urgent: bool) -> None:
+        """While a key is marked it goes before all others, whether an event, a timer or a retry adds it."""
+        if urgent:
+            self._urgent.add(key)
+        else:
+            self._urgent.discard(key)
 
     async def run(self, handle: Callable[[K], Awaitable[float | None]], workers: int) -> None:
         """`handle` returns the seconds until it wants the key again, or None. Errors back off."""
@@ -57,7 +67,7 @@ class WorkQueue(Generic[K]):
             while not self:
                 self._added.clear()
                 await self._added.wait()
-            line = self._urgent or self._waiting
+            line = self._first or self._waiting
             key = next(iter(line))
             del line[key]
             if timer := self._timers.pop(key, None):
@@ -68,7 +78,8 @@ class WorkQueue(Generic[K]):
             finally:
                 self._active.discard(key)
             if key in self._again:
-                self.add(key, urgent=self._again.pop(key))
+                self._again.remove(key)
+                self.add(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
             await asyncio.sleep(0)  # a handler that never waited must not starve the watches
@@ -85,5 +96,6 @@ class WorkQueue(Generic[K]):
         else:
             self._failures.pop(key, None)
             return delay
-        failures = self._failures[key] = min(self._failures.get(key, 0) + 1, 20)
-        return min(FIRST_RETRY_SECONDS * 2.0 ** (failures - 1), MAX_RETRY_SECONDS)
+        retries = self._failures.get(key, 0)
+        self._failures[key] = retries + 1
+        return BACKOFF.delay(retries)

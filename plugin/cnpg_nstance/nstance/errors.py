@@ -1,5 +1,7 @@
 """What a call to a shard can raise, by what the caller does about it."""
 
+from cnpg_nstance.wording import printable
+
 
 class ShardError(Exception):
     """`str()` is a sentence for users; `message` is the bare cause."""
@@ -12,7 +14,7 @@ class ShardError(Exception):
         self.message = message
 
     def __str__(self) -> str:
-        return self._sentence.format(shard=self.shard, message=self.message)
+        return self._sentence.format(shard=self.shard, message=printable(self.message))
 
 
 class ShardUnavailable(ShardError):

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mappin
 from datetime import UTC, datetime
 from typing import Any
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
@@ -21,8 +22,7 @@ log = logging.getLogger(__name__)
 
 # How soon we see a certificate or CA that someone else has stored.
 REREAD_EVERY = 300.0
-FIRST_RETRY = 0.5
-LONGEST_RETRY = 15.0
+BACKOFF = Backoff(0.5, 15)
 
 
 class Fleet:
@@ -63,7 +63,7 @@ class Fleet:
 
     async def run(self) -> None:
         """Keep the identity, until cancelled. Creates in flight survive that: see `drain_calls`."""
-        retry = FIRST_RETRY
+        retries = 0
         for link in self._links.values():
             link.expect_identity()
         try:
@@ -74,9 +74,9 @@ class Fleet:
                     identity = await self._tend()
                 except (IdentityProblem, KubeError) as error:
                     self._report(error)
-                    pause, retry = retry, min(retry * 2, LONGEST_RETRY)
+                    pause, retries = BACKOFF.delay(retries), retries + 1
                 else:
-                    self.problem, retry = "", FIRST_RETRY
+                    self.problem, retries = "", 0
                     pause = min(max(identity.half_life - self._clock(), 1), REREAD_EVERY)
                 await asyncio.sleep(pause)
         finally:

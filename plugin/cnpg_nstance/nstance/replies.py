@@ -88,6 +88,7 @@ def notice_of(shard: str, event: pb.InstanceEvent) -> Notice:
         status=event.status,
         reason=event.reason,
         delete_at=seconds_of(event.delete_at),
+        given_at=seconds_of(event.unhealthy_at),
     )
 
 

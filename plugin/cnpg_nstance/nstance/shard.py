@@ -11,6 +11,7 @@ from typing import Any, Literal
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.nstance import replies
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError, ShardRefused, ShardUnavailable
 from cnpg_nstance.nstance.ids import new_instance_id
@@ -29,8 +30,7 @@ from cnpg_nstance.wire.nstance_pb2_grpc import RegistrationServiceStub
 OnError = Callable[[str, str, ShardError], None]
 StreamRpc = Literal["WatchGroups", "WatchInstances", "WatchErrors"]
 
-FIRST_BACKOFF = 0.25
-LONGEST_BACKOFF = 5.0
+BACKOFF = Backoff(0.25, 5)
 _WRITES = frozenset(
     {"CreateInstance", "DeleteInstance", "AcknowledgeDrained", "UpsertGroup", "DeleteGroup", "RefreshConfig"}
 )
@@ -70,8 +70,8 @@ class Shard:
         self._may_write = may_write
         self._on_error = on_error
         self._deadlines = deadlines or Deadlines()
-        self._backoff = 0.0
-        self._retry_at = 0.0
+        self._retries = 0
+        self._retry_at: float | None = None  # set while the shard is down
         self.last_failure = ""
         self._creates: set[asyncio.Task[Any]] = set()
 
@@ -205,21 +205,20 @@ class Shard:
 
     def _admit(self) -> None:
         """While the shard is down, let one call through per backoff period and fail the others at once."""
-        if self._backoff:
+        if self._retry_at is not None:
             now = asyncio.get_running_loop().time()
             if now < self._retry_at:
                 raise ShardUnavailable(self.name, self.last_failure, sent=False)
-            self._backoff = min(self._backoff * 2, LONGEST_BACKOFF)
-            self._retry_at = now + self._backoff
+            self._retries += 1
+            self._retry_at = now + BACKOFF.delay(self._retries)
 
     def _answered(self) -> None:
-        self.reachable, self._backoff = True, 0.0
+        self.reachable, self._retries, self._retry_at = True, 0, None
 
     def _failed(self, rpc: str, error: ShardError) -> ShardError:
         if isinstance(error, ShardUnavailable):
             self.reachable, self.last_failure = False, error.message
-            self._backoff = self._backoff or FIRST_BACKOFF
-            self._retry_at = asyncio.get_running_loop().time() + self._backoff
+            self._retry_at = asyncio.get_running_loop().time() + BACKOFF.delay(self._retries)
         else:
             self._answered()
         if not isinstance(error, InstanceNotFound):

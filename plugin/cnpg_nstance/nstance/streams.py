@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.nstance import replies
 from cnpg_nstance.nstance.errors import ShardError, ShardUnavailable
-from cnpg_nstance.nstance.shard import FIRST_BACKOFF, Shard, StreamRpc
+from cnpg_nstance.nstance.shard import Shard, StreamRpc
 from cnpg_nstance.nstance.types import GroupChange, Notice, ShardFault
 
 log = logging.getLogger(__name__)
@@ -16,7 +18,7 @@ log = logging.getLogger(__name__)
 # An old subscription stays this long beside its successor, so that no event falls between them.
 OVERLAP = 1.0
 # Short, because the shard's own backoff decides which of these attempts leave the process.
-LONGEST_RETRY = 1.0
+UNAVAILABLE_BACKOFF = Backoff(0.25, 1)
 
 _READERS: dict[StreamRpc, Callable[[str, Any], object]] = {
     "WatchInstances": replies.notice_of,
@@ -61,7 +63,9 @@ class Streams:
             await asyncio.Event().wait()
 
     async def _follow(self, shard: Shard) -> None:
-        retry = FIRST_BACKOFF
+        # A shard that answers but refuses has no backoff of its own to spare it.
+        refused_backoff = Backoff(UNAVAILABLE_BACKOFF.first, self._period)
+        retries: Counter[Backoff] = Counter()
         open_now: list[asyncio.Task[None]] = []
         try:
             while True:
@@ -77,17 +81,17 @@ class Streams:
                     self._set_state(shard, True)
                     await _outlast(fresh, min(OVERLAP, self._period))
                     await _cancel(previous)
-                    open_now, retry = fresh, FIRST_BACKOFF
+                    open_now = fresh
+                    retries.clear()
                     await _outlast(fresh, max(self._period - OVERLAP, 0))
                 except ShardError as error:
                     await _cancel(open_now)
                     open_now = []
                     if self._set_state(shard, False):
                         log.warning("No events for now. %s", error)
-                    # A shard that answers but refuses has no backoff of its own to spare it.
-                    longest = LONGEST_RETRY if isinstance(error, ShardUnavailable) else self._period
-                    await asyncio.sleep(retry)
-                    retry = min(retry * 2, longest)
+                    backoff = UNAVAILABLE_BACKOFF if isinstance(error, ShardUnavailable) else refused_backoff
+                    await asyncio.sleep(backoff.delay(retries[backoff]))
+                    retries[backoff] += 1
         finally:
             await _cancel(open_now)
             self._set_state(shard, False)

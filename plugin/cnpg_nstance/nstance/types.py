@@ -55,6 +55,8 @@ class Notice:
     status: str
     reason: str
     delete_at: float | None
+    # When the shard gave it. Both times are by the shard's clock.
+    given_at: float | None = None
 
 
 @dataclass(frozen=True)

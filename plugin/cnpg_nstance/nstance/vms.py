@@ -136,6 +136,13 @@ class GroupVms:
     async def destroy(self, vm: Vm) -> Sighting:
         return await attempt(self._shard.delete_group(vm.group)) or Sighting(Seen.DESTROYED)
 
+    async def shrink(self, vm: Vm) -> Sighting:
+        """Deletes the older of a group's two VMs, which `vm` must be: any upsert restores the size of 1."""
+        found = await self.observe(vm)
+        if found.seen is not Seen.ALIVE or len(found.provider_ids) != 2:
+            return found
+        return await attempt(self._shard.upsert_group(vm.group, GroupSettings("", 1))) or found
+
     async def _group(self, vm: Vm) -> Group | None:
         return next((group for group in await self._shard.list_groups() if group.key == vm.group), None)
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from cnpg_nstance import names
+import msgspec
+
 from cnpg_nstance.cnpg import objects
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.objects import Backup, Member
@@ -17,6 +18,9 @@ from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.nodes import Node, provider_keys, read_node
 from cnpg_nstance.kube.volumes import read_storage_class, read_volume
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.placement import place
+from cnpg_nstance.postgres.plan.vms.strays import looks_stray
 from cnpg_nstance.postgres.record import Record, read_record
 
 log = logging.getLogger(__name__)
@@ -36,6 +40,30 @@ async def installation_of(api: KubeApi) -> str:
 
 def _of_cluster(member: Member | Record | Backup) -> list[Key]:
     return [(member.meta.namespace, member.cluster)]
+
+
+def settings_key(record: Record) -> bytes:
+    return msgspec.json.encode(record.spec.settings, order="sorted")
+
+
+def _is_live(record: Record) -> bool:
+    return record.genuine and bool(record.spec.node_name) and not record.spec.gone
+
+
+def _is_a_failed_move(record: Record) -> bool:
+    """Its VM never joined, or the instance did not start there, whether or not it could be sent back."""
+    reason = record.spec.failure.reason if record.spec.failure else record.status.reason
+    failed = reason in (Reason.NEVER_JOINED, Reason.NEVER_READY)
+    counts = record.notes.planned and not record.notes.blameless
+    return failed and counts and record.genuine and not record.meta.deleting
+
+
+def _holds_a_place(record: Record) -> bool:
+    """An instance keeps its place under the limits while the VM that is to replace its own cannot be had."""
+    spec = record.spec
+    return record.genuine and not (
+        spec.gone and (record.meta.deleting or (spec.failure and not spec.instance))
+    )
 
 
 class Caches:
@@ -62,6 +90,11 @@ class Caches:
                 "provider": lambda record: {record.spec.provider_id} - {""},
                 "host": lambda record: record.spec.hosts,
                 "group": lambda record: [(record.spec.shard, record.spec.group)],
+                "shard": lambda record: [record.spec.shard] if _is_live(record) else [],
+                "proven": lambda r: (
+                    [settings_key(r)] if _is_live(r) and r.spec.instance and not r.notes.untried else []
+                ),
+                "failed move": lambda record: [True] if _is_a_failed_move(record) else [],
             },
         )
         self.pods = Cache(
@@ -84,7 +117,16 @@ class Caches:
         self.backups = Cache(
             api, resources.BACKUPS, objects.read_running_backup, indexes={"cluster": _of_cluster}
         )
-        self.nodes = Cache(api, resources.NODES, read_node, indexes={"provider": provider_keys})
+        self.nodes = Cache(
+            api,
+            resources.NODES,
+            read_node,
+            indexes={
+                "provider": provider_keys,
+                "ready": lambda node: [] if node.ready else [False],
+                "stray": lambda node: [True] if looks_stray(node) else [],
+            },
+        )
         self.volumes = Cache(
             api, resources.VOLUMES, read_volume, indexes={"host": lambda volume: volume.hosts}
         )
@@ -134,12 +176,6 @@ class Caches:
         if not self.synced.is_set():
             return Placement.WAITING
         records = [record for record in self.records.by("cluster", (namespace, cluster)) if record.genuine]
-        assigned = [
-            record
-            for record in records
-            if record.spec.instance == instance
-            and not (record.meta.deleting or record.spec.gone or record.spec.failure or record.spec.notice)
-        ]
         hosts = {
             host
             for claim in self.claims.by("cluster", (namespace, cluster))
@@ -149,24 +185,7 @@ class Caches:
             if (volume := self.volumes.get("", claim.volume))
             for host in volume.hosts
         }
-        # With a VM assigned, the replica is being rebuilt there, and must not come back to its old volume.
-        holders = [record for record in records if record.spec.hosts & hosts]
-        if hosts and not assigned and not holders:
-            return Placement.ELSEWHERE
-        if any(record.spec.gone or record.spec.assume_lost for record in holders):
-            return Placement.WAITING  # a new VM with the same host name does not have the data
-        for record in assigned:
-            node = self.nodes.get("", record.spec.node_name)
-            if (
-                node
-                and node.ready
-                and not node.cordoned
-                and node.labels.get(names.NODE_CLUSTER_LABEL) == cluster_uid
-                and node.labels.get(names.NODE_INSTANCE_LABEL) == instance
-                and (not hosts or record in holders)
-            ):
-                return Placement.READY
-        return Placement.WAITING
+        return place(cluster_uid, instance, records, hosts, lambda name: self.nodes.get("", name))
 
     def _route(self, cache: Cache[T], keys_of: Callable[[T], Iterable[Key]]) -> None:
         def changed(old: T | None, new: T | None) -> None:
@@ -187,11 +206,11 @@ class Caches:
 
     def _recount(self, old: Record | None, new: Record | None) -> None:
         for key in {key for record in (old, new) if record for key in _of_cluster(record)}:
-            slots = {
+            places = {
                 record.spec.instance or record.meta.name
                 for record in self.records.by("cluster", key)
-                if record.genuine and not (record.spec.gone and (record.spec.failure or record.meta.deleting))
+                if _holds_a_place(record)
             }
-            self.usage[key[0]] += len(slots) - self._usage_of.pop(key, 0)
-            if slots:
-                self._usage_of[key] = len(slots)
+            self.usage[key[0]] += len(places) - self._usage_of.pop(key, 0)
+            if places:
+                self._usage_of[key] = len(places)

@@ -10,11 +10,11 @@ from cnpg_nstance import names
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.nstance.vms import Vm, attempt, vms_of
+from cnpg_nstance.nstance.vms import GroupVms, Vm, attempt, vms_of
 from cnpg_nstance.postgres.caches import Key
-from cnpg_nstance.postgres.plan.actions import Call
-from cnpg_nstance.postgres.plan.records import supersedes
-from cnpg_nstance.postgres.plan.snapshot import Contact
+from cnpg_nstance.postgres.plan.model.actions import DELETING_CALLS, Call
+from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine
+from cnpg_nstance.postgres.plan.observe.notices import supersedes
 from cnpg_nstance.postgres.record import Record, Spec, StoredNotice
 
 log = logging.getLogger(__name__)
@@ -41,14 +41,22 @@ class Contacts:
         if supersedes(notice, self.of(record).notice, self._clock()):
             self._update(record, notice=notice)
 
+    def note_replacement(self, records: list[Record]) -> None:
+        """The shard has replaced one of these. Unless a notice explains that, it has found a VM dead."""
+        if not any(record.spec.notice or self.of(record).notice for record in records):
+            for record in records:
+                self._update(record, replaced_at=self._clock())
+
     def keep_only(self, has_record: Callable[[str], bool]) -> None:
         self._contacts = {id_: c for id_, c in self._contacts.items() if c.busy or has_record(id_)}
 
     def start(self, record: Record, call: Call) -> None:
+        if self.of(record).busy and call is Call.OBSERVE:
+            return  # two Clusters' plans can ask about the same canary
         self._update(record, busy=True)
         if call is Call.LAUNCH:
             self._update(record, launched=True)
-        if call in (Call.DESTROY, Call.ACKNOWLEDGE):
+        if call in DELETING_CALLS:
             self._update(record, disposal_began=self._clock())
         task = asyncio.create_task(self._run(record, call))
         self._calls.add(task)
@@ -72,6 +80,10 @@ class Contacts:
         except Exception as error:
             log.exception("unexpected error in a call about %s", record.meta.name)
             sighting = Sighting(Seen.UNCLEAR, f"Unexpected error: {error!r}")
+        if sighting.seen is Seen.ABSENT and record.spec.provider_id:
+            self._update(record, denied=True)
+        elif sighting.seen is Seen.ALIVE and self.of(record).denied:
+            self._update(record, denied=False, recanted_at=self._clock())
         self._update(record, busy=False, sighting=self.of(record).sighting.then(sighting, self._clock()))
         self._answered((record.meta.namespace, record.cluster))
 
@@ -93,10 +105,12 @@ class Contacts:
             case Call.DESTROY:
                 return await vms.destroy(vm)
             case Call.ACKNOWLEDGE:
-                assert spec.notice is not None
-                if (trouble := await attempt(shard.acknowledge_drained(spec.notice.instance_id))) is None:
+                drain_id = Machine(record, self.of(record)).drain_id
+                if (trouble := await attempt(shard.acknowledge_drained(drain_id))) is None:
                     return await vms.observe(vm)
                 return trouble
+            case Call.SHRINK_GROUP:
+                return await GroupVms(shard).shrink(vm)
             case Call.DROP_GROUP:
                 trouble = await attempt(shard.delete_group(spec.group))
                 self._update(record, group_dropped=trouble is None)

@@ -6,22 +6,33 @@ from typing import Any
 import msgspec
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.objects import INSTANCE_LABEL, Pod
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.kube.errors import Conflict, NotFound
+from cnpg_nstance.kube.errors import Conflict, KubeError, NotFound, Refused
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
-from cnpg_nstance.kube.meta import Meta, labels_of
-from cnpg_nstance.kube.nodes import DEDICATED, cordon_patch
+from cnpg_nstance.kube.merge_patch import merge_patch
+from cnpg_nstance.kube.meta import Meta
+from cnpg_nstance.kube.nodes import DEDICATED, Node, cordon_patch
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import Toleration
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.contacts import Contacts
-from cnpg_nstance.postgres.plan import actions as do
-from cnpg_nstance.postgres.plan.snapshot import Snapshot
-from cnpg_nstance.postgres.record import Record, Spec, group_key, manifest, owned_by, read_record, sealed
+from cnpg_nstance.postgres.plan.model import actions as do
+from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
+from cnpg_nstance.postgres.record import (
+    Notes,
+    Record,
+    Spec,
+    group_key,
+    manifest,
+    notes_annotation,
+    owned_by,
+    read_record,
+    sealed,
+)
+from cnpg_nstance.postgres.snapshots import is_guest
 from cnpg_nstance.values import format_time
 
 ID_PREFIX = "pgm"
@@ -43,7 +54,7 @@ class Executor:
             case do.Buy():
                 await self._buy(action, snapshot)
             case do.Reissue(name, spec):
-                await self._store(name, spec, snapshot)
+                await self._store(name, spec, Notes(), snapshot)
             case do.Amend():
                 await self._amend(action, snapshot)
             case do.Release(record):
@@ -58,8 +69,12 @@ class Executor:
                 self._contacts.start(record, call)
             case do.EditNode(node):
                 await self._patch(caches.nodes, node.meta, _node_patch(action))
-            case do.SweepNode():
-                await self._sweep(action)
+            case do.EvictIntruders(node):
+                if not await self._evict_from(node, _slipped_on):
+                    done = {"metadata": {"annotations": {names.NODE_UNSWEPT_ANNOTATION: None}}}
+                    await self._patch(caches.nodes, node.meta, done)
+            case do.EvictGuests(node):
+                await self._evict_from(node, is_guest)
             case do.DeleteNode(node):
                 await self._delete(caches.nodes, node.meta)
             case do.LiftGate(pod):
@@ -67,8 +82,14 @@ class Executor:
                 await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others}})
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
-            case do.StopPod(pod, how):
-                return await self._stop(pod, how)
+            case do.SetFences(cluster, fences):
+                for instance in action.added:
+                    await self._rehearse_deletion(cluster.meta.namespace, instance)
+                await self._patch(
+                    caches.clusters, cluster.meta, {"metadata": {"annotations": fences.annotations()}}
+                )
+            case do.StopPod():
+                return await self._stop(action)
             case do.DeleteJob(job):
                 await self._delete(caches.jobs, job.meta)
             case do.DeleteClaim(claim):
@@ -81,12 +102,13 @@ class Executor:
         spec = msgspec.structs.replace(action.spec, instance_id=instance_id, group=group)
         spec = sealed(snapshot.installation, snapshot.namespace, snapshot.name, action.name, spec)
         # The record first: a VM that no record names would be leaked by a crash.
-        self._contacts.start(await self._store(action.name, spec, snapshot), do.Call.LAUNCH)
+        self._contacts.start(await self._store(action.name, spec, action.notes, snapshot), do.Call.LAUNCH)
 
-    async def _store(self, name: str, spec: Spec, snapshot: Snapshot) -> Record:
+    async def _store(self, name: str, spec: Spec, notes: Notes, snapshot: Snapshot) -> Record:
         assert snapshot.cluster is not None
         body = manifest(snapshot.namespace, snapshot.name, name, spec)
         body["metadata"]["ownerReferences"] = owned_by(snapshot.cluster.meta)
+        body["metadata"]["annotations"] = {key: text for key, text in notes_annotation(notes).items() if text}
         stored = await self._api.create(resources.POSTGRES_MACHINES, body)
         self._caches.records.observe(stored)
         return read_record(stored, snapshot.installation)
@@ -94,18 +116,17 @@ class Executor:
     async def _amend(self, action: do.Amend, snapshot: Snapshot) -> None:
         record = action.record
         old, new = ({"instance": "", **msgspec.to_builtins(spec)} for spec in (record.spec, action.spec))
-        metadata: Json = {}
+        metadata: Json = {"annotations": notes_annotation(action.notes)}
         if not record.finalized and not record.meta.deleting:
             metadata["finalizers"] = [*record.other_finalizers, names.FINALIZER]
         if action.adopt and snapshot.cluster:
             metadata["ownerReferences"] = owned_by(snapshot.cluster.meta)
         await self._patch(
-            self._caches.records, record.meta, {"metadata": metadata, "spec": _difference(old, new)}
+            self._caches.records, record.meta, {"metadata": metadata, "spec": merge_patch(old, new)}
         )
 
     def _status(self, action: do.Report) -> Json:
         record, status, now = action.record, action.status, self._clock()
-        # Time limits are counted from here, so it changes only with the kind of wait.
         same_wait = (status.reason, status.phase) == (record.status.reason, record.status.phase)
         waiting_since = (same_wait and record.waiting_since) or now
         ready_since = (action.ready == record.ready and record.ready_since) or now
@@ -131,13 +152,20 @@ class Executor:
             "status": {"phase": status.phase, "nodeName": status.node_name or None, "conditions": conditions}
         }
 
-    async def _stop(self, pod: Pod, how: do.Stop) -> bool:
-        meta = pod.meta
+    async def _stop(self, action: do.StopPod) -> bool:
+        meta, how = action.pod.meta, action.how
         if how is do.Stop.EVICT and self._granted.get(meta.uid, 0) < self._clock():
             return await self._evict(meta)
         forced = how is do.Stop.FORCE
-        await self._delete(self._caches.pods, meta, exact=not forced, grace=0 if forced else None)
+        await self._delete(self._caches.pods, meta, exact=not forced, grace=0 if forced else action.grace)
         return True
+
+    async def _rehearse_deletion(self, namespace: str, pod: str) -> None:
+        """A fence on a pod that we may not delete would only keep the database down."""
+        try:
+            await self._api.delete(resources.PODS, namespace, pod, dry_run=True)
+        except Refused as error:
+            raise KubeError(f"pod {pod} could not be deleted afterwards: {error}", error.status) from error
 
     async def _evict(self, pod: Meta) -> bool:
         try:
@@ -151,16 +179,13 @@ class Executor:
                 self._granted[pod.uid] = now + GRANT_SECONDS
             raise
 
-    async def _sweep(self, action: do.SweepNode) -> None:
-        node = action.node.meta
-        strangers = [pod for pod in await pods_to_drain(self._api, node.name) if _slipped_on(pod)]
-        for pod in strangers:
-            metadata = pod["metadata"]
-            if "deletionTimestamp" not in metadata:
-                await evict(self._api, metadata["namespace"], metadata["name"], uid=metadata["uid"])
-        if not strangers:
-            swept = {"metadata": {"annotations": {names.NODE_UNSWEPT_ANNOTATION: None}}}
-            await self._patch(self._caches.nodes, node, swept)
+    async def _evict_from(self, node: Node, chosen: Callable[[Json], bool]) -> bool:
+        """False if no such pod is left."""
+        pods = [pod["metadata"] for pod in await pods_to_drain(self._api, node.meta.name) if chosen(pod)]
+        for pod in pods:
+            if "deletionTimestamp" not in pod:
+                await evict(self._api, pod["namespace"], pod["name"], uid=pod["uid"])
+        return bool(pods)
 
     async def _patch(self, cache: Cache[Any], meta: Meta, changes: Json, *, subresource: str = "") -> None:
         try:
@@ -186,9 +211,8 @@ class Executor:
 
 
 def _slipped_on(pod: Json) -> bool:
-    # Another database is left to its own operator: evicting it could take its only volume away.
     tolerations = msgspec.convert(pod["spec"].get("tolerations") or (), tuple[Toleration, ...])
-    return INSTANCE_LABEL not in labels_of(pod) and not any(each.tolerates(DEDICATED) for each in tolerations)
+    return is_guest(pod) and not any(each.tolerates(DEDICATED) for each in tolerations)
 
 
 def _node_patch(action: do.EditNode) -> Json:
@@ -197,15 +221,4 @@ def _node_patch(action: do.EditNode) -> Json:
     patch["metadata"]["annotations"] = {**patch["metadata"].get("annotations", {}), **action.annotations}
     if action.taints is not None:
         patch["spec"]["taints"] = msgspec.to_builtins(action.taints)
-    return patch
-
-
-def _difference(old: Json, new: Json) -> Json:
-    """The merge patch from one to the other. Fields that a later release added are left as they are."""
-    patch: Json = dict.fromkeys(old.keys() - new.keys())
-    for key, value in new.items():
-        if isinstance(value, dict) and isinstance(old.get(key), dict):
-            patch[key] = _difference(old[key], value)
-        elif old.get(key) != value:
-            patch[key] = value
     return patch

@@ -1,8 +1,8 @@
-"""Which Node is a record's."""
+"""Which Node is a record's: the match by ids, settled by what only a record knows."""
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.nodes import Node, provider_keys
-from cnpg_nstance.nstance.ids import named_after
+from cnpg_nstance.nstance.nodes import Match, match_node
 from cnpg_nstance.postgres.record import Record
 
 CLOCK_SKEW_SECONDS = 60
@@ -22,8 +22,9 @@ def is_node_of(node: Node, record: Record, zone: str) -> bool:
     if spec.provider_id.isdigit():
         # In groups mode the shard mints the id, and may start the VM before we store its record.
         on_demand = spec.mode == "instances"
-        if on_demand and (named := named_after(node.meta.name)):
-            return named == spec.instance_id
+        match = match_node(node, spec.instance_id if on_demand else "", spec.provider_id)
+        if match is not Match.PROVIDER_ID:
+            return match is Match.NAME
         if node.zone not in ("", zone) or (on_demand and not recent):
             return False
     return recent or (node.ready and not spec.gone)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
 from cnpg_nstance.config import ShardMode
-from cnpg_nstance.kube.meta import Meta, condition, holds, labels_of, read_meta
+from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
 from cnpg_nstance.values import parse_time
 
@@ -86,6 +86,23 @@ class Spec(_Stored, frozen=True):
         return {self.node_name, *self.node_aliases} - {""}
 
 
+class Notes(_Stored, frozen=True):
+    """What the planner remembers of a VM. It is an annotation, so that an older CRD drops none of it."""
+
+    untried: bool = False  # no instance has been Ready on it yet
+    planned: bool = False  # it is the target of a planned move that has not ended
+    stopgap: bool = False  # it was bought on the Cluster's earlier settings on purpose
+    # Where the instance returns if it does not start here: a VM's instance id, or a Node that is not ours.
+    fallback_vm: str = ""
+    fallback_node: str = ""
+    blameless: bool = False  # its instance did not start here, and no better where it came from
+    disowned: float = 0  # since when its shard has denied it while its Node was Ready
+    timers: Mapping[str, float] = {}  # by name, when each began
+
+
+_NO_NOTES = Notes()
+
+
 class Status(Struct, frozen=True, gc=False):
     phase: str = ""
     node_name: str = ""
@@ -98,6 +115,7 @@ class Record(Struct, frozen=True, gc=False):
     cluster: str
     spec: Spec
     status: Status = Status()
+    notes: Notes = Notes()
     waiting_since: float = 0
     ready: bool = False
     ready_since: float = 0
@@ -144,6 +162,7 @@ def read_record(obj: Json, installation: str | None) -> Record:
             waiting.get("reason", ""),
             waiting.get("message", ""),
         ),
+        notes=_read_notes(annotations_of(obj).get(names.NOTES_ANNOTATION)),
         waiting_since=parse_time(waiting.get("lastTransitionTime")) or 0,
         ready=holds(obj, "Ready"),
         ready_since=parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
@@ -152,6 +171,19 @@ def read_record(obj: Json, installation: str | None) -> Record:
         genuine=installation is None
         or spec.seal == _seal(installation, meta.namespace, cluster, meta.name, spec),
     )
+
+
+def _read_notes(text: str | None) -> Notes:
+    try:
+        return msgspec.json.decode(text, type=Notes) if text else _NO_NOTES
+    except msgspec.DecodeError:
+        return _NO_NOTES  # without them, time limits start again and no more
+
+
+def notes_annotation(notes: Notes) -> dict[str, str | None]:
+    """As a merge patch takes it."""
+    text = None if notes == _NO_NOTES else msgspec.json.encode(notes, order="sorted").decode()
+    return {names.NOTES_ANNOTATION: text}
 
 
 def manifest(namespace: str, cluster: str, name: str, spec: Spec) -> Json:

@@ -8,7 +8,7 @@ from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.postgres.overview import list_installed
 from cnpg_nstance.postgres.record import Phase, Record, read_record
-from cnpg_nstance.wording import listed, quoted
+from cnpg_nstance.wording import listed, printable, quoted
 
 
 async def ask_for_replacement(api: KubeApi, namespace: str, instance: str, *, assume_lost: bool) -> str:
@@ -19,6 +19,9 @@ async def ask_for_replacement(api: KubeApi, namespace: str, instance: str, *, as
         objects.read_pod(obj)
         for obj in await api.list(resources.PODS, namespace, labels=objects.OF_AN_INSTANCE)
     ]
+    # A spare or an old VM is no instance's, so it goes by its record's name.
+    if assume_lost and (named := next((r for r in records if r.meta.name == instance), None)):
+        return await _assume_lost(api, instance, named)
     pod = next((each for each in pods if each.meta.name == instance), None)
     own = [r for r in records if r.spec.instance == instance and not r.spec.gone and not r.spec.failure]
     if not instance or not (pod or own):
@@ -56,9 +59,12 @@ async def _assume_lost(api: KubeApi, instance: str, record: Record | None) -> st
         raise UserError(f"{instance} is on no VM of ours, so there is none to give up.")
     if record.ready:
         raise UserError(
-            f"Node {record.spec.node_name} is Ready, so the VM of {instance} is not lost. "
+            f"Node {printable(record.spec.node_name)} is Ready, so the VM of {instance} is not lost. "
             "Leave out --assume-lost to move it in good order."
         )
     meta = record.meta
     await api.patch(resources.POSTGRES_MACHINES, meta.namespace, meta.name, {"spec": {"assumeLost": True}})
-    return f"VM {record.spec.instance_id} counts as lost. {meta.name} stays until its shard confirms that."
+    return (
+        f"VM {printable(record.spec.instance_id)} counts as lost. "
+        f"{meta.name} stays until its shard confirms that."
+    )

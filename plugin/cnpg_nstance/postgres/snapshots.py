@@ -13,15 +13,21 @@ from cnpg_nstance.config import Config
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.errors import Refused
+from cnpg_nstance.kube.eviction import leaves_on_drain
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.nodes import Node, provider_keys, read_node
+from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import add_requests, read_requests
 from cnpg_nstance.kube.volumes import Volume, read_volume
+from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.matching import is_node_of
-from cnpg_nstance.postgres.plan.snapshot import Contact, Machine
+from cnpg_nstance.postgres.neighbours import read_neighbours
+from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine, Snapshot
 from cnpg_nstance.postgres.record import Record
+from cnpg_nstance.postgres.witnesses import silences, witness_of
 
 T = TypeVar("T")
 
@@ -42,6 +48,9 @@ class Objects:
     # By Node name.
     database_pods: dict[str, list[Pod]] = field(default_factory=dict)
     reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
+    guests: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    attached_to: set[str] | None = field(default_factory=set)
+    neighbours: dict[PodRule, Neighbours] = field(default_factory=dict)
     being_removed: bool = False
 
     def machines(self, config: Config, contact_of: Callable[[Record], Contact]) -> tuple[Machine, ...]:
@@ -57,16 +66,19 @@ class Objects:
         )
         hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
         held = [volume for volume in self.local_volumes if volume.holds_data_on(hosts)]
+        pods = self.database_pods.get(name, ())
         return Machine(
             record,
             contact,
             node,
             name,
             hosts,
-            tuple(p.meta.name for p in self.database_pods.get(name, ()) if not (p.of_job and p.finished)),
+            tuple(pod.meta.name for pod in pods if pod.runs_postgres and not (pod.of_job and pod.finished)),
             tuple({volume.name for volume in held}),
-            self.reserved.get(name, {}),
             keeps_released=any(volume.released for volume in held),
+            reserved=self.reserved.get(name, {}),
+            guests=self.guests.get(name, ()),
+            has_attachments=None if self.attached_to is None else name in self.attached_to,
         )
 
 
@@ -78,6 +90,38 @@ class Reader:
         self._lists_begun = 0
         self._latest_list = 0
         self._local_volumes: list[Volume] = []
+
+    def snapshot(
+        self,
+        key: Key,
+        found: Objects,
+        config: Config,
+        now: float,
+        contact_of: Callable[[Record], Contact] = lambda record: Contact(),
+    ) -> Snapshot:
+        """It needs no controller and no shard. What only those know keeps its default."""
+        caches, machines = self._caches, found.machines(config, contact_of)
+        doubtful = {m.spec.shard for m in machines if m.silent or m.contact.sighting.seen is Seen.ABSENT}
+        return Snapshot(
+            now=now,
+            config=config,
+            installation=caches.installation,
+            namespace=key[0],
+            name=key[1],
+            cluster=found.cluster,
+            machines=machines,
+            pods=tuple(found.pods),
+            jobs=tuple(found.jobs),
+            claims=tuple(found.claims),
+            volumes=found.volumes,
+            storage_classes={each.name: each for each in caches.storage_classes.values()},
+            nodes=found.nodes,
+            backups=tuple(found.backups),
+            neighbours=found.neighbours,
+            being_removed=found.being_removed,
+            witnesses={shard: witness_of(shard, caches, contact_of, now) for shard in doubtful},
+            silences=silences(caches) if doubtful else (),
+        )
 
     def cached(self, key: Key) -> Objects:
         caches = self._caches
@@ -130,8 +174,11 @@ class Reader:
         # After the pods: a volume is bound before its pod runs, and stays bound after it has gone.
         if deletes_vm:
             local = await self._list_local_volumes()
+            found = replace(found, attached_to=await self._nodes_with_attachments())
         else:
             local = self._cached_local_volumes(records, nodes.values())
+        if (known := caches.clusters.get(*key)) and known.pod_rules:
+            found.neighbours.update(await read_neighbours(api, known, caches.nodes.values()))
         # Last, so that who is primary is as recent as it can be.
         cluster = await api.get(resources.CLUSTERS, namespace, name)
         if cluster:
@@ -181,11 +228,14 @@ class Reader:
         found.database_pods[node] = [
             objects.read_pod(pod) for pod in pods if objects.INSTANCE_LABEL in labels_of(pod)
         ]
+        found.guests[node] = tuple(
+            f"{pod['metadata']['namespace']}/{pod['metadata']['name']}" for pod in pods if is_guest(pod)
+        )
         found.reserved[node] = add_requests(
             read_requests(pod["spec"])
             for pod in pods
             if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
-            and (pod["metadata"]["namespace"], labels_of(pod).get(CLUSTER_LABEL)) != key
+            and (is_guest(pod) or (pod["metadata"]["namespace"], labels_of(pod).get(CLUSTER_LABEL)) != key)
         )
 
     async def _is_being_removed(self, namespace: str) -> bool:
@@ -193,6 +243,14 @@ class Reader:
             self._api.get(resources.NAMESPACES, "", namespace), self._api.get(resources.CRDS, "", OUR_CRD)
         )
         return any(obj is not None and "deletionTimestamp" in obj["metadata"] for obj in found)
+
+    async def _nodes_with_attachments(self) -> set[str] | None:
+        """None without the right to list them."""
+        pages = self._api.pages(resources.VOLUME_ATTACHMENTS)
+        try:
+            return {attachment["spec"]["nodeName"] async for page in pages for attachment in page}
+        except Refused:
+            return None
 
     async def _list_local_volumes(self) -> list[Volume]:
         """Callers that wait together share one list, but never one that began before they asked."""
@@ -205,6 +263,12 @@ class Reader:
                     local += [volume for volume in map(read_volume, page) if volume.hosts]
                 self._local_volumes, self._latest_list = local, self._lists_begun
             return self._local_volumes
+
+
+def is_guest(pod: Json) -> bool:
+    """A drain evicts it. Another database is left alone: evicting it could take its only volume away."""
+    database = objects.INSTANCE_LABEL in labels_of(pod) and objects.read_pod(pod).runs_postgres
+    return leaves_on_drain(pod) and not database
 
 
 def _observe(cache: Cache[T], obj: Json) -> T | None:

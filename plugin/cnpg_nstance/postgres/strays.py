@@ -1,80 +1,117 @@
-"""Removing the managed VM that a shard starts by itself to replace one of our on-demand VMs."""
+"""Removing the managed VM that a shard starts by itself to replace one of our on-demand VMs, and its Node."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from cnpg_nstance import names
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.kube.nodes import DEDICATED, provider_keys, read_node
+from cnpg_nstance.kube.nodes import provider_keys
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.nstance.errors import ShardError
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.postgres.caches import Caches
+from cnpg_nstance.postgres.plan.vms import strays
+from cnpg_nstance.postgres.record import Record
 
 log = logging.getLogger(__name__)
 
-SWEEP_SECONDS = 60
+LOOK_SECONDS = 60
 # After a notice or a loss, since the replacement can come before or after it; and while the shard is down.
-ALERT_SWEEP_SECONDS = 2
+ALERT_LOOK_SECONDS = 2
 ALERT_SECONDS = 20
+# How long after its removal a stray's Node may still turn up.
+REMEMBER_SECONDS = 600
 
 
-class StraySweeper:
-    """Its regular ListGroups also tells whether the shard answers, and costs no call to the cloud."""
+class Strays:
+    """Its regular ListGroups also tells whether each shard answers, and costs no call to the cloud."""
 
-    def __init__(self, api: KubeApi, shard: Shard, caches: Caches) -> None:
-        self._api = api
-        self._shard = shard
-        self._caches = caches
-        self._alerted = asyncio.Event()
-        self._alert_until = 0.0
-        self.tried = asyncio.Event()
+    def __init__(
+        self,
+        api: KubeApi,
+        shards: Mapping[str, Shard],
+        caches: Caches,
+        on_replacement: Callable[[list[Record]], None],
+    ) -> None:
+        """`on_replacement` gets the records of a group in which the shard has replaced a VM."""
+        self._api, self._shards, self._caches, self._on_replacement = api, shards, caches, on_replacement
+        self._alerted = {name: asyncio.Event() for name in shards}
+        self._alert_until = dict.fromkeys(shards, 0.0)
+        self._tried = {name: asyncio.Event() for name in shards}
+        # Provider ids: the managed VMs of each shard that answered last, and strays with when we saw them.
+        self._managed: dict[str, set[str]] = {}
+        self._seen: dict[str, float] = {}
+        self._silent_since: dict[str, float] = {}  # by Node UID
 
-    def alert(self) -> None:
-        now = asyncio.get_running_loop().time()
-        if now >= self._alert_until:
-            self._alerted.set()
-        self._alert_until = now + ALERT_SECONDS
+    def alert(self, shard: str) -> None:
+        if shard in self._shards:
+            if _now() >= self._alert_until[shard]:
+                self._alerted[shard].set()
+            self._alert_until[shard] = _now() + ALERT_SECONDS
+
+    async def each_shard_tried(self) -> None:
+        for tried in self._tried.values():
+            await tried.wait()
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
+        await asyncio.gather(*map(self._follow, self._shards.values()))
+
+    async def _follow(self, shard: Shard) -> None:
+        alerted = self._alerted[shard.name]
         while True:
-            self._alerted.clear()
+            alerted.clear()
             try:
-                await self._sweep()
+                await self._remove_vms(shard)
+                await self._remove_nodes()
             except (ShardError, KubeError) as error:
-                log.debug("no sweep for stray VMs: %s", error)
-            self.tried.set()
-            due = loop.time() + SWEEP_SECONDS
+                log.debug("cannot look for stray VMs: %s", error)
+            self._tried[shard.name].set()
+            due = _now() + LOOK_SECONDS
             while True:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._alerted.wait(), ALERT_SWEEP_SECONDS)
-                now = loop.time()
-                if now >= due or now < self._alert_until or not self._shard.reachable:
+                    await asyncio.wait_for(alerted.wait(), ALERT_LOOK_SECONDS)
+                if _now() >= due or _now() < self._alert_until[shard.name] or not shard.reachable:
                     break
 
-    async def _sweep(self) -> None:
-        for group in await self._shard.list_groups():
-            records = self._caches.records.by("group", (self._shard.name, group.key))
-            # Only while a VM of ours is in it: an upsert could bring back a group that we are dropping.
-            ours = any(r.genuine and r.spec.mode == "instances" and not r.spec.gone for r in records)
-            if ours and group.actual_size and not group.size:
-                log.info("removing the replacement that shard %s started in %s", self._shard.name, group.key)
-                await self._delete_nodes(set(group.provider_ids))
-                await self._shard.upsert_group(group.key, GroupSettings())
+    async def _remove_vms(self, shard: Shard) -> None:
+        self._managed.pop(shard.name, None)
+        managed: set[str] = set()
+        for group in await shard.list_groups():
+            records = self._caches.records.by("group", (shard.name, group.key))
+            if group.size == 0 and any(
+                record.genuine and record.spec.mode == "instances" for record in records
+            ):
+                self._seen |= dict.fromkeys(group.provider_ids, _now())
+            if strays.has_strays(group, records):
+                log.info("removing the replacement that shard %s started in %s", shard.name, group.key)
+                self._on_replacement(records)
+                await shard.upsert_group(group.key, GroupSettings())
+                self.alert(shard.name)  # its Node goes once the group no longer lists it
+            managed.update(group.provider_ids)
+        self._managed[shard.name] = managed
 
-    async def _delete_nodes(self, provider_ids: set[str]) -> None:
-        """Before the VM goes: afterwards nothing says whose Node this was, and it would stay, NotReady."""
-        async for page in self._api.pages(NODES):
-            for node in map(read_node, page):
-                # A provider id is unique only within its cloud, so the Node must also look like a stray's.
-                if (
-                    (matches := provider_keys(node) & provider_ids)
-                    and node.has_taint(DEDICATED)
-                    and names.NODE_RECORD_ANNOTATION not in node.annotations
-                    and not any(self._caches.records.count("provider", each) for each in matches)
-                ):
-                    await self._api.delete(NODES, "", node.meta.name, uid=node.meta.uid)
+    async def _remove_nodes(self) -> None:
+        """Nothing else would: no record names them, and they would stay, NotReady."""
+        now, nodes = _now(), self._caches.nodes.by("stray", True)
+        self._seen = {each: at for each, at in self._seen.items() if now - at < REMEMBER_SECONDS}
+        self._silent_since = {
+            n.meta.uid: self._silent_since.get(n.meta.uid, now) for n in nodes if not n.ready
+        }
+        for node in nodes:
+            ids = provider_keys(node)
+            claimed = any(self._caches.records.count("provider", each) for each in ids)
+            if not ids or claimed or any(ids & managed for managed in self._managed.values()):
+                continue
+            # For a Node that we know nothing of, every shard has to have answered.
+            all_answered = len(self._managed) == len(self._shards)
+            silent = now - self._silent_since.get(node.meta.uid, now) if all_answered else 0
+            if strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent):
+                log.info("deleting Node %s, whose VM no record names", node.meta.name)
+                await self._api.delete(NODES, "", node.meta.name, uid=node.meta.uid)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

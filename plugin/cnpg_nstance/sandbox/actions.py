@@ -1,12 +1,15 @@
-"""What the control socket can do. `vms`, `drain` and `kill` are commands; the rest serves tests."""
+"""What the control socket can do. Commands use the first four actions; the rest serves tests."""
 
 from contextlib import suppress
 from dataclasses import asdict
 
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.kube.resources import NAMESPACES, Json
+from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
+from cnpg_nstance.sandbox.objects import name_of
+from cnpg_nstance.sandbox.scopes import Existing, check_scope
 from cnpg_nstance.sandbox.shards import Shards
+from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.sandbox.simulated.cloud import Vm
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.wording import quoted
@@ -17,6 +20,8 @@ VM_FIELDS = ("shard", "instance_id", "group", "instance_type", "node")
 class Actions:
     def __init__(self, simulation: Simulation, shards: Shards) -> None:
         self._cloud = simulation.cloud
+        self._api = simulation.world.api
+        self._postgres = simulation.postgres
         self._faults = simulation.world.faults
         self._shards = shards.by_name
 
@@ -38,6 +43,16 @@ class Actions:
     async def kill(self, node: str) -> None:
         self._cloud.kill(self._vm(node))
 
+    async def checked_fault(self, name: str, scope: str | None, on: bool) -> list[str]:
+        """Without a scope, on is for everything and off is for every scope. Returns the scopes still on."""
+        fault = Fault(name)
+        active = self._faults.scopes(fault)
+        if scope is not None and scope not in active:
+            check_scope(fault, scope, await self._existing())
+        for each in [scope] if scope else [EVERYTHING] if on else active:
+            self._faults.switch(fault, each, on)
+        return self._faults.scopes(fault)
+
     async def fault(self, name: str, scope: str, on: bool) -> None:
         self._faults.switch(Fault(name), scope, on)
 
@@ -56,6 +71,15 @@ class Actions:
             case _:
                 raise UserError(f"A shard cannot be {quoted(state)}.")
 
+    async def connect(self, namespace: str, cluster: str, clients: Json) -> None:
+        self._postgres.connect((namespace, cluster), Clients(**clients))
+
+    async def lag(self, namespace: str, cluster: str, instance: str, seconds: float) -> None:
+        self._postgres.set_lag((namespace, cluster), instance, seconds)
+
+    async def tally(self, namespace: str, cluster: str) -> Json:
+        return asdict(self._postgres.tally((namespace, cluster)))
+
     async def ledger(self) -> list[Json]:
         return [{**asdict(vm), "node": vm.node} for vm in self._cloud.ledger()]
 
@@ -73,6 +97,14 @@ class Actions:
             for name, shard in self._shards.items()
             for group in shard.core.all_groups()
         ]
+
+    async def _existing(self) -> Existing:
+        groups = {group["key"] for group in await self.groups()}
+        return Existing(
+            namespaces=[name_of(each) for each in await self._api.list(NAMESPACES)],
+            nodes=self._cloud.nodes(),
+            vms=groups.union(*(vm.scopes for vm in self._cloud.ledger())),
+        )
 
     def _vm(self, node: str) -> Vm:
         if not (vm := self._cloud.behind(node)):

@@ -12,6 +12,7 @@ INSTANCE_LABEL = "cnpg.io/instanceName"
 JOB_ROLE_LABEL = "cnpg.io/jobRole"
 POD_ROLE_LABEL = "cnpg.io/podRole"
 ROLE_LABEL = "cnpg.io/instanceRole"
+FENCE_ANNOTATION = "cnpg.io/fencedInstances"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 
@@ -73,22 +74,43 @@ def taint_keys(node: Json) -> set[str]:
     return {taint["key"] for taint in node["spec"].get("taints", ())}
 
 
+def out_of_service(node: Json) -> bool:
+    return "node.kubernetes.io/out-of-service" in taint_keys(node)
+
+
+def local_host(volume: Json) -> str:
+    """The Node that holds this volume's data. Empty for a network volume."""
+    terms = volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
+    rules = (rule for term in terms for rule in term.get("matchExpressions", ()))
+    return next(
+        (host for rule in rules if rule["key"] == HOSTNAME_LABEL for host in rule.get("values", ())), ""
+    )
+
+
 def is_instance(pod: Json) -> bool:
     return label(pod, POD_ROLE_LABEL) == "instance"
 
 
 def fenced(cluster: Json, instance: str) -> bool:
-    with suppress(ValueError, TypeError):
-        return not {"*", instance}.isdisjoint(
-            json.loads(annotation(cluster, "cnpg.io/fencedInstances") or "[]")
-        )
-    return False
+    return not fences(cluster).isdisjoint(("*", instance))
+
+
+def fences(cluster: Json) -> set[str]:
+    """The names of the fenced instances, or "*"."""
+    if listed := annotation(cluster, FENCE_ANNOTATION):
+        with suppress(ValueError, TypeError):
+            return set(json.loads(listed))
+    return set()
 
 
 def is_replica_cluster(cluster: Json) -> bool:
     if not (replica := cluster["spec"].get("replica")):
         return False
     return bool(replica.get("enabled", (replica.get("self") or name_of(cluster)) != replica.get("primary")))
+
+
+def synchronous(cluster: Json) -> Json:
+    return dict(cluster["spec"].get("postgresql", {}).get("synchronous") or {})
 
 
 def primaries(cluster: Json) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -11,12 +12,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cnpg_nstance.sandbox.processes import LOOPBACK
 
 
-def write_server_pair(cert: Path, key: Path) -> None:
-    """Self-signed, for loopback."""
+def write_server_pair(cert: Path, key: Path, addresses: Sequence[str] = (LOOPBACK,)) -> None:
+    """Self-signed."""
     private = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "cnpg-nstance sandbox")])
     now = datetime.datetime.now(datetime.UTC)
-    hosts = [x509.IPAddress(ipaddress.ip_address(LOOPBACK)), x509.DNSName("localhost")]
+    hosts = [*(x509.IPAddress(ipaddress.ip_address(each)) for each in addresses), x509.DNSName("localhost")]
     certificate = (
         x509.CertificateBuilder()
         .subject_name(subject)

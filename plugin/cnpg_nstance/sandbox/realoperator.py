@@ -101,14 +101,14 @@ class StatusPorts:
     def _status(self, pod: Json) -> Json | None:
         if not (report := self._postgres.report(pod)):
             return None
-        position = f"0/{report.position}000000"
+        position = f"{report.lsn >> 32:X}/{report.lsn & 0xFFFFFFFF:X}"
         return {
             "isPrimary": report.is_primary,
             "isWalReceiverActive": report.streaming,
             "mightBeUnavailable": report.fenced,
             **dict.fromkeys(["currentLsn"] if report.is_primary else ["receivedLsn", "replayLsn"], position),
             "systemID": str(zlib.crc32(label(pod, CLUSTER_LABEL).encode())),
-            "timeLineID": 1,
+            "timeLineID": report.timeline,
             "executableHash": "simulated",
             "instanceArch": _ARCHITECTURE,
         }

@@ -50,6 +50,7 @@ class Options:
     generation: Generation
     extra_plugins: list[Path]
     """Sockets, each named after its plugin."""
+    cloud: str | None = None
 
 
 def up(folder: Folder, options: Options, on_ready: Callable[[Json], None]) -> None:
@@ -106,7 +107,8 @@ class _Sandbox:
             for plugin in plugins.values():
                 stack.push_async_callback(plugin.close)
 
-            simulation = Simulation(World(api), options.boot_seconds, None if options.operator else plugins)
+            for_stand_in = None if options.operator else plugins
+            simulation = Simulation(World(api), options.boot_seconds, for_stand_in, options.cloud)
             shards = await stack.enter_async_context(Shards(simulation.cloud, options.generation))
             await shards.publish_credentials(api)
             folder.config.write_text(yaml.safe_dump(shards.plugin_config(), sort_keys=False))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
@@ -10,7 +11,9 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, Json
 from cnpg_nstance.nstance.types import Generation
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from cnpg_nstance.sandbox.faults import Fault, Faults
 from cnpg_nstance.sandbox.simulated.cloud import ZONES, Cloud, Vm
+from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.embedded import EmbeddedShard
 from cnpg_nstance.shardserver.pki import Authority
 from cnpg_nstance.shardserver.settings import ShardSettings, Template
@@ -19,6 +22,22 @@ CLUSTER_ID = "sandbox"
 TENANT = "default"
 _DISCONNECT_SECONDS = 1
 _NONCE_SECONDS = 30 * 24 * 3600
+
+
+def heed_amnesia(faults: Faults, cores: Mapping[str, ShardCore]) -> None:
+    """Has each shard lose its rows when that fault goes on, and find them again when it goes off."""
+    struck: set[str] = set()
+
+    def apply() -> None:
+        for name, core in cores.items():
+            if not faults.hits(Fault.SHARD_AMNESIA, [name]):
+                struck.discard(name)
+                core.recover_instances()
+            elif name not in struck:
+                struck.add(name)
+                core.lose_instances()
+
+    faults.on_change(apply)
 
 
 class Shards:
@@ -38,6 +57,7 @@ class Shards:
             )
             self.by_name[zone] = EmbeddedShard(settings, cloud, self._authority)
         cloud.on_loss = self._on_loss
+        heed_amnesia(cloud.faults, {name: shard.core for name, shard in self.by_name.items()})
 
     async def __aenter__(self) -> Self:
         for shard in self.by_name.values():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from cnpg_nstance.sandbox.simulated.cloud import Cloud
 from cnpg_nstance.sandbox.simulated.kubelet import Kubelet
+from cnpg_nstance.sandbox.simulated.nodes import NodeLifecycle
 from cnpg_nstance.sandbox.simulated.postgres import Postgres
 from cnpg_nstance.sandbox.simulated.volumes import Volumes
 from cnpg_nstance.sandbox.standin.operator import StandIn
@@ -13,10 +14,17 @@ from cnpg_nstance.sandbox.world import World
 
 
 class Simulation:
-    def __init__(self, world: World, boot_seconds: float, plugins: Mapping[str, Plugin] | None) -> None:
+    def __init__(
+        self,
+        world: World,
+        boot_seconds: float,
+        plugins: Mapping[str, Plugin] | None,
+        cloud: str | None = None,
+    ) -> None:
         """With None for `plugins` there is no stand-in: the real operator runs."""
         self.world = world
-        self.cloud = Cloud(world, boot_seconds)
+        self.cloud = Cloud(world, boot_seconds, cloud)
+        self.nodes = NodeLifecycle(world, deletes_dead_nodes=self.cloud.habits.deletes_dead_nodes)
         self.volumes = Volumes(world)
         self.postgres = Postgres(world)
         self.kubelet = Kubelet(world, self.volumes, self.postgres)
@@ -31,7 +39,7 @@ class Simulation:
                 await cache.synced.wait()
             await self.volumes.add_classes()
             await self.cloud.add_ordinary_nodes()
-            for part in (self.cloud, self.volumes, self.postgres, self.kubelet, self.operator):
+            for part in (self.cloud, self.nodes, self.volumes, self.postgres, self.kubelet, self.operator):
                 if part:
                     group.create_task(part.run())
             self.started.set()

@@ -15,9 +15,13 @@ KUBERNETES = ("etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1
 MISSING_EXTRA = "The sandbox needs its extra packages. In the repository, run: pip install '.[sandbox]'"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cnpg-nstance"
+
+
 def fetch(*specs: str) -> Path:
     """Returns the folder that holds the programs of these conda packages. Offline once cached."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cnpg-nstance"
+    cache = cache_folder()
     digest = hashlib.sha256(" ".join([platform.machine(), *sorted(specs)]).encode()).hexdigest()[:12]
     prefix = cache / f"tools-{digest}"
     complete = prefix / ".complete"

@@ -16,25 +16,43 @@ from cnpg_nstance.sandbox.objects import (
     claim_names,
     key_of,
     label,
+    name_of,
     node_of,
     ready,
-    taint_keys,
 )
+from cnpg_nstance.sandbox.timings import Timings
 
-WORKERS = 10
+FAILOVER_QUORUMS = resources.Resource("postgresql.cnpg.io/v1", "FailoverQuorum", "failoverquorums")
 
 
 class World:
     """Writes go through here, so that the writer never again sees the copy from before its write."""
 
-    def __init__(self, api: KubeApi, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        api: KubeApi,
+        clock: Callable[[], float] = time.time,
+        timings: Timings | None = None,
+        workers: int = 10,
+    ) -> None:
+        """Each simulated controller gets `workers` tasks. One is enough where the API answers at once."""
+        self.workers = workers
         self.api = api
         self.clock = clock
+        self.timings = timings or Timings()
         self.faults = Faults()
+        # The truth about VMs, by Node, which Kubernetes learns late or never. An ended VM is silent too.
+        self.silent: set[str] = set()
+        self.ended: set[str] = set()
+        # Nodes on which PostgreSQL does not start.
+        self.bad_images: set[str] = set()
+        self._node_listeners: list[Callable[[str], None]] = []
         self.nodes = self._cache(resources.NODES)
         self.classes = self._cache(resources.STORAGE_CLASSES)
         self.clusters = self._cache(resources.CLUSTERS)
         self.volumes = self._cache(resources.VOLUMES, claim=_bound_claim)
+        self.attachments = self._cache(resources.VOLUME_ATTACHMENTS)
+        self.quorums = self._cache(FAILOVER_QUORUMS)
         self.claims = self._cache(resources.CLAIMS, cluster=cluster_keys)
         self.jobs = self._cache(resources.JOBS, cluster=cluster_keys)
         self.budgets = self._cache(resources.DISRUPTION_BUDGETS)
@@ -55,16 +73,25 @@ class World:
     def timestamp(self) -> str:
         return datetime.fromtimestamp(self.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
-    def alive(self, node: str) -> bool:
+    def reads_ready(self, node: str) -> bool:
         found = self.nodes.get("", node)
         return found is not None and ready(found)
 
-    def written_off(self, node: str) -> bool:
-        """Whether Kubernetes may take it that nothing runs there any more."""
-        found = self.nodes.get("", node)
-        return found is None or (
-            not ready(found) and "node.kubernetes.io/out-of-service" in taint_keys(found)
-        )
+    def alive(self, node: str) -> bool:
+        """Whether its kubelet and its pods answer."""
+        return node not in self.silent and self.reads_ready(node)
+
+    def on_node(self, listener: Callable[[str], None]) -> None:
+        """Calls the listener with a Node's name when the Node changes, or its VM does."""
+        self._node_listeners.append(listener)
+        on_event(self.nodes, lambda node: listener(name_of(node)))
+
+    def set_vm_state(self, node: str, *, silent: bool, ended: bool = False) -> None:
+        if (silent, ended) != (node in self.silent, node in self.ended):
+            (self.silent.add if silent else self.silent.discard)(node)
+            (self.ended.add if ended else self.ended.discard)(node)
+            for listener in self._node_listeners:
+                listener(node)
 
     async def create(self, cache: Cache[Json], body: Json) -> None:
         cache.observe(await self.api.create(cache.resource, body))

@@ -56,6 +56,7 @@ class ShardCore:
         self.error_events = self._reconciler.errors
         self._settings_read_at = clock()
         self._rebuilt_at = 0.0
+        self._lost: list[Instance] = []
 
     @property
     def settings(self) -> ShardSettings:
@@ -249,6 +250,19 @@ class ShardCore:
         if self.old:
             self.store.forget_nonces()
             self._rebuilt_at = self.clock() + rebuild_seconds
+
+    def lose_instances(self) -> None:
+        """Drop the row of every VM, as a leader does that cannot read its storage. The VMs run on."""
+        for row in self.store.instances():
+            self._lost.append(row)
+            self.store.purge(row.id)
+
+    def recover_instances(self) -> None:
+        """Bring back the lost rows, but for those whose id has been used again."""
+        lost, self._lost = self._lost, []
+        for row in lost:
+            if self.store.insert(row):
+                self._reconciler.take_up(row)
 
     def all_groups(self) -> list[Group]:
         return [self._describe(tenant, key) for tenant, key in self._groups.names()]

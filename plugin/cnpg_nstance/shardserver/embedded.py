@@ -17,6 +17,7 @@ Faults of the shard:
     await shard.stop(); await shard.start()           # an outage: everything is remembered
     await shard.fail_over()                           # stop, then start(failover=True): drains are lost
     shard.freeze(); shard.thaw()                      # connections stay open and silent
+    shard.core.lose_instances()                       # denies its VMs, until recover_instances()
     shard.core.cluster_leader = False                 # refuses to register and renew
 
 Faults of a VM. Each raises KeyError for an id that the shard does not have, and the last two return

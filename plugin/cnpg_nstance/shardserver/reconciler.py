@@ -42,8 +42,13 @@ class Reconciler:
     def queue_group(self, tenant: str, key: str) -> None:
         self._schedule(("group", tenant, key), 0)
 
-    def queue_deletion(self, instance_id: str) -> None:
-        self._schedule(("delete", "", instance_id), 0)
+    def queue_deletion(self, instance_id: str, delay: float = 0) -> None:
+        self._schedule(("delete", "", instance_id), delay)
+
+    def take_up(self, row: Instance) -> None:
+        """For a row that we have not been following. Its VM may have died, or its group gone, meanwhile."""
+        self._troubled[row.id] = (False, None)
+        self._resume(row)
 
     async def run(self) -> None:
         try:
@@ -98,13 +103,16 @@ class Reconciler:
         for tenant, key in self._groups.names():
             self.queue_group(tenant, key)
         for row in rows:
-            if row.delete_at is not None:
-                self._schedule(("delete", "", row.id), row.delete_at - self._clock())
-            if not row.on_demand and self._groups.get(row.tenant, row.group) is None:
-                self.queue_group(row.tenant, row.group)
+            self._resume(row)
         oldest = next((row for row in rows if row.on_demand and row.provider_id), None)
         if oldest and oldest.delete_at is None and self._older(oldest, settings.ondemand_age):
             await self._rotate(oldest, "ondemand-expiry")
+
+    def _resume(self, row: Instance) -> None:
+        if row.delete_at is not None:
+            self.queue_deletion(row.id, row.delete_at - self._clock())
+        if not row.on_demand and self._groups.get(row.tenant, row.group) is None:
+            self.queue_group(row.tenant, row.group)
 
     async def _reconcile(self, tenant: str, key: str) -> bool:
         group = self._groups.get(tenant, key)

@@ -1,65 +1,153 @@
-"""Telling the user: each record's status, and a note on the pod of an instance that has no record."""
+"""Telling the user: each record's phase and reason, and a note on the pod of an instance without a record."""
+
+from collections.abc import Mapping
 
 from cnpg_nstance import names
-from cnpg_nstance.postgres.plan.actions import AnnotatePod, Forget, Release, Report, Why
-from cnpg_nstance.postgres.plan.draft import Draft
-from cnpg_nstance.postgres.plan.instances import Instance
-from cnpg_nstance.postgres.plan.reasons import ROUTINE, WARNINGS, Reason, Wait
-from cnpg_nstance.postgres.plan.snapshot import Machine
+from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.postgres.plan.model.actions import Action, AnnotatePod, Report, Why
+from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves.advance import Steps
+from cnpg_nstance.postgres.plan.moves.move import Cause, Step
+from cnpg_nstance.postgres.plan.observe import starts
+from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
+from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
 
-
-def report(draft: Draft) -> None:
-    for instance in draft.instances:
-        wait = draft.instance_waits.get(instance.name)
-        machine = instance.current or instance.stranded_on or instance.successor
-        if machine and wait:
-            draft.waits.setdefault(machine.name, wait)
-        _note_on_pods(draft, instance, None if machine else wait)
-
-    # A record that changes in this plan is reported on in the next.
-    changing = {a.record.meta.name for a in draft.actions if isinstance(a, Release | Forget)}
-    for machine in draft.snapshot.machines:
-        known = machine.name in draft.phases or machine in draft.machines
-        if known and machine.name not in changing and machine.name not in draft.amendments:
-            _report(draft, machine)
+_UNUSED_PHASES = {Role.BACKOFF: Phase.FAILED, Role.FROZEN: Phase.RETAINED, Role.KEEPS_DATA: Phase.RETAINED}
 
 
-def _report(draft: Draft, machine: Machine) -> None:
-    record, wait = machine.record, draft.waits.get(machine.name)
-    if wait is None and draft.wanted.problem:
-        wait = Wait(Reason.BAD_PARAMETERS, draft.wanted.problem)
-    status = Status(
-        draft.phases.get(machine.name) or _phase(machine),
-        machine.node_name,
-        wait.reason if wait else "",
-        wait.message if wait else "",
-    )
-    ready = machine.ready and machine.joined and not machine.lost
-    if (status, ready) != (record.status, record.ready):
-        news = wait is not None and (status.reason, status.message) != (
-            record.status.reason,
-            record.status.message,
-        )
-        draft.do(Report(record, status, ready, why=event_for(wait) if news else None))
+def explain(
+    view: View,
+    steps: Steps,
+    supply: Supply,
+    roles: Mapping[str, Role],
+    places: Mapping[str, Machine],
+    machine_waits: Mapping[str, list[Wait]],
+    gate_waits: Mapping[str, list[Wait]],
+) -> tuple[list[Action], list[Action], list[Wait]]:
+    """The statuses that change, the notes on pods that do, and the waits of the Cluster as a whole."""
+    waits = {name: list(found) for name, found in machine_waits.items()}
+    phases = {step.move.source.name: step.phase for step in steps.each if step.move.source and step.phase}
+    step_of = {step.move.instance.name: step for step in steps.each}
+    problem = [Wait(Reason.BAD_PARAMETERS, view.wanted.problem)] if view.wanted.problem else []
+    notes: list[Action] = []
+    cluster_waits = [*problem, *supply.cluster_waits]
 
+    for instance in view.instances:
+        step, vm = step_of.get(instance.name), places.get(instance.name)
+        no_vm = supply.waits.get(instance.name)
+        wait = _wait_of(view, instance, step, no_vm, gate_waits[instance.name])
+        target = step.move.target if step and step.keeps_target else None
+        shown_on = vm or instance.stranded_on or target or supply.given.get(instance.name)
+        if shown_on and wait:
+            # That its Node is silent is no news once a person has asked for the cure.
+            cure = step and step.move.cause is Cause.HUNG and wait in (step.wait, no_vm)
+            waits[shown_on.name].insert(0 if cure or shown_on.lost else len(waits[shown_on.name]), wait)
+        if vm and view.cluster.hibernated and instance.hosts:
+            phases.setdefault(vm.name, Phase.RETAINED)
+        note = None if shown_on else wait
+        notes += _note_on_pods(instance, note)
+        if note and not instance.pods:
+            cluster_waits.append(note)
+        for machine in view.machines:
+            kept_for_it = machine.spec.instance == instance.name and roles[machine.name] in (
+                Role.FALLBACK,
+                Role.PLACEHOLDER,
+            )
+            if wait and kept_for_it and machine is not shown_on:
+                waits[machine.name].append(wait)
 
-def _phase(machine: Machine) -> Phase:
-    if machine.joined:
-        return Phase.READY if machine.ready else Phase.NOT_READY
-    return Phase.JOINING if machine.spec.provider_id else Phase.PROVISIONING
-
-
-def _note_on_pods(draft: Draft, instance: Instance, wait: Wait | None) -> None:
-    note = f"{wait.reason}: {wait.message}" if wait else ""
-    for pod in instance.pods:
-        if pod.wait_note != note and not pod.meta.deleting:
-            draft.do(AnnotatePod(pod, names.WAIT_ANNOTATION, note or None, why=event_for(wait)))
-    if wait and not instance.pods:
-        draft.cluster_waits.append(wait)
+    # Alerts read the records, so a fault in the Cluster's own spec shows on them too.
+    problem += [wait for wait in supply.cluster_waits if wait.reason == Reason.TOO_MANY_INSTANCES]
+    statuses = []
+    for machine in view.machines:
+        # A doubt outranks all else: what the record waits for may never come.
+        found = sorted([*waits[machine.name], *problem], key=lambda wait: wait.reason != Reason.SHARD_DOUBTED)
+        phase = _phase(machine, roles[machine.name], phases.get(machine.name))
+        statuses += _report(machine, phase, next(iter(found), None))
+    for machine in view.snapshot.machines:
+        if not machine.record.genuine and not machine.deleting:
+            message = (
+                f"{machine.name} was copied or edited, so the VM that it names is left alone. Delete it."
+            )
+            statuses += _report(machine, Phase.FOREIGN, Wait(Reason.FOREIGN_RECORD, message))
+    return statuses, notes, cluster_waits
 
 
 def event_for(wait: Wait | None) -> Why | None:
     if wait is None or wait.reason in ROUTINE:
         return None
     return Why(wait.reason, wait.message, wait.reason in WARNINGS)
+
+
+def _wait_of(
+    view: View, instance: Instance, step: Step | None, no_vm: Wait | None, at_gate: list[Wait]
+) -> Wait | None:
+    """The most telling reason. An instance that is not serving always has one."""
+    vm, cluster, of_move = instance.vm, view.cluster, step.wait if step else None
+    late = starts.is_late(view, instance)
+    # A risk to the data outranks the lack of a VM.
+    if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST, Reason.VOLUME_LOST):
+        return of_move
+    if late and of_move and of_move.reason in (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN):
+        of_move = None  # it is what the moves wait for
+    if wait := no_vm or of_move or next(iter(at_gate), None):
+        return wait
+    if needs_a_vm(view, instance) and instance.pending and instance.claims and not instance.placeable:
+        return Wait(Reason.CLAIM_UNBOUND, f"The claims of {instance.name} are not bound yet")
+    if vm is None or instance.departing:
+        return None
+    if cluster.stanza is Stanza.DISABLED and view.why_leave(vm):
+        return Wait(Reason.PLUGIN_DISABLED, "Nothing moves while the stanza has enabled: false")
+    if cluster.hibernated and instance.hosts:
+        return Wait(Reason.VOLUME_RETAINED, f"The VM holds the node-local volume of {instance.name}")
+    if late:
+        return Wait(
+            Reason.NEVER_READY,
+            f"{instance.name} has not become Ready on {vm.name} within timeouts.instance_start. "
+            "See its pod's Events and log. If the VM is at fault, mend the template and use `replace`",
+        )
+    if instance.ready or cluster.hibernating:
+        return None
+    if cluster.fences.by_others and cluster.fences.cover(instance.name):
+        return Wait(Reason.FENCED, f"{instance.name} is fenced")
+    return Wait(
+        Reason.INSTANCE_NOT_READY,
+        f"Waiting for CloudNativePG to start {instance.name}. "
+        "If this lasts, see the Cluster's phase, and the pod's Events and log",
+    )
+
+
+def _phase(machine: Machine, role: Role, of_move: Phase | None) -> Phase:
+    if role is Role.PLACEHOLDER or (machine.lost and not machine.deleting and role is not Role.BACKOFF):
+        return Phase.LOST
+    if role not in IN_USE:
+        return _UNUSED_PHASES.get(role, Phase.RELEASING)
+    if of_move:
+        return of_move
+    if machine.joined:
+        return Phase.READY if machine.ready else Phase.NOT_READY
+    return Phase.JOINING if machine.spec.provider_id else Phase.PROVISIONING
+
+
+def _report(machine: Machine, phase: Phase, wait: Wait | None) -> list[Action]:
+    record, old = machine.record, machine.record.status
+    status = Status(phase, machine.node_name, wait.reason if wait else "", wait.message if wait else "")
+    ready = machine.ready and machine.joined and not machine.lost
+    if (status, ready) == (old, record.ready):
+        return []
+    news = (status.reason, status.message) != (old.reason, old.message)
+    return [Report(record, status, ready, why=event_for(wait) if news else None)]
+
+
+def _note_on_pods(instance: Instance, wait: Wait | None) -> list[Action]:
+    note = f"{wait.reason}: {wait.message}" if wait else ""
+    return [
+        AnnotatePod(pod, names.WAIT_ANNOTATION, note or None, why=event_for(wait))
+        for pod in instance.pods
+        if pod.wait_note != note and not pod.meta.deleting
+    ]

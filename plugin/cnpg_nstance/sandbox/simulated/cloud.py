@@ -8,17 +8,20 @@ from typing import Literal
 from cnpg_nstance import names
 from cnpg_nstance.kube.errors import Conflict
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.kube.resources import STORAGE_CLASSES
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL, ready, taint_keys
-from cnpg_nstance.sandbox.world import WORKERS, World
+from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL
+from cnpg_nstance.sandbox.simulated.nodes import readiness
+from cnpg_nstance.sandbox.simulated.providers import habits_of
+from cnpg_nstance.sandbox.world import World
 from cnpg_nstance.shardserver.provider import Launch, Launched, ProviderError, VmMissing
 
 ZONES = ("zone-a", "zone-b", "zone-c")
 # CPUs and GiB.
 INSTANCE_TYPES = {"small": (2, 8), "large": (8, 32)}
 _ORDINARY_SIZE = (16, 64)
-_UNREACHABLE = "node.kubernetes.io/unreachable"
+# What every VM is, in a cloud that has no instance types.
+_TEMPLATE_TYPE = "small"
 
 # By its shard; suddenly; or because its notice ran out.
 Ending = Literal["terminated", "killed", "deadline"]
@@ -30,6 +33,8 @@ class Vm:
     provider_id: str
     hostname: str
     launched_at: float
+    number: int
+    node_provider_id: str
     # The rest of this block is empty for an ordinary Node's VM, which no shard knows.
     instance_id: str = ""
     group: str = ""
@@ -39,10 +44,13 @@ class Vm:
     tainted: bool = False
 
     joins: bool = True
+    bad_image: bool = False
     joined_at: float | None = None
     deadline: float | None = None
     ended_at: float | None = None
     ended_by: Ending | None = None
+    # Kubernetes' resourceVersion just then, which places the end among the changes to its objects.
+    ended_version: int | None = None
 
     @property
     def node(self) -> str:
@@ -62,18 +70,24 @@ class Vm:
 class Cloud:
     """The provider of every shard. A shard's name is its zone."""
 
-    def __init__(self, world: World, boot_seconds: float) -> None:
+    def __init__(self, world: World, boot_seconds: float, kind: str | None = None) -> None:
         self.boot_seconds = boot_seconds
+        self.habits = habits_of(kind)
+        self.faults = world.faults
         self.on_loss: Callable[[Vm], None] = lambda vm: None
         """Called for a VM that ended without its shard's asking."""
         self._world = world
-        self._vms: dict[str, Vm] = {}
-        self._boots_at: dict[str, float] = {}
-        self._queue = WorkQueue[str]()
-        world.faults.on_change(self._wake_booting)
+        self._vms: dict[int, Vm] = {}
+        # The latest VM of each provider id, and the ids whose VM no shard has deleted yet.
+        self._by_id: dict[str, Vm] = {}
+        self._taken: set[str] = set()
+        self._by_node: dict[str, Vm] = {}
+        self._boots_at: dict[int, float] = {}
+        self._queue = WorkQueue[int]()
+        world.faults.on_change(self._faults_changed)
 
     async def run(self) -> None:
-        await self._queue.run(self._sync, WORKERS)
+        await self._queue.run(self._sync, self._world.workers)
 
     def ledger(self) -> list[Vm]:
         return [vm for vm in self._vms.values() if vm.instance_id]
@@ -81,42 +95,54 @@ class Cloud:
     def live(self) -> list[Vm]:
         return [vm for vm in self.ledger() if not vm.ended_by]
 
+    def nodes(self) -> list[str]:
+        """Of the live VMs, ordinary ones included."""
+        return list(self._by_node)
+
     def behind(self, node: str) -> Vm | None:
-        return next((vm for vm in self._vms.values() if node and vm.node == node and not vm.ended_by), None)
+        return self._by_node.get(node)
+
+    def find(self, provider_id: str) -> Vm | None:
+        return self._by_id.get(provider_id)
 
     async def add_ordinary_nodes(self) -> None:
         for zone in ZONES:
-            vm = self._new_vm(zone)
+            vm = self._new_vm(zone, f"worker-{zone}")
             vm.hostname = f"worker-{zone}"
+            self._add(vm)
             await self._join(vm)
 
     async def launch(self, request: Launch) -> Launched:
-        kind, faults = request.instance_type, self._world.faults
-        if kind not in INSTANCE_TYPES:
+        kind = request.instance_type
+        if self.habits.has_instance_types and kind not in INSTANCE_TYPES:
             raise ProviderError(f"InvalidParameterValue: the instance type {kind!r} does not exist")
-        vm = self._new_vm(request.shard)
+        vm = self._new_vm(request.shard, request.instance_id)
         vm.instance_id, vm.group, vm.template = request.instance_id, request.group, request.template
         vm.instance_type, vm.on_demand = kind, request.on_demand
-        if faults.hits(Fault.SOLD_OUT, vm.scopes):
-            del self._vms[vm.provider_id]
+        if self.faults.hits(Fault.SOLD_OUT, vm.scopes):
             raise ProviderError(f"InsufficientInstanceCapacity: {request.shard} has no {kind} left")
+        if vm.provider_id in self._taken:
+            raise ProviderError(f"alreadyExists: there is a VM named {vm.provider_id}")
         vm.tainted = bool(request.vars.get(names.TAINT_VARIABLE))
-        vm.joins = not faults.hits(Fault.NEVER_JOIN, vm.scopes)
-        self._boots_at[vm.provider_id] = asyncio.get_running_loop().time() + self.boot_seconds
-        self._queue.add(vm.provider_id)
+        vm.joins = not self.faults.hits(Fault.NEVER_JOIN, vm.scopes)
+        vm.bad_image = self.faults.hits(Fault.BAD_IMAGE, vm.scopes)
+        self._add(vm)
+        self._boots_at[vm.number] = asyncio.get_running_loop().time() + self.boot_seconds
+        self._queue.add(vm.number)
         return Launched(vm.provider_id)
 
     async def status(self, provider_id: str) -> str:
         vm = self._known(provider_id)
-        if self._world.faults.hits(Fault.STATUS_ERROR, vm.scopes):
+        if self.faults.hits(Fault.STATUS_ERROR, vm.scopes):
             # As misleading as a real provider's words for any failed call.
             raise ProviderError("instance not found: 503 backend unavailable")
-        return "deleted" if vm.ended_by else "pending" if provider_id in self._boots_at else "running"
+        return "deleted" if vm.ended_by else "pending" if vm.number in self._boots_at else "running"
 
     async def terminate(self, provider_id: str) -> None:
         vm = self._known(provider_id)
         overdue = vm.deadline is not None and vm.deadline <= self._world.clock()
         self._end(vm, "deadline" if overdue else "terminated")
+        self._taken.discard(provider_id)
 
     def kill(self, vm: Vm, why: Ending = "killed") -> None:
         self._end(vm, why)
@@ -126,43 +152,61 @@ class Cloud:
         """Takes the VM away then, whatever its shard does. A second notice cannot buy time."""
         deadline = self._world.clock() + seconds
         vm.deadline = min(deadline, vm.deadline or deadline)
-        self._queue.add(vm.provider_id)
+        self._queue.add(vm.number)
 
-    def _new_vm(self, zone: str) -> Vm:
+    def _new_vm(self, zone: str, name: str) -> Vm:
         number = len(self._vms) + 1
-        hostname = f"ip-10-{number >> 16}-{number >> 8 & 255}-{number & 255}"
-        vm = Vm(zone, f"i-{number * 0x9E3779B97F4A7C15F % 16**17:017x}", hostname, self._world.clock())
-        self._vms[vm.provider_id] = vm
-        return vm
+        known_as = self.habits.identify(number, zone, name, self._taken)
+        return Vm(
+            zone,
+            known_as.provider_id,
+            known_as.hostname,
+            self._world.clock(),
+            number,
+            known_as.node_provider_id,
+        )
+
+    def _add(self, vm: Vm) -> None:
+        self._vms[vm.number] = self._by_id[vm.provider_id] = vm
+        self._taken.add(vm.provider_id)
 
     def _known(self, provider_id: str) -> Vm:
-        if provider_id not in self._vms:
+        if not (vm := self.find(provider_id)):
             raise VmMissing
-        return self._vms[provider_id]
+        return vm
 
     def _end(self, vm: Vm, why: Ending) -> None:
         if not vm.ended_by:
             vm.ended_by, vm.ended_at = why, self._world.clock()
-            self._boots_at.pop(vm.provider_id, None)
-            self._queue.add(vm.provider_id)
+            self._boots_at.pop(vm.number, None)
+            self._queue.add(vm.number)
+            if self._by_node.pop(vm.node, None):
+                self._world.set_vm_state(vm.node, silent=True, ended=True)
 
-    def _wake_booting(self) -> None:
-        for provider_id in self._boots_at:
-            self._queue.add(provider_id)
+    def _hangs(self, vm: Vm) -> bool:
+        return self.faults.hits(Fault.HANG, [vm.hostname])
 
-    async def _sync(self, provider_id: str) -> float | None:
-        vm = self._vms[provider_id]
+    def _faults_changed(self) -> None:
+        for number in self._boots_at:
+            self._queue.add(number)
+        for node, vm in self._by_node.items():
+            self._world.set_vm_state(node, silent=self._hangs(vm))
+
+    async def _sync(self, number: int) -> float | None:
+        vm = self._vms[number]
         if vm.ended_by:
-            await self._go_dark(vm)
+            if vm.ended_version is None:
+                async for page in self._world.api.pages(STORAGE_CLASSES):  # any short list will do
+                    vm.ended_version = int(page.metadata["resourceVersion"])
             return None
-        if provider_id in self._boots_at:
-            if (left := self._boots_at[provider_id] - asyncio.get_running_loop().time()) > 0.001:
+        if number in self._boots_at:
+            if (left := self._boots_at[number] - asyncio.get_running_loop().time()) > 0.001:
                 return left
-            if self._world.faults.hits(Fault.HOLD_BOOT, vm.scopes):
+            if self.faults.hits(Fault.HOLD_BOOT, vm.scopes) or self._hangs(vm):
                 return None
             if vm.joins:
                 await self._join(vm)
-            self._boots_at.pop(provider_id, None)
+            self._boots_at.pop(number, None)
         if vm.deadline is not None and not vm.ended_by:
             if (left := vm.deadline - self._world.clock()) > 0.001:
                 return left
@@ -170,50 +214,33 @@ class Cloud:
         return None
 
     async def _join(self, vm: Vm) -> None:
-        cpus, gib = INSTANCE_TYPES.get(vm.instance_type, _ORDINARY_SIZE)
-        labels = {
-            ZONE_LABEL: vm.shard,
-            HOSTNAME_LABEL: vm.hostname,
-            "kubernetes.io/os": "linux",
-            "node.kubernetes.io/instance-type": vm.instance_type or "ordinary",
-        }
+        labels = {ZONE_LABEL: vm.shard, HOSTNAME_LABEL: vm.hostname, "kubernetes.io/os": "linux"}
+        kind = vm.instance_type
+        if self.habits.has_instance_types:
+            labels["node.kubernetes.io/instance-type"] = kind or "ordinary"
+        elif vm.instance_id:
+            kind = _TEMPLATE_TYPE
+        cpus, gib = INSTANCE_TYPES.get(kind, _ORDINARY_SIZE)
         fixed = {"pods": "110", "ephemeral-storage": "100Gi"}
         node = {
             "metadata": {"name": vm.hostname, "labels": labels},
             "spec": {
-                "providerID": f"aws:///{vm.shard}/{vm.provider_id}",
+                **({"providerID": vm.node_provider_id} if vm.node_provider_id else {}),
                 "taints": [{"key": names.TAINT, "effect": "NoSchedule"}] if vm.tainted else [],
             },
             "status": {
                 "capacity": {"cpu": str(cpus), "memory": f"{gib}Gi", **fixed},
                 "allocatable": {"cpu": f"{cpus * 1000 - 100}m", "memory": f"{gib * 1024 - 512}Mi", **fixed},
-                "conditions": [self._readiness("True", "KubeletReady")],
+                **readiness(self._world, is_ready=True),
             },
         }
         # Set first: whoever sees the Node must find its VM.
         vm.joined_at = self._world.clock()
+        self._by_node[vm.node] = vm
+        if vm.bad_image:
+            self._world.bad_images.add(vm.node)
+        self._world.set_vm_state(vm.node, silent=False)
         try:
             await self._world.create(self._world.nodes, node)
         except Conflict:
             return  # an earlier try got through
-
-    async def _go_dark(self, vm: Vm) -> None:
-        """As the node controller would, without its 50 s of patience. Nothing deletes the Node."""
-        world = self._world
-        node = await world.api.get(world.nodes.resource, "", vm.hostname)
-        if node and ready(node):
-            conditions = [self._readiness("Unknown", "NodeStatusUnknown")]
-            node = await world.patch(world.nodes, node, {"status": {"conditions": conditions}})
-        if node and _UNREACHABLE not in taint_keys(node):
-            added = [{"key": _UNREACHABLE, "effect": effect} for effect in ("NoSchedule", "NoExecute")]
-            await world.patch(world.nodes, node, {"spec": {"taints": node["spec"].get("taints", []) + added}})
-
-    def _readiness(self, status: str, reason: str) -> Json:
-        now = self._world.timestamp()
-        return {
-            "type": "Ready",
-            "status": status,
-            "reason": reason,
-            "lastHeartbeatTime": now,
-            "lastTransitionTime": now,
-        }

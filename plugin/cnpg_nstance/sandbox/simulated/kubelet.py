@@ -17,21 +17,15 @@ from cnpg_nstance.sandbox.objects import (
     is_instance,
     key_of,
     label,
-    name_of,
     node_of,
+    out_of_service,
     owner,
     phase,
     ready,
 )
 from cnpg_nstance.sandbox.simulated.postgres import Postgres
 from cnpg_nstance.sandbox.simulated.volumes import Volumes
-from cnpg_nstance.sandbox.world import WORKERS, Delays, World, cluster_keys, on_event
-
-STARTUP_SECONDS = 0.05
-SHUTDOWN_SECONDS = 0.3
-POD_GC_SECONDS = 2
-# The toleration that every pod gets for an unreachable Node.
-EVICTION_SECONDS = 300
+from cnpg_nstance.sandbox.world import Delays, World, on_event
 
 _ADDRESSES = 254 * 254
 _FOREVER = 2**31 - 1
@@ -49,22 +43,17 @@ class Kubelet:
         # Random, so that sandboxes on one machine do not meet.
         self._network, self._address = random.randint(1, 254), random.randrange(_ADDRESSES)
         volumes.on_attached = lambda pod: self._wake([pod])
-        on_event(world.pods, self._pod_changed)
-        on_event(world.nodes, lambda node: self._wake(world.pods.by("node", name_of(node))))
-        on_event(world.clusters, lambda cluster: self._wake(world.pods.by("cluster", key_of(cluster))))
+        postgres.on_change = lambda cluster: self._wake(world.pods.by("cluster", cluster))
+        on_event(world.pods, lambda pod: self._wake([pod]))
+        world.on_node(lambda node: self._wake(world.pods.by("node", node)))
         world.faults.on_change(lambda: self._wake(world.pods.values()))
 
     async def run(self) -> None:
-        await self._queue.run(self._sync, WORKERS)
+        await self._queue.run(self._sync, self._world.workers)
 
     def _wake(self, pods: list[Json]) -> None:
         for pod in pods:
             self._queue.add(key_of(pod))
-
-    def _pod_changed(self, pod: Json) -> None:
-        self._wake([pod])
-        for cluster in cluster_keys(pod):  # a join may be waiting for this pod
-            self._wake([each for each in self._world.pods.by("cluster", cluster) if not is_instance(each)])
 
     async def _sync(self, key: Key) -> float | None:
         world = self._world
@@ -75,18 +64,16 @@ class Kubelet:
         if not world.alive(node_of(pod)):
             return await self._without_kubelet(pod)
         if deleting(pod):
-            if world.faults.hits_pod(Fault.HOLD_SHUTDOWN, pod):
+            if self._postgres.runs(pod) or world.faults.hits_pod(Fault.HOLD_SHUTDOWN, pod):
                 return None
-            return await self._delete_after(pod, "shutdown", SHUTDOWN_SECONDS, grace=0)
+            return await self._delete_after(pod, "shutdown", world.timings.pod_stop, grace=0)
         if finished(pod):
             return None
         if phase(pod) == "Pending":
-            if self._volumes.mountable(pod):
-                await self._start(pod)
-            return None
+            return await self._start(pod) if self._volumes.mountable(pod) else None
         if owner(pod, "Job"):
             return await self._run_job(pod)
-        return await self._probe(pod) if is_instance(pod) else None
+        return await self._probe(pod)
 
     def _left(self, pod: Json, step: str, seconds: float) -> float:
         return self._delays.left(key_of(pod), (pod["metadata"]["uid"], step), seconds)
@@ -98,24 +85,35 @@ class Kubelet:
         return None
 
     async def _without_kubelet(self, pod: Json) -> float | None:
+        timings, node = self._world.timings, self._world.nodes.get("", node_of(pod))
+        if node and ready(node):
+            self._delays.forget(key_of(pod))
+            return None  # Kubernetes has yet to miss the kubelet
         if ready(pod):
             await self._set(pod, phase(pod), is_ready=False)
             return None
-        if self._world.written_off(node_of(pod)):
-            return await self._delete_after(pod, "collection", POD_GC_SECONDS, grace=0)
-        return None if deleting(pod) else await self._delete_after(pod, "eviction", EVICTION_SECONDS, None)
+        if not node:
+            return await self._delete_after(pod, "orphaned", timings.orphan_collection, grace=0)
+        if out_of_service(node):
+            return await self._delete_after(pod, "collection", timings.pod_collection, grace=0)
+        return (
+            None if deleting(pod) else await self._delete_after(pod, "eviction", timings.pod_eviction, None)
+        )
 
-    async def _start(self, pod: Json) -> None:
+    async def _start(self, pod: Json) -> float | None:
+        if left := self._left(pod, "start", self._world.timings.pod_start):
+            return left
         self._address = (self._address + 1) % _ADDRESSES
         address = f"127.{self._network}.{self._address // 254 + 1}.{self._address % 254 + 1}"
         if self.before_start and is_instance(pod):
             await self.before_start(pod, address)
         started = {"podIP": address, "podIPs": [{"ip": address}], "startTime": self._world.timestamp()}
         await self._set(pod, "Running", is_ready=not is_instance(pod), more=started)
+        return None
 
     async def _probe(self, pod: Json) -> float | None:
-        up = self._postgres.accepts_connections(pod)
-        if up and not ready(pod) and (left := self._left(pod, "startup", STARTUP_SECONDS)):
+        up = not is_instance(pod) or self._postgres.accepts_connections(pod)
+        if up and not ready(pod) and (left := self._left(pod, "readiness", self._world.timings.readiness)):
             return left
         if up != ready(pod):
             await self._set(pod, "Running", is_ready=up)
@@ -123,14 +121,15 @@ class Kubelet:
         return None
 
     async def _run_job(self, pod: Json) -> float | None:
-        cluster = self._postgres.cluster_of(pod)
-        stalled = label(pod, JOB_ROLE_LABEL) == "join" and not (
-            cluster and self._postgres.primary_serves(cluster)
-        )
-        if stalled or self._world.faults.hits_pod(Fault.HOLD_JOB, pod):
+        timings, clones = self._world.timings, label(pod, JOB_ROLE_LABEL) == "join"
+        if clones and not self._postgres.can_clone(pod):
+            self._delays.forget(key_of(pod))  # it starts over
             return None
-        if left := self._left(pod, "job", STARTUP_SECONDS):
-            return left
+        left = self._left(pod, "job", timings.clone if clones else timings.job)
+        if left or self._world.faults.hits_pod(Fault.HOLD_JOB, pod):
+            return left or None
+        if clones:
+            self._postgres.finish_clone(pod)
         await self._set(pod, "Succeeded", is_ready=False)
         # The Job controller sits on pod changes for a second, but looks at once at a changed spec.
         await asyncio.sleep(0.02)

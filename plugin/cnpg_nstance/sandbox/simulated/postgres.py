@@ -1,24 +1,37 @@
-"""Instance managers. How an instance is follows from its pod, its Node and its Cluster; no data exists."""
+"""Instance managers: they keep each Cluster's simulated database in step with its pods, Nodes and status."""
 
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import (
+    INSTANCE_LABEL,
     Key,
     active,
     fenced,
+    is_instance,
     is_replica_cluster,
     key_of,
+    label,
+    local_host,
     name_of,
     node_of,
+    phase,
     primaries,
     ready,
 )
-from cnpg_nstance.sandbox.world import WORKERS, Delays, World, cluster_keys, on_event
+from cnpg_nstance.sandbox.simulated.clients import Clients, Tally
+from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
+from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
+from cnpg_nstance.sandbox.simulated.wal import Copy
+from cnpg_nstance.sandbox.world import Delays, World, cluster_keys, on_event
 
-PROMOTION_SECONDS = 0.2
+_DEFAULT_SMART_SHUTDOWN = 180
+_FIRST_LSN = 1 << 24
+_COMMIT_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -28,71 +41,225 @@ class Report:
     is_primary: bool
     streaming: bool
     fenced: bool
-    position: int
+    lsn: int
+    timeline: int
+
+
+@dataclass
+class _Managed:
+    database: Database
+    # The last that was seen of each: pods outlive their Cluster, and deleting it loses no commit.
+    cluster: Json
+    copies: dict[str, Copy] = field(default_factory=dict)
+    had_clients: bool = False
 
 
 class Postgres:
     def __init__(self, world: World) -> None:
+        self.on_change: Callable[[Key], None] = lambda cluster: None
+        """Called when one of a Cluster's servers starts, stops or begins to shut down."""
         self._world = world
         self._queue = WorkQueue[Key]()
         self._delays = Delays()
-        on_event(world.clusters, lambda cluster: self._queue.add(key_of(cluster)))
-        on_event(world.pods, self._pod_changed)
+        self._managed: dict[Key, _Managed] = {}
+        self._on_volume: dict[str, Copy] = {}
+        on_event(world.clusters, lambda cluster: self._changed([key_of(cluster)]))
+        on_event(world.quorums, lambda quorum: self._queue.add(key_of(quorum)))
+        on_event(world.pods, lambda pod: self._changed(cluster_keys(pod) if is_instance(pod) else []))
+        world.on_node(self._node_changed)
+        world.volumes.on_change(self._volume_changed)
+        world.faults.on_change(lambda: self._changed(list(self._managed)))
 
     async def run(self) -> None:
-        await self._queue.run(self._promote, WORKERS)
+        await self._queue.run(self._sync, self._world.workers)
+
+    # For tests. Each takes the key of a Cluster that exists, or did.
+
+    def connect(self, key: Key, clients: Clients) -> None:
+        managed = self._update(key)
+        managed.database.connect(clients)
+        managed.had_clients = True
+        self._changed([key])
+
+    def set_lag(self, key: Key, instance: str, seconds: float) -> None:
+        self._update(key).database.lags[instance] = seconds
+
+    def tally(self, key: Key) -> Tally:
+        managed = self._update(key)
+        return managed.database.tally(managed.copies)
+
+    def copies(self, key: Key) -> dict[str, Copy]:
+        """By instance, the data on each volume that still exists, as of now."""
+        return self._update(key).copies
+
+    def tallies(self) -> dict[Key, Tally]:
+        """Of every Cluster that has had clients."""
+        return {key: self.tally(key) for key, each in list(self._managed.items()) if each.had_clients}
+
+    # For the kubelet and the operator
 
     def cluster_of(self, pod: Json) -> Json | None:
         return next((self._world.clusters.get(*key) for key in cluster_keys(pod)), None)
 
     def accepts_connections(self, pod: Json) -> bool:
-        cluster = self.cluster_of(pod)
-        return self._answers(pod, cluster) and not (cluster and fenced(cluster, name_of(pod)))
+        return self._running(pod).get(pod["metadata"]["uid"], False)
 
-    def primary_serves(self, cluster: Json) -> bool:
-        pod = self._world.pods.get(cluster["metadata"]["namespace"], primaries(cluster)[0])
-        return pod is not None and self.accepts_connections(pod)
+    def runs(self, pod: Json) -> bool:
+        """True during a smart shutdown too."""
+        return pod["metadata"]["uid"] in self._running(pod)
+
+    def can_clone(self, job_pod: Json) -> bool:
+        managed = self._managed_for(job_pod)
+        return bool(managed and managed.database.open_primary())
+
+    def finish_clone(self, job_pod: Json) -> None:
+        for key in cluster_keys(job_pod):
+            managed = self._update(key)
+            source, copy = managed.database.open_primary(), managed.copies.get(label(job_pod, INSTANCE_LABEL))
+            if source and copy:
+                copy.follow(source)
+                copy.position = source.position
 
     def report(self, pod: Json) -> Report | None:
         """None when the instance does not answer."""
-        cluster = self.cluster_of(pod)
-        if not cluster or not self._answers(pod, cluster):
+        cluster, managed, name = self.cluster_of(pod), self._managed_for(pod), name_of(pod)
+        if not cluster or not managed or not (active(pod) and self._answers(pod)):
             return None
         current, target = primaries(cluster)
-        leads, follows_source = name_of(pod) == (current or target), is_replica_cluster(cluster)
-        is_fenced = fenced(cluster, name_of(pod))
+        leads, follows_source = name == (current or target), is_replica_cluster(cluster)
+        is_primary = leads and not follows_source
+        if fenced(cluster, name) and name != _stepping_down(cluster):
+            return Report(is_primary, streaming=False, fenced=True, lsn=0, timeline=0)
+        if not self.accepts_connections(pod):
+            return None
+        managed.database.advance(_now())
+        copy = managed.copies.get(name) or Copy()
         return Report(
-            is_primary=leads and not follows_source,
-            streaming=not is_fenced and (follows_source if leads else self.primary_serves(cluster)),
-            fenced=is_fenced,
-            position=0 if is_fenced else 2 if leads else 1,
+            is_primary=is_primary,
+            streaming=follows_source if leads else managed.database.receives(name),
+            fenced=False,
+            # A designated primary has no other way to sort before a replica that has caught up.
+            lsn=_FIRST_LSN + int(copy.position) * _COMMIT_BYTES + leads,
+            timeline=copy.timeline.number,
         )
 
-    def _answers(self, pod: Json, cluster: Json | None) -> bool:
-        current, target = primaries(cluster or {})
-        demoting = name_of(pod) == current != target
-        return (
-            active(pod)
-            and self._world.alive(node_of(pod))
-            and not demoting
-            and not self._world.faults.hits_pod(Fault.POSTGRES_DOWN, pod)
-        )
+    def _managed_for(self, pod: Json) -> _Managed | None:
+        return next((self._managed.get(key) for key in cluster_keys(pod)), None)
 
-    def _pod_changed(self, pod: Json) -> None:
-        for key in cluster_keys(pod):
+    def _running(self, pod: Json) -> dict[str, bool]:
+        managed = self._managed_for(pod)
+        return managed.database.running() if managed else {}
+
+    def _answers(self, pod: Json) -> bool:
+        world, node = self._world, node_of(pod)
+        broken = node in world.bad_images or world.faults.hits_pod(Fault.POSTGRES_DOWN, pod)
+        return world.alive(node) and not broken
+
+    def _node_changed(self, node: str) -> None:
+        for pod in filter(is_instance, self._world.pods.by("node", node)):
+            self._changed(cluster_keys(pod))
+
+    def _volume_changed(self, old: Json | None, new: Json | None) -> None:
+        if old and not new:
+            self._on_volume.pop(name_of(old), None)
+
+    def _changed(self, keys: list[Key]) -> None:
+        """Updates at once, so that commits are counted up to the very moment of the change."""
+        for key in keys:
+            self._update(key)
             self._queue.add(key)
 
-    async def _promote(self, key: Key) -> float | None:
-        world = self._world
-        cluster = world.clusters.get(*key)
-        current, target = primaries(cluster or {})
+    def _update(self, key: Key) -> _Managed:
+        managed, cluster = self._managed.get(key), self._world.clusters.get(*key)
+        if not managed or (cluster and cluster["metadata"]["uid"] != managed.cluster["metadata"].get("uid")):
+            unknown: Json = {"metadata": {}, "spec": {}}
+            managed = self._managed[key] = _Managed(Database(self._world.timings, _now()), unknown)
+        if cluster:
+            managed.cluster, managed.copies = cluster, self._copies(key)
+        database = managed.database
+        before = database.running(), database.open_primary() is None
+        database.update(_now(), self._facts(key, managed))
+        if (database.running(), database.open_primary() is None) != before:
+            self.on_change(key)
+        return managed
+
+    def _copies(self, key: Key) -> dict[str, Copy]:
+        """By instance, what its data volume holds. A local volume ends with its VM."""
+        world, copies = self._world, {}
+        for claim in world.claims.by("cluster", key):
+            volume = world.volumes.get("", claim["spec"].get("volumeName", ""))
+            if (
+                volume
+                and name_of(claim) == label(claim, INSTANCE_LABEL)
+                and local_host(volume) not in world.ended
+            ):
+                copies[name_of(claim)] = self._on_volume.setdefault(name_of(volume), Copy())
+        return copies
+
+    def _facts(self, key: Key, managed: _Managed) -> Facts:
+        cluster = managed.cluster
+        current, target = primaries(cluster)
+        members = {
+            name_of(pod): Member(
+                uid=pod["metadata"]["uid"],
+                copy=managed.copies.get(name_of(pod)) or Copy(),
+                halted=fenced(cluster, name_of(pod)) or name_of(pod) == _stepping_down(cluster),
+                grace=pod["metadata"].get("deletionGracePeriodSeconds"),
+            )
+            for pod in self._world.pods.by("cluster", key)
+            if is_instance(pod) and phase(pod) == "Running" and self._answers(pod)
+        }
+        smart_shutdown = cluster["spec"].get("smartShutdownTimeout", _DEFAULT_SMART_SHUTDOWN)
+        return Facts(members, current or target, target, standbys_of(cluster), smart_shutdown)
+
+    async def _sync(self, key: Key) -> float | None:
+        world, managed = self._world, self._update(key)
+        promotion_in = None
+        if cluster := world.clusters.get(*key):
+            await self._publish_standbys(cluster, managed.database)
+            promotion_in = await self._promote(cluster, managed.database)
+        elif not managed.had_clients and not world.pods.count("cluster", key):
+            del self._managed[key]
+            self._delays.forget(key)
+        stop = managed.database.next_stop()
+        return promotion_in if stop is None else min(stop - _now(), promotion_in or float("inf"))
+
+    async def _publish_standbys(self, cluster: Json, database: Database) -> None:
+        """The operator's quorum check reads them from the FailoverQuorum."""
+        quorum, standbys = self._world.quorums.get(*key_of(cluster)), database.standbys
+        if quorum and database.open_primary():
+            status = {
+                "method": standbys.method.upper(),
+                "primary": primaries(cluster)[0] or None,
+                "standbyNames": list(standbys.names) or None,
+                "standbyNumber": standbys.number or None,
+            }
+            if any(quorum.get("status", {}).get(name) != value for name, value in status.items()):
+                await self._world.patch(self._world.quorums, quorum, {"status": status})
+
+    async def _promote(self, cluster: Json, database: Database) -> float | None:
+        world, key = self._world, key_of(cluster)
+        current, target = primaries(cluster)
         old, new = world.pods.get(key[0], current), world.pods.get(key[0], target)
-        old_still_up = old is not None and active(old) and ready(old)
-        if not cluster or current == target or old_still_up or not (new and self.accepts_connections(new)):
+        # A primary in a smart shutdown still holds the Cluster's Lease.
+        old_still_up = database.runs(current) or (
+            old is not None and active(old) and ready(old) and world.alive(node_of(old))
+        )
+        if current == target or old_still_up or not (new and self.accepts_connections(new)):
             self._delays.forget(key)
             return None
-        if current and (left := self._delays.left(key, target, PROMOTION_SECONDS)):
+        seconds = world.timings.promotion + (0 if database.lease_is_free else world.timings.primary_lease)
+        if current and (left := self._delays.left(key, target, seconds)):
             return left
         status = {"currentPrimary": target, "currentPrimaryTimestamp": world.timestamp()}
         await world.patch(world.clusters, cluster, {"status": status})
         return None
+
+
+def _stepping_down(cluster: Json) -> str:
+    current, target = primaries(cluster)
+    return current if current != target else ""
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

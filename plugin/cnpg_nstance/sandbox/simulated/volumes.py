@@ -2,14 +2,10 @@
 
 import asyncio
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 
-from cnpg_nstance.kube.errors import Conflict, NotFound
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import NODES, VOLUME_ATTACHMENTS, Json
-from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.objects import (
     HOSTNAME_LABEL,
     ZONE_LABEL,
@@ -23,12 +19,12 @@ from cnpg_nstance.sandbox.objects import (
     node_of,
     phase,
 )
+from cnpg_nstance.sandbox.simulated.attachments import Attachments
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
-from cnpg_nstance.sandbox.world import WORKERS, Delays, World, claim_keys, on_event
+from cnpg_nstance.sandbox.world import World, claim_keys, on_event
 
 ZONAL_DRIVER = "zonal.sandbox.cnpg.nstance.dev"
 LOCAL_DRIVER = "local.sandbox.cnpg.nstance.dev"
-DETACH_SECONDS = 0.3
 
 _PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
@@ -40,21 +36,16 @@ class Volumes:
         self._world = world
         self._claims = WorkQueue[Key]()
         self._volumes = WorkQueue[str]()
-        self._delays = Delays()
-        self._attached_to: dict[str, str] = {}
-        # By Node, then volume: the name that the Node's status lists.
-        self._listed: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        self._listing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._attachments = Attachments(world, self._volumes.add)
         on_event(world.claims, self._claim_changed)
         on_event(world.volumes, lambda volume: self._volumes.add(name_of(volume)))
         on_event(world.pods, lambda pod: self._wake_volumes(claim_keys(pod)))
-        on_event(world.nodes, self._node_changed)
-        world.faults.on_change(self._wake_attached)
+        world.on_node(self._node_changed)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._claims.run(self._provision, WORKERS))
-            group.create_task(self._volumes.run(self._sync, WORKERS))
+            group.create_task(self._claims.run(self._provision, self._world.workers))
+            group.create_task(self._volumes.run(self._sync, self._world.workers))
 
     async def add_classes(self) -> None:
         for name, driver in (("zonal", ZONAL_DRIVER), ("local", LOCAL_DRIVER)):
@@ -72,7 +63,7 @@ class Volumes:
             claim = self._world.claims.get(*key)
             volume = self._world.volumes.get("", claim["spec"].get("volumeName", "")) if claim else None
             if not volume or (
-                "csi" in volume["spec"] and self._attached_to.get(name_of(volume)) != node_of(pod)
+                "csi" in volume["spec"] and not self._attachments.usable_on(name_of(volume), node_of(pod))
             ):
                 return False
         return True
@@ -86,15 +77,9 @@ class Volumes:
             for volume in self._world.volumes.by("claim", claim):
                 self._volumes.add(name_of(volume))
 
-    def _node_changed(self, node: Json) -> None:
-        for volume in self._listed.get(name_of(node), ()):
-            self._volumes.add(volume)
-        for pod in self._world.pods.by("node", name_of(node)):
+    def _node_changed(self, node: str) -> None:
+        for pod in self._world.pods.by("node", node):
             self._wake_volumes(claim_keys(pod))
-
-    def _wake_attached(self) -> None:
-        for volume in self._attached_to:
-            self._volumes.add(volume)
 
     async def _provision(self, key: Key) -> float | None:
         world = self._world
@@ -142,27 +127,12 @@ class Volumes:
         world = self._world
         volume = world.volumes.get("", name)
         users = self._users(volume) if volume else []
-        if (node := self._attached_to.get(name)) and node not in map(node_of, users):
-            claim = volume["spec"].get("claimRef", {}) if volume else {}
-            scopes = (node, claim.get("namespace", ""), f"{claim.get('namespace')}/{claim.get('name')}")
-            # Nobody can tell whether a silent Node still writes to the volume.
-            stuck = world.faults.hits(Fault.HOLD_DETACH, scopes) or not world.alive(node)
-            if stuck and not world.written_off(node):
-                return None
-            if left := self._delays.left(name, node, DETACH_SECONDS):
-                return left
-            await self._detach(name, node)
-        self._delays.forget(name)
-        if not volume:
-            return None
-        node = next(filter(world.alive, map(node_of, users)), None)
-        if node and "csi" in volume["spec"] and name not in self._attached_to:
-            await self._attach(volume, node)
+        left = await self._attachments.sync(name, volume, [node_of(pod) for pod in users])
         for pod in users:
             self.on_attached(pod)
-        if name not in self._attached_to and _reclaimable(volume):
+        if volume and not self._attachments.holds(name) and _reclaimable(volume):
             await world.delete(world.volumes, volume)
-        return None
+        return left
 
     def _users(self, volume: Json) -> list[Json]:
         reference = volume["spec"].get("claimRef", {})
@@ -171,34 +141,6 @@ class Volumes:
         if not claim or claim["spec"].get("volumeName") != name_of(volume):
             return []
         return [pod for pod in self._world.pods.by("claim", key) if node_of(pod) and not finished(pod)]
-
-    async def _attach(self, volume: Json, node: str) -> None:
-        api, name, csi = self._world.api, name_of(volume), volume["spec"]["csi"]
-        spec = {"attacher": csi["driver"], "nodeName": node, "source": {"persistentVolumeName": name}}
-        with suppress(Conflict):
-            await api.create(VOLUME_ATTACHMENTS, {"metadata": {"name": f"csi-{name}"}, "spec": spec})
-        await api.patch(
-            VOLUME_ATTACHMENTS, "", f"csi-{name}", {"status": {"attached": True}}, subresource="status"
-        )
-        self._listed[node][name] = f"kubernetes.io/csi/{csi['driver']}^{csi['volumeHandle']}"
-        await self._publish(node)
-        self._attached_to[name] = node
-
-    async def _detach(self, name: str, node: str) -> None:
-        await self._world.api.delete(VOLUME_ATTACHMENTS, "", f"csi-{name}")
-        self._listed[node].pop(name, None)
-        await self._publish(node)
-        del self._attached_to[name]
-
-    async def _publish(self, node: str) -> None:
-        async with self._listing[node]:
-            listed = sorted(self._listed[node].values())
-            status = {
-                "volumesAttached": [{"name": each, "devicePath": ""} for each in listed] or None,
-                "volumesInUse": listed or None,
-            }
-            with suppress(NotFound):
-                await self._world.api.patch(NODES, "", node, {"status": status}, subresource="status")
 
 
 def _allowed_zones(storage_class: Json) -> list[str]:

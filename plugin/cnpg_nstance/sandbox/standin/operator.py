@@ -9,7 +9,7 @@ from cnpg_nstance.sandbox.simulated.postgres import Report
 from cnpg_nstance.sandbox.standin import instances, primary, status
 from cnpg_nstance.sandbox.standin.plugins import Chain, Plugin, PluginError, UnknownPlugin
 from cnpg_nstance.sandbox.standin.visit import RECHECK_SECONDS, Phase, Stop, Visit
-from cnpg_nstance.sandbox.world import WORKERS, World, cluster_keys, on_event
+from cnpg_nstance.sandbox.world import World, cluster_keys, on_event
 
 PLUGIN_RETRY_SECONDS = 1.0
 
@@ -28,7 +28,7 @@ class StandIn:
         world.nodes.on_change(self._node_changed)
 
     async def run(self) -> None:
-        await self._queue.run(self._reconcile, WORKERS)
+        await self._queue.run(self._reconcile, self._world.workers)
 
     def _wake_owner(self, obj: Json) -> None:
         if not owner(obj, "Job"):
@@ -65,6 +65,7 @@ class StandIn:
         await status.record_image(visit)
         await status.adopt_orphans(visit)
         await status.keep_budgets(visit)
+        await status.keep_quorum(visit)
         await status.refresh(visit)
         if not (verdict := await visit.chain.reconcile("Pre", visit.cluster)).proceed:
             return verdict.requeue_after

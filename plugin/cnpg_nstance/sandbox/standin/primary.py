@@ -10,9 +10,11 @@ from cnpg_nstance.sandbox.objects import (
     deleting,
     fenced,
     is_replica_cluster,
+    key_of,
     label,
     node_of,
     ready,
+    synchronous,
     taint_keys,
 )
 from cnpg_nstance.sandbox.simulated.postgres import Report
@@ -42,9 +44,7 @@ async def await_promotion(visit: Visit) -> None:
 
 async def poll(visit: Visit, ask: Callable[[Json], Report | None]) -> None:
     instances = [Instance(pod, ask(pod)) for pod in visit.pods if active(pod)]
-    visit.instances = sorted(
-        instances, key=lambda each: (-each.report.position if each.report else 1, each.name)
-    )
+    visit.instances = sorted(instances, key=_rank)
     await visit.set_status(
         instancesReportedState={
             each.name: {
@@ -70,6 +70,12 @@ async def poll(visit: Visit, ask: Callable[[Json], Report | None]) -> None:
     silent = [each.name for each in instances if ready(each.pod) and not each.report]
     if (best.report and not ready(best.pod)) or visit.current_primary in silent:
         raise Stop
+
+
+def _rank(instance: Instance) -> tuple[bool, bool, int, str]:
+    """The primary first, then the most advanced replica. Those that gave no answer come last."""
+    report = instance.report
+    return not report, not (report and report.is_primary), -report.lsn if report else 0, instance.name
 
 
 async def elect(visit: Visit) -> None:
@@ -99,6 +105,7 @@ async def _switch_away(visit: Visit, primary: Instance) -> None:
     """Sets no timer when it finds no candidate: the next try needs an event."""
     others = [each for each in visit.instances if node_of(each.pod) != node_of(primary.pod)]
     wanted = visit.spec["instances"]
+    # A Terminating pod counts as neither Ready nor failed, so it holds the switchover up until it is gone.
     complete = visit.count("readyInstances") == wanted and len(others) >= wanted - 1
     if not complete and "failed" not in visit.status.get("instancesStatus", {}):
         return
@@ -115,9 +122,24 @@ async def _fail_over(visit: Visit, best: Instance) -> None:
         await visit.set_status(currentPrimaryFailingSinceTimestamp=since)
         if visit.world.clock() < datetime.fromisoformat(since).timestamp() + delay:
             raise Stop(1)
+    if not is_replica_cluster(visit.cluster) and not _has_quorum(visit):
+        return
     reason = f"Failing over from {visit.current_primary}"
+    if any(each.streaming for each in visit.instances if each.name != visit.current_primary):
+        # CloudNativePG also sets the target to "pending" and back on every pass, for as long as this lasts.
+        await visit.set_phase(Phase.FAILOVER, reason)
+        raise Stop(1)
     if visit.target_primary == visit.current_primary and not is_replica_cluster(visit.cluster):
         await visit.choose_primary("pending", Phase.FAILOVER, reason)
-    if not any(each.streaming for each in visit.instances if each.name != visit.current_primary):
-        await visit.choose_primary(best.name, Phase.FAILOVER, f"{reason} to {best.name}")
+    await visit.choose_primary(best.name, Phase.FAILOVER, f"{reason} to {best.name}")
     raise Stop(1)
+
+
+def _has_quorum(visit: Visit) -> bool:
+    """With `failoverQuorum`, whether one of the Ready replicas is sure to have every acknowledged commit."""
+    if not synchronous(visit.cluster).get("failoverQuorum"):
+        return True
+    status = (visit.world.quorums.get(*key_of(visit.cluster)) or {}).get("status", {})
+    standbys = set(status.get("standbyNames", ()))
+    unheard = standbys - {each.name for each in visit.instances if each.report and ready(each.pod)}
+    return bool(standbys) and len(unheard) < status.get("standbyNumber", 0)

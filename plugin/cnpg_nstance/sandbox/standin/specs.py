@@ -102,6 +102,11 @@ def budget(cluster: Json, role: str, minimum: int) -> Json:
     }
 
 
+def failover_quorum(cluster: Json) -> Json:
+    metadata = _metadata(cluster, name_of(cluster), {})
+    return {"apiVersion": cluster["apiVersion"], "kind": "FailoverQuorum", "metadata": metadata}
+
+
 def _metadata(cluster: Json, name: str, labels: Json, annotations: Json | None = None) -> Json:
     inherited = cluster["spec"].get("inheritedMetadata", {})
     metadata = {

@@ -17,6 +17,7 @@ from cnpg_nstance.sandbox.objects import (
     owner,
     phase,
     ready,
+    synchronous,
 )
 from cnpg_nstance.sandbox.standin import specs
 from cnpg_nstance.sandbox.standin.visit import Phase, Stop, Visit, of_instance, succeeded
@@ -78,6 +79,15 @@ async def keep_budgets(visit: Visit) -> None:
             await visit.create(budgets, specs.budget(visit.cluster, role, minimums[role]))
         elif found["spec"].get("minAvailable") != minimums[role]:
             await visit.patch(budgets, found, {"spec": {"minAvailable": minimums[role]}})
+
+
+async def keep_quorum(visit: Visit) -> None:
+    """The primary fills it in."""
+    quorums = visit.world.quorums
+    if synchronous(visit.cluster).get("failoverQuorum"):
+        await visit.create(quorums, specs.failover_quorum(visit.cluster))
+    elif found := quorums.get(*key_of(visit.cluster)):
+        await visit.delete(quorums, found)
 
 
 async def refresh(visit: Visit) -> None:

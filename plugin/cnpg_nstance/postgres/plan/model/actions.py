@@ -1,0 +1,347 @@
+"""What a plan can ask for. Each action says what it risks, and describes itself."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from cnpg_nstance.cnpg.cluster import Cluster
+from cnpg_nstance.cnpg.fences import Fences
+from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.kube.scheduling import Taint
+from cnpg_nstance.postgres.plan.model.reasons import Wait
+from cnpg_nstance.postgres.record import Notes, Record, Spec, Status
+
+
+class Why(Struct, frozen=True):
+    """It becomes an Event on the Cluster."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+class Risk(Enum):
+    """An action with any risk is planned again from a fresh read."""
+
+    NONE = auto()
+    BUYS = auto()
+    DISTURBS = auto()
+    DESTROYS = auto()
+
+
+class _Action(Struct, frozen=True, kw_only=True):
+    why: Why | None = None
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DESTROYS
+
+    @property
+    def needs_fresh_read(self) -> bool:
+        return self.risk is not Risk.NONE
+
+    @property
+    def stands_alone(self) -> bool:
+        """No later action relies on it, so the plan goes on if it is refused."""
+        return False
+
+
+class _Harmless(_Action, frozen=True):
+    @property
+    def risk(self) -> Risk:
+        return Risk.NONE
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+
+class Buy(_Action, frozen=True):
+    """Store a record, and only then start its VM. The executor mints the id."""
+
+    name: str
+    spec: Spec
+    counts: bool  # against the limits
+    notes: Notes = Notes()
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.BUYS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"buy {self.name} from shard {self.spec.shard}"
+
+
+class Reissue(_Action, frozen=True):
+    """Store a second record of a VM whose first is stuck in deletion."""
+
+    name: str
+    spec: Spec
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    def __str__(self) -> str:
+        return f"record VM {self.spec.instance_id} again, as {self.name}"
+
+
+class Amend(_Action, frozen=True):
+    record: Record
+    spec: Spec
+    notes: Notes
+    adopt: bool = False
+
+    @property
+    def risk(self) -> Risk:
+        old = self.record.spec
+        if (self.spec.gone, self.spec.failure) != (old.gone, old.failure):
+            return Risk.DESTROYS
+        return Risk.DISTURBS if self.adopt else Risk.NONE
+
+    def __str__(self) -> str:
+        return f"amend {self.record.meta.name}"
+
+
+class Release(_Action, frozen=True):
+    """Delete the record. Our finalizer keeps it until the VM is gone."""
+
+    record: Record
+
+    def __str__(self) -> str:
+        return f"release {self.record.meta.name}"
+
+
+class Forget(_Action, frozen=True):
+    """Drop our finalizer."""
+
+    record: Record
+
+    def __str__(self) -> str:
+        return f"forget {self.record.meta.name}"
+
+
+class Report(_Harmless, frozen=True):
+    record: Record
+    status: Status
+    ready: bool
+
+    def __str__(self) -> str:
+        return f"report {self.record.meta.name} as {self.status.phase} {self.status.reason}".rstrip()
+
+
+class Call(Enum):
+    LAUNCH = "start the VM"
+    OBSERVE = "look up the VM"
+    DESTROY = "delete the VM"
+    ACKNOWLEDGE = "finish the drain"
+    SHRINK_GROUP = "shrink the group"
+    DROP_GROUP = "delete the group"
+
+
+DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.SHRINK_GROUP})
+
+
+class AskShard(_Action, frozen=True):
+    record: Record
+    call: Call
+
+    @property
+    def risk(self) -> Risk:
+        return {Call.OBSERVE: Risk.NONE, Call.LAUNCH: Risk.BUYS}.get(self.call, Risk.DESTROYS)
+
+    def __str__(self) -> str:
+        return f"ask shard {self.record.spec.shard} to {self.call.value} of {self.record.meta.name}"
+
+
+class EditNode(_Action, frozen=True):
+    """None removes a label or annotation, and leaves the taints or the cordon as they are."""
+
+    node: Node
+    labels: Mapping[str, str | None] = {}
+    annotations: Mapping[str, str | None] = {}
+    taints: tuple[Taint, ...] | None = None
+    cordon: bool | None = None
+    disturbs: bool = False
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS if self.disturbs else Risk.NONE
+
+    def __str__(self) -> str:
+        verb = {True: "cordon", False: "uncordon", None: "label" if self.taints is None else "taint"}
+        return f"{verb[self.cordon]} Node {self.node.meta.name}"
+
+
+class EvictIntruders(_Harmless, frozen=True):
+    """Evict the pods that came before our taint. The executor lists them afresh."""
+
+    node: Node
+
+    def __str__(self) -> str:
+        return f"evict the pods that do not tolerate our taint from Node {self.node.meta.name}"
+
+
+class EvictGuests(_Action, frozen=True):
+    """Evict every pod but databases and daemons, within their budgets. The executor lists them afresh."""
+
+    node: Node
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"drain Node {self.node.meta.name}"
+
+
+class DeleteNode(_Action, frozen=True):
+    node: Node
+
+    def __str__(self) -> str:
+        return f"delete Node {self.node.meta.name}"
+
+
+class LiftGate(_Action, frozen=True):
+    pod: Pod
+    risky: bool = False
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS if self.risky else Risk.NONE
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"lift the gate of pod {self.pod.meta.name}"
+
+
+class AnnotatePod(_Harmless, frozen=True):
+    pod: Pod
+    key: str
+    value: str | None
+
+    def __str__(self) -> str:
+        return f"set {self.key} on pod {self.pod.meta.name}"
+
+
+class SetFences(_Action, frozen=True):
+    cluster: Cluster
+    fences: Fences
+
+    @property
+    def added(self) -> list[str]:
+        """The instances that it stops."""
+        return [name for name, new in self.fences.own.items() if self.cluster.fences.own.get(name) != new]
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"fence {', '.join(self.fences.own)}" if self.fences.own else "lift our fences"
+
+
+class Stop(Enum):
+    EVICT = "evict"
+    DELETE = "delete"  # past the disruption budget
+    FORCE = "force-delete"  # its VM is gone, so no kubelet will ever confirm
+
+
+class StopPod(_Action, frozen=True):
+    pod: Pod
+    how: Stop
+    grace: int | None = None  # seconds, in place of the pod's own
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.how is Stop.EVICT
+
+    def __str__(self) -> str:
+        return f"{self.how.value} pod {self.pod.meta.name}"
+
+
+class DeleteJob(_Action, frozen=True):
+    job: Job
+
+    def __str__(self) -> str:
+        return f"delete Job {self.job.meta.name}"
+
+
+class DeleteClaim(_Action, frozen=True):
+    claim: Claim
+
+    def __str__(self) -> str:
+        return f"delete claim {self.claim.meta.name}"
+
+
+Action = (
+    Buy
+    | Reissue
+    | Amend
+    | Release
+    | Forget
+    | Report
+    | AskShard
+    | EditNode
+    | EvictIntruders
+    | EvictGuests
+    | DeleteNode
+    | LiftGate
+    | AnnotatePod
+    | SetFences
+    | StopPod
+    | DeleteJob
+    | DeleteClaim
+)
+
+
+class Edit(Struct, frozen=True):
+    """A change to some fields of a record. All those of one plan become a single `Amend`."""
+
+    machine: str
+    spec: Mapping[str, Any] = {}
+    notes: Mapping[str, Any] = {}
+    adopt: bool = False
+    why: Why | None = None
+
+
+# What a decision gives back.
+Effect = Action | Edit
+
+
+class Plan(Struct, frozen=True):
+    """Actions run in order, and a failure ends the plan: the next one starts from the facts."""
+
+    actions: tuple[Action, ...] = ()
+    waits: tuple[Wait, ...] = ()  # of the Cluster as a whole
+    recheck: float | None = None  # seconds until time alone could change the plan
+    moving: bool = False  # it uses one of limits.concurrent_moves
+    urgent: bool = False  # a deadline runs, or a VM is lost
+    # It depends on other people's pods, which only a fresh read shows.
+    depends_on_other_pods: bool = False
+
+    @property
+    def needs_fresh_read(self) -> bool:
+        return self.depends_on_other_pods or any(action.needs_fresh_read for action in self.actions)

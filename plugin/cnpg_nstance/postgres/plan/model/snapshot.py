@@ -1,0 +1,144 @@
+"""Everything that is known of one Cluster at one moment."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from cnpg_nstance.cnpg.cluster import Cluster
+from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.config import Config
+from cnpg_nstance.kube.nodes import OUT_OF_SERVICE, Node
+from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
+from cnpg_nstance.kube.volumes import StorageClass, Volume
+from cnpg_nstance.nstance.sighting import Sighting
+from cnpg_nstance.postgres.record import Notes, Record, Settings, Spec, StoredNotice
+
+
+class Contact(Struct, frozen=True):
+    """This process's dealings with the shard about one VM. Forgetting them only costs time."""
+
+    sighting: Sighting = Sighting()
+    busy: bool = False
+    launched: bool = False  # we have asked for the VM ourselves
+    disposal_began: float = 0  # our latest delete or acknowledgement
+    group_dropped: bool = False
+    notice: StoredNotice | None = None  # heard, and maybe not stored yet
+    replaced_at: float = 0  # when the shard last replaced a VM of this one's group without a notice
+    denied: bool = False  # the shard has said not-found of the started VM, and has not found it since
+    recanted_at: float = 0  # when it last found the VM after all
+
+
+class Machine(Struct, frozen=True, eq=False):
+    """A record, with all that is known of its VM."""
+
+    record: Record
+    contact: Contact = Contact()
+    node: Node | None = None
+    node_name: str = ""  # also of a Node that was deleted, unless another has taken the name
+    hosts: frozenset[str] = frozenset()  # the names by which a local volume refers to the Node
+    pods: tuple[str, ...] = ()  # unfinished database pods on the Node, of any Cluster
+    local_volumes: tuple[str, ...] = ()  # those that are bound, or have the policy Retain
+    keeps_released: bool = False  # one of its local volumes has outlived its claim
+    # These two are known only on a fresh read.
+    reserved: Mapping[str, int] = {}  # requests of other pods on the Node
+    guests: tuple[str, ...] = ()  # pods that are no database's, and that a drain would evict
+    # Known only on the read before a VM's deletion. The Node stops listing a volume when its detach begins.
+    # None without the right to know.
+    has_attachments: bool | None = False
+
+    @property
+    def name(self) -> str:
+        return self.record.meta.name
+
+    @property
+    def spec(self) -> Spec:
+        return self.record.spec
+
+    @property
+    def notes(self) -> Notes:
+        return self.record.notes
+
+    @property
+    def deleting(self) -> bool:
+        return self.record.meta.deleting
+
+    @property
+    def joined(self) -> bool:
+        return bool(self.spec.node_name)
+
+    @property
+    def ready(self) -> bool:
+        return self.node is not None and self.node.ready
+
+    @property
+    def cordoned_by_us(self) -> bool:
+        return self.node is not None and self.node.cordoned_by_us
+
+    @property
+    def silent(self) -> bool:
+        """It was a Ready Node once and is not now, and nothing proves that it is gone."""
+        return self.joined and not self.ready and not self.spec.gone
+
+    @property
+    def drain_id(self) -> str:
+        """What to acknowledge. It deletes any VM, so never the stored notice's id, which is not sealed."""
+        if self.spec.notice is None or not self.spec.notice.instance_id:
+            return ""
+        if self.spec.mode == "instances":
+            return self.spec.instance_id
+        return self.contact.notice.instance_id if self.contact.notice else ""
+
+    @property
+    def lost(self) -> bool:
+        """Gone, or vouched for as such by a person and not contradicted by its Node."""
+        if self.spec.gone:
+            return True
+        alive = self.node is not None and self.node.ready and not self.node.has_taint(OUT_OF_SERVICE)
+        return self.spec.assume_lost and not alive
+
+
+class Witness(Struct, frozen=True):
+    """What tells whether a shard's not-found can be believed, from all of its VMs."""
+
+    canary: Machine | None = None  # its oldest VM with a Ready Node, which it should know
+    denied: str = ""  # a VM with a Ready Node that it says it does not have
+    denied_since: float = 0
+    recanted_at: float = 0  # when it last took a not-found back, which voids all its earlier ones
+
+
+class Brake(Struct, frozen=True):
+    """Moves to these settings have failed so often that no more may start."""
+
+    settings: Settings
+    clusters: tuple[str, ...]
+
+
+class Snapshot(Struct, frozen=True):
+    now: float
+    config: Config
+    installation: str
+    namespace: str
+    name: str
+    cluster: Cluster | None
+    machines: tuple[Machine, ...] = ()
+    pods: tuple[Pod, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    volumes: Mapping[str, Volume] = {}
+    storage_classes: Mapping[str, StorageClass] = {}
+    nodes: Mapping[str, Node] = {}  # those that the pods are on
+    backups: tuple[str, ...] = ()  # running
+    # These two are known only on a fresh read.
+    neighbours: Mapping[PodRule, Neighbours] = {}
+    being_removed: bool = False  # the namespace or our CRD
+
+    # Of the whole fleet.
+    shards_down: Mapping[str, str] = {}  # and why
+    witnesses: Mapping[str, Witness] = {}  # by shard, where a VM is silent or denied
+    silences: tuple[float, ...] = ()  # when each Node went silent that we did not expect to
+    brakes: tuple[Brake, ...] = ()
+    room: int | None = None  # VMs that the limits still allow
+    holds_move_slot: bool = False
+    move_slot_free: bool = True
+    cordon_is_notice: bool = False  # the stock operator has the shards' streams
+    can_fence: bool = True  # false after Kubernetes has refused us

@@ -1,0 +1,155 @@
+"""Moves under a notice. They wait for nothing but the database's own safety.
+
+The primary serves until another instance has taken over, and no replica that could take over is stopped
+before then. Shortly before its VM's deadline an instance is stopped whatever else holds.
+"""
+
+from msgspec.structs import replace
+
+from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.moves import holds, steps, stop
+from cnpg_nstance.postgres.plan.moves.move import Move, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.record import Phase, StoredNotice
+from cnpg_nstance.values import parse_time
+
+# For a fast shutdown, and for the volumes to detach.
+MARGIN_SECONDS = 30
+# What is left to a replica whose smart shutdown is in the way of a deadline.
+HURRY_SECONDS = 5
+
+
+def advance(view: View, move: Move, before: list[Step]) -> Step:
+    """`before` are the steps of the instances whose turn comes first."""
+    instance = move.instance
+    assert move.source is not None
+    notice = move.source.spec.notice
+    assert notice is not None
+    local = move.strategy is Strategy.REBUILD
+    # A cordon that we only take for a notice may be a person's, which is no ground to discard anything.
+    if (
+        local
+        and is_guess(notice)
+        and (block := copies.only_copy(view, instance) or holds.rebuild_not_allowed(view, move))
+    ):
+        return Step(move, block, keeps_target=False, phase=Phase.BLOCKED)
+
+    block = copies.only_copy(view, instance) if local else None
+    # The cordon starts a primary's switchover, and keeps a replica from being chosen for one.
+    takes_over = any(each.name == instance.name for each in copies.takers(view))
+    step = Step(move, cordons_source=not takes_over, phase=Phase.BLOCKED if block else Phase.DRAINING)
+    needs_vm = view.wants_vms and (not block or bool(copies.intact_others(view, instance)))
+    step = steps.prepare_target(view, step) if needs_vm else replace(step, keeps_target=False)
+    no_vm, step = step.wait, replace(step, wait=None)
+
+    # Stopping such a primary would cost the commits that its replicas lack, for a deadline that may be none.
+    stays = local and is_guess(notice) and view.is_primary(instance)
+    overdue = not stays and view.clock.reached(_last_moment(notice))
+    if local and not instance.running:
+        step = steps.discard_when_safe(view, step)
+        step = replace(step, cordons_source=step.cordons_source or overdue)
+    elif overdue and not _is_being_promoted(view, instance):
+        step = _stop_now(view, replace(step, cordons_source=True, wait=block))
+    elif stop.is_stopping(view, instance):
+        step = stop.fence_and_delete(view, step)
+    elif not block:
+        step = _drain(view, step, no_vm, before)
+    return replace(step, wait=block or step.wait)
+
+
+def hurry_replicas(view: View) -> list[StopPod]:
+    """Cuts short the smart shutdown of a replica that we evicted before a notice or a loss came.
+
+    It would outlast the replica's VM, or the primary's: CloudNativePG refuses a switchover beside a
+    Terminating pod, and cannot fail over to one. A killed replica loses nothing: it replays its WAL.
+    """
+    primary = view.primary
+    ends = copies.deadline(primary) if primary else None
+    # For the primary's sake it has to be gone a whole smart shutdown earlier, to start and take over.
+    lead = MARGIN_SECONDS + (view.cluster.smart_shutdown_seconds if ends else 0)
+    hurried = []
+    for instance in view.instances:
+        pod, home = instance.pod, instance.home
+        ours = home is not None and home.cordoned_by_us and instance.name not in view.cluster.fences.own
+        if pod and pod.grace > HURRY_SECONDS and ours and not view.is_primary(instance):
+            deadline = min(filter(None, (ends, copies.deadline(instance))), default=None)
+            if not (primary and primary.ready) or (deadline and view.clock.reached(deadline - lead)):
+                hurried.append(StopPod(pod, Stop.DELETE, HURRY_SECONDS))
+    return hurried
+
+
+def _drain(view: View, step: Step, no_vm: Wait | None, before: list[Step]) -> Step:
+    instance = step.move.instance
+    others = view.others(instance)
+    if not step.cordons_source:
+        return replace(
+            step, wait=Wait(Reason.NOT_ITS_TURN, f"{instance.name} takes over first, as its VM goes later")
+        )
+    if not steps.is_cordoned(step):
+        return step
+    if view.is_primary(instance) and others:
+        return steps.await_switchover(view, step)
+    if wait := no_vm or _turn(view, step.move, before):
+        return replace(step, wait=wait)
+    if instance.hosts and (waiting := steps.await_safe_primary(view, step)):
+        return waiting
+    return (
+        stop.evict(view, step) if others and _has_time_to_spare(view) else stop.fence_and_delete(view, step)
+    )
+
+
+def _turn(view: View, move: Move, before: list[Step]) -> Wait | None:
+    instance = move.instance
+    others = view.others(instance)
+    if instance.unfinished_jobs:
+        return Wait(Reason.JOB_RUNNING, f"Job {instance.unfinished_jobs[0].meta.name} is not finished")
+    if others and not copies.healthy_primary(view, instance):
+        return Wait(Reason.NO_HEALTHY_PRIMARY, f"{instance.name} stops once another is a healthy primary")
+    if not instance.ready:
+        unarchived = Wait(
+            Reason.CLUSTER_UNHEALTHY, f"{instance.name} may hold WAL that it has yet to archive"
+        )
+        return unarchived if instance.hosts else None
+    # CloudNativePG refuses a switchover while a replica is down.
+    if copies.takers(view):
+        return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops after the switchover")
+    stopping = {
+        step.move.instance.name for step in before if step.wait and step.wait.reason == Reason.STOPPING
+    }
+    if down := [o.name for o in others if not o.ready or o.name in stopping or stop.is_stopping(view, o)]:
+        return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops once {down[0]} is Ready")
+    return None
+
+
+def _stop_now(view: View, step: Step) -> Step:
+    if not steps.is_cordoned(step):
+        return step
+    instance = step.move.instance
+    why = Why("Deadline", f"Stopping {instance.name}: {step.move.why}", warning=True)
+    jobs = [
+        StopPod(pod, Stop.DELETE, why=why) for pod in instance.job_pods if pod.node and not pod.meta.deleting
+    ]
+    return stop.fence_and_delete(view, replace(step, effects=(*step.effects, *jobs)), overdue=True)
+
+
+def _has_time_to_spare(view: View) -> bool:
+    """For a smart shutdown, which also holds up every other instance's move."""
+    deadlines = [deadline for each in view.instances if (deadline := copies.deadline(each))]
+    left = min(deadlines) - view.clock.now - MARGIN_SECONDS
+    return len(deadlines) == 1 and left > view.cluster.smart_shutdown_seconds
+
+
+def _is_being_promoted(view: View, instance: Instance) -> bool:
+    """Stopping it now would leave the Cluster with no primary and none on its way."""
+    return (
+        view.cluster.switching and view.cluster.target_primary == instance.name and instance.pod is not None
+    )
+
+
+def _last_moment(notice: StoredNotice) -> float:
+    deadline = deadline_of(notice)
+    return max(deadline - MARGIN_SECONDS, ((parse_time(notice.received) or 0) + deadline) / 2)

@@ -1,0 +1,131 @@
+"""Pods that wait: letting them go to their Node, and removing those that keep CloudNativePG from its work.
+
+CloudNativePG makes no pod while another is Pending or a Job is unfinished. So whatever waits for us can keep
+a whole Cluster from being repaired.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.cnpg.objects import Pod
+from cnpg_nstance.postgres.plan.model.actions import (
+    Action,
+    DeleteClaim,
+    DeleteJob,
+    LiftGate,
+    Stop,
+    StopPod,
+    Why,
+)
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe import copies, fit
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.view import View
+
+# For the scheduler to see what we saw of the Node, where one failed attempt would cost the volumes.
+SCHEDULER_LAG_SECONDS = 1
+# CloudNativePG has begun a failover by then, if it is going to.
+ELECTION_SECONDS = 30
+_REPLICA_JOBS = ("join", "snapshot-recovery")
+
+
+def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> Iterator[Action | Wait]:
+    """`open_vms` has, by instance, the VM that its next pod is to go to."""
+    machine = open_vms.get(instance.name)
+    obstacle = fit.obstacle(view, instance, machine) if machine and instance.pending else None
+    has_a_place = machine is not None and obstacle is None
+    if cause := _why_abandon_join(view, instance, has_a_place):
+        why = Why("Unblocking", f"Abandoning the join of {instance.name}: {cause}", warning=True)
+        # The Job goes last: it is what brings us back here after a crash.
+        yield from map(DeleteClaim, instance.claims)
+        yield from (DeleteJob(job, why=why) for job in instance.unfinished_jobs)
+        return
+    for pod in instance.pending:
+        if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
+            yield StopPod(
+                pod, Stop.DELETE, why=Why("Unblocking", f"Deleting waiting pod {pod.meta.name}: {cause}")
+            )
+        elif machine and obstacle and machine.ready:
+            view.clock.look_again(10)
+            yield obstacle
+        elif (
+            machine
+            and has_a_place
+            and _is_open(view, machine, instance)
+            and pod.pinned_to == view.cluster.meta.uid
+        ):
+            yield from _admit(view, machine, pod)
+
+
+def _admit(view: View, machine: Machine, pod: Pod) -> Iterator[Action | Wait]:
+    if pod.gated:
+        discards = view.cluster.discards_unschedulable
+        if not discards or view.clock.waited(machine, "scheduler", SCHEDULER_LAG_SECONDS):
+            yield LiftGate(pod, risky=discards or bool(view.cluster.pod_rules))
+    # It may only have tried before the Node was open.
+    elif pod.unschedulable and view.clock.waited(machine, "refused", SCHEDULER_LAG_SECONDS * 3):
+        yield Wait(Reason.UNSCHEDULABLE, f"The scheduler refuses pod {pod.meta.name}: {pod.scheduler_says}")
+
+
+def _is_open(view: View, machine: Machine, instance: Instance) -> bool:
+    node = machine.node
+    ours = node is not None and node.labels.get(names.NODE_CLUSTER_LABEL) == view.cluster.meta.uid
+    return node is not None and ours and not node.cordoned and fit.is_labelled(machine, instance)
+
+
+def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> str:
+    """A selector cannot be added or taken back, but CloudNativePG makes a deleted pod again."""
+    enabled = view.cluster.stanza is Stanza.ENABLED
+    if instance.departing and (pod.pinned_to or enabled):
+        return "its claims are gone"
+    if not pod.pinned_to:
+        unpinned = enabled and has_a_place and pod.unschedulable and not instance.hosts
+        return "it was made without the plugin, and no Node takes it" if unpinned else ""
+    if pod.pinned_to != view.cluster.meta.uid:
+        return "it is pinned to an earlier Cluster of this name"
+    if not enabled and (pod.unschedulable or not has_a_place):
+        return "it is pinned, but the Cluster no longer uses the plugin"
+    if instance.elsewhere and not view.assigned(instance):
+        return f"it belongs on Node {instance.elsewhere}, which is not ours"
+    if not has_a_place and _primary_is_shut_out(view) and not view.is_primary(instance):
+        return "CloudNativePG makes no pod for the primary while another is Pending"
+    return ""
+
+
+def _primary_is_shut_out(view: View) -> bool:
+    """The primary has no pod, no replica can take over, and its pod would be made first."""
+    primary, cluster = view.primary, view.cluster
+    if primary is None or cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled:
+        return False
+    returns_first = any(claim.of_primary and claim.initialised for claim in primary.claims)
+    if not (primary.lacks_a_pod and returns_first) or primary.stranded_on:
+        return False
+    # Our fence keeps even a Ready replica from taking over, and so can `failoverQuorum`.
+    if primary.name in cluster.fences.own or not any(instance.ready for instance in view.instances):
+        return True
+    vm = next(iter(view.assigned(primary)), None)
+    return vm is not None and not cluster.switching and view.clock.waited(vm, "election", ELECTION_SECONDS)
+
+
+def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
+    """Its claims are empty, and CloudNativePG starts the join again when it has nothing better to do."""
+    joining = any(job.role in _REPLICA_JOBS for job in instance.unfinished_jobs)
+    if not joining or view.is_primary(instance) or any(claim.initialised for claim in instance.claims):
+        return ""
+    if _primary_is_shut_out(view):
+        return "it keeps the primary from returning"  # and cannot finish without it
+    others = view.others(instance)
+    if view.cluster.reconciliation_disabled:
+        return ""
+    if view.primary and view.primary.stranded_on and not any(other.ready for other in others):
+        heirs = [other.name for other in copies.intact_others(view, instance) if other.lacks_a_pod]
+        if heirs:
+            return f"the primary is lost, and it keeps {heirs[0]} from taking over"
+    if instance.running or has_a_place or not instance.pending:
+        return ""
+    if len(others) >= view.cluster.instances:
+        return "it has no VM, and is no longer wanted"
+    lacking = [other.name for other in others if other.lacks_a_pod]
+    return f"it has no VM, and keeps {lacking[0]} from getting a pod" if lacking else ""

@@ -1,0 +1,207 @@
+"""What holds a move back: one table, read from the top."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import HEALTHY
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
+from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.wording import listed
+
+# A move that is past these stages is finished rather than held.
+BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)
+# Stopping a local replica can still be taken back, so what forbids its rebuild holds it once more.
+BEFORE_ANY_HARM = BEFORE_THE_STOP | {Stage.DISCARD}
+
+
+@dataclass(frozen=True)
+class Hold:
+    # It gets the move, and those whose turn comes before.
+    check: Callable[[View, Move, Sequence[Move]], Wait | None]
+    causes: frozenset[Cause] = PLANNED
+    stages: frozenset[Stage] = BEFORE_THE_STOP
+    even_if_down: bool = False
+    keeps_slot: bool = False  # it passes soon, so the Cluster keeps its turn
+    needs_a_person: bool = False  # so no VM is kept for the move, and other replicas go ahead
+
+
+def first_hold(view: View, move: Move, before: Sequence[Move]) -> Held | None:
+    for hold in HOLDS:
+        applies = (
+            move.cause in hold.causes and move.stage in hold.stages and (hold.even_if_down or not move.down)
+        )
+        if applies and (wait := hold.check(view, move, before)):
+            return Held(wait, hold.keeps_slot, hold.needs_a_person)
+    return None
+
+
+def admin_hold(view: View) -> Wait | None:
+    if view.snapshot.being_removed:
+        return Wait(Reason.BEING_DELETED, "The namespace or the PostgresMachine CRD is being deleted")
+    if view.cluster.paused:
+        return Wait(Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}")
+    if view.cluster.reconciliation_disabled:
+        return Wait(Reason.RECONCILIATION_DISABLED, "The Cluster has cnpg.io/reconciliationLoop: disabled")
+    return None
+
+
+def stopped_rollout(view: View) -> Wait | None:
+    remedy = "Fix the template and change `revision`, or delete the Failed PostgresMachines to try again"
+    if failed := view.failures(Reason.NEVER_READY):
+        return Wait(
+            Reason.ROLLOUT_STOPPED,
+            f"{failed[0].spec.instance} did not become Ready on {failed[0].name}, and went back. {remedy}",
+        )
+    ours = f"{view.snapshot.namespace}/{view.snapshot.name}"
+    for brake in view.snapshot.brakes:
+        # A Cluster whose own VMs fail has a limit of its own, and a reason that says more.
+        if brake.settings == view.wanted.settings and ours not in brake.clusters:
+            message = "Moves to the same settings have failed in other Clusters: `status -A` shows which"
+            return Wait(Reason.ROLLOUT_STOPPED, f"{message}. {remedy}")
+    return None
+
+
+def lacks_a_slot(view: View) -> bool:
+    return not (view.snapshot.holds_move_slot or view.snapshot.move_slot_free)
+
+
+def old_vm_going(view: View) -> Machine | None:
+    """One that is about to be deleted. A VM that waits for someone else holds nothing up."""
+    in_use = {instance.vm.name for instance in view.instances if instance.vm}
+    for machine in view.usable:
+        waits = (
+            machine.pods or machine.local_volumes or "drain" in machine.notes.timers or machine.notes.disowned
+        )
+        going = machine.name not in in_use and machine.ready and view.why_leave(machine)
+        if going and not waits and machine.spec.shard not in view.snapshot.shards_down:
+            return machine
+    return None
+
+
+def _bad_parameters(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return Wait(Reason.BAD_PARAMETERS, view.wanted.problem) if view.wanted.problem else None
+
+
+def _local_volume(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    instance = move.instance
+    if move.strategy is not Strategy.REBUILD:
+        return None
+    # While another is being made, a planned move merely waits for it.
+    if view.cluster.instances == 1 and (alone := copies.only_copy(view, instance)):
+        return alone
+    return None if move.cause is Cause.HUNG else rebuild_not_allowed(view, move)
+
+
+def rebuild_not_allowed(view: View, move: Move) -> Wait | None:
+    if view.wanted.rebuild_replicas:
+        return None
+    return Wait(
+        Reason.LOCAL_VOLUME,
+        f"{move.instance.name} cannot take its node-local volume ({listed(move.instance.local_claims)}) "
+        'along. The parameter rebuildReplicas: "true" allows rebuilding it from the primary',
+    )
+
+
+def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    """A move that stops writes needs a person's word."""
+    instance, cluster = move.instance, view.cluster
+    if (move.source and move.source.spec.replace) or (instance.pod and instance.pod.replace_asked):
+        return None
+    others = len(view.others(instance))
+    if cluster.supervised and view.is_primary(instance):
+        cause = "it is the primary, and primaryUpdateStrategy is supervised"
+    elif instance.elsewhere and not others:
+        cause = "it is the only instance, so moving restarts the database"
+    elif 0 < others <= cluster.synchronous_replicas:
+        cause = "writes would stop without it, as the synchronous quorum needs every instance"
+    else:
+        return None
+    command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
+    return Wait(Reason.NEEDS_APPROVAL, f"{instance.name} moves only after `{command}`: {cause}")
+
+
+def _turn(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    # The primary goes last even after replicas that cannot move, unless a person asked for it.
+    after_all = view.is_primary(move.instance) and move.cause is not Cause.REQUESTED
+    ahead = (
+        m for m in before if m.cause in PLANNED and (after_all or not (m.held and m.held.needs_a_person))
+    )
+    return _after(move, next(ahead, None))
+
+
+def _urgent_move(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return _after(move, next((each for each in before if each.cause not in PLANNED), None))
+
+
+def _after(move: Move, first: Move | None) -> Wait | None:
+    if first is None:
+        return None
+    return Wait(Reason.NOT_ITS_TURN, f"{move.instance.name} moves after {first.instance.name}")
+
+
+def _busy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    cluster = view.cluster
+    if cluster.hibernating:
+        return Wait(Reason.HIBERNATING, "The Cluster is hibernating")
+    if cluster.hibernation_waits:
+        return Wait(Reason.HIBERNATING, "The Cluster hibernates once it is healthy")
+    if cluster.fences.by_others:
+        return Wait(Reason.FENCED, "The Cluster has fenced instances")
+    if cluster.upgrading:
+        return Wait(Reason.MAJOR_UPGRADE, "A major upgrade is under way")
+    if jobs := [job.meta.name for instance in view.instances for job in instance.unfinished_jobs]:
+        return Wait(Reason.JOB_RUNNING, f"Job {jobs[0]} is not finished")
+    if view.snapshot.backups:
+        return Wait(Reason.BACKUP_RUNNING, f"Backup {min(view.snapshot.backups)} is not finished")
+    return None
+
+
+def _unhealthy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    # The phase can be stale, so the pods must agree.
+    cluster, instances = view.cluster, view.instances
+    sound = len(instances) == cluster.instances and all(
+        each.ready and not each.departing for each in instances
+    )
+    if sound and cluster.phase == HEALTHY and not cluster.switching:
+        return None
+    return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every instance to be Ready and the Cluster healthy")
+
+
+def _extra_vm(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if old := old_vm_going(view):
+        return Wait(Reason.NOT_ITS_TURN, f"{move.instance.name} moves once the VM of {old.name} is gone")
+    return None
+
+
+def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if not lacks_a_slot(view):
+        return None
+    view.clock.look_again(2)
+    return Wait(Reason.TOO_MANY_MOVES, "As many Clusters as limits.concurrent_moves allows are moving")
+
+
+def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if wait := stopped_rollout(view):
+        view.clock.look_again(10)  # nothing tells us when another Cluster's failure is dismissed
+    return wait
+
+
+_AND_HUNG = PLANNED | {Cause.HUNG}
+
+HOLDS = (
+    Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, needs_a_person=True),
+    Hold(_approval, needs_a_person=True),
+    Hold(_rollout, even_if_down=True, needs_a_person=True),
+    Hold(_turn),
+    Hold(lambda view, move, before: admin_hold(view), _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_urgent_move, keeps_slot=True),
+    Hold(_busy),
+    Hold(_unhealthy, keeps_slot=True),
+    Hold(_extra_vm, stages=frozenset({Stage.NEED_VM}), keeps_slot=True),
+    Hold(_no_slot),
+)

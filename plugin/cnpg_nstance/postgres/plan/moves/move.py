@@ -1,0 +1,84 @@
+"""A move takes one instance from its VM to another. These are its causes, strategies and stages."""
+
+from enum import Enum, IntEnum, auto
+
+from msgspec import Struct
+
+from cnpg_nstance.postgres.plan.model.actions import Effect
+from cnpg_nstance.postgres.plan.model.reasons import Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.record import Phase
+
+
+class Cause(Enum):
+    OUTDATED = auto()  # the Cluster's parameters changed
+    REQUESTED = auto()  # by `replace`, or by deleting the record
+    ADOPTION = auto()  # it runs on a Node that is not ours
+    HUNG = auto()  # requested, and its Node is silent
+    ROLLBACK = auto()  # it did not start on its new VM
+    NOTICE = auto()
+    LOST = auto()  # its local volumes went with its VM
+
+
+# These can wait, so they take turns.
+PLANNED = frozenset({Cause.OUTDATED, Cause.REQUESTED, Cause.ADOPTION})
+
+
+class Strategy(Enum):
+    REATTACH = auto()  # its volumes follow it
+    REBUILD = auto()  # they are local, so they are discarded and CloudNativePG clones a new replica
+
+
+class Stage(IntEnum):
+    """Derived from the facts in every plan, so a move can also fall back to an earlier one."""
+
+    NEED_VM = auto()
+    PREPARE = auto()  # the new VM boots, is checked, and gets the instance's label
+    CORDON = auto()
+    SWITCHOVER = auto()
+    STOP = auto()
+    SHUTDOWN = auto()  # the instance is fenced, or its pod is Terminating
+    DISCARD = auto()  # only in a rebuild
+    START = auto()  # until it is Ready on the new VM
+
+
+class Held(Struct, frozen=True):
+    wait: Wait
+    keeps_slot: bool = False
+    needs_a_person: bool = False
+
+
+class Move(Struct, frozen=True):
+    instance: Instance
+    cause: Cause
+    strategy: Strategy
+    stage: Stage
+    why: str  # the cause in words, as the end of a sentence
+    source: Machine | None = None
+    target: Machine | None = None
+    deadline: float | None = None
+    down: bool = False  # it does not serve and will not where it is, so moving it disturbs nothing
+    held: Held | None = None
+
+
+class Demand(Struct, frozen=True):
+    """An instance needs a VM."""
+
+    instance: Instance
+    planned: bool = False  # only the wanted kind will do
+
+
+class Step(Struct, frozen=True):
+    """What a move needs now. Whatever it no longer asks for, such as a cordon, is undone."""
+
+    move: Move
+    wait: Wait | None = None
+    effects: tuple[Effect, ...] = ()
+    demand: Demand | None = None
+    keeps_target: bool = True
+    opens_target: bool = False  # its Node carries the instance's label
+    cordons_source: bool = False
+    fences: bool = False
+    uses_slot: bool = False
+    phase: Phase | None = None  # of the source

@@ -1,0 +1,156 @@
+"""Whether the scheduler would put an instance's pod on a VM's Node. It only spares a vain attempt."""
+
+import re
+
+from msgspec.structs import replace
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.objects import Pod
+from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.kube.pod_rules import Kind, PodRule, is_met
+from cnpg_nstance.kube.scheduling import Taint, admits, admits_zone, is_zone_key
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.view import View
+
+# Our own taint is tolerated by the patch, and the cordon's has a check of its own.
+_CHECKED_ELSEWHERE = (names.TAINT, "node.kubernetes.io/unschedulable")
+# Kubernetes, cloud controllers and the agents of networks and storage lift these once the Node is fully up.
+_STARTUP_TAINT = re.compile(r"^node\.(cloudprovider\.)?kubernetes\.io/|(not-?|un)ready|uninitiali|startup")
+# Any other taint may be such a one too, for this long.
+UNKNOWN_TAINT_SECONDS = 45
+
+
+def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
+    """What keeps the instance's next pod off the Node, apart from our own labels and cordon."""
+    node = machine.node
+    if node is None or not node.ready or not machine.joined:
+        if machine.joined:
+            return Wait(Reason.NODE_NOT_READY, f"Node {machine.spec.node_name} is not Ready")
+        return Wait(Reason.NEW_VM, f"Waiting for {machine.name} to join")
+    name = node.meta.name
+    if node.cordoned and not node.cordoned_by_us:
+        return Wait(Reason.NODE_CORDONED, f"Someone cordoned Node {name}. Uncordon it, or use `replace`")
+    if not all(admits(terms, name, node.labels) for terms in instance.network_terms):
+        return Wait(Reason.DOES_NOT_FIT, f"The volumes of {instance.name} cannot be used on Node {name}")
+    if broken := broken_rule(view, instance, machine):
+        return broken
+    pod = next_pod(instance)
+    if pod is None:
+        return None
+    if too_small := _lack_of_room(instance, machine, node, pod):
+        return too_small
+    if not admits(pod.needs.terms, name, node.labels):
+        return Wait(Reason.DOES_NOT_FIT, f"The selector or affinity of {instance.name} excludes Node {name}")
+    if taint := untolerated_taint(instance, machine):
+        limit = view.config.timeouts.node_join if _STARTUP_TAINT.search(taint.key) else UNKNOWN_TAINT_SECONDS
+        if view.clock.waited(machine, "taint", limit):
+            return Wait(
+                Reason.DOES_NOT_FIT, f"{instance.name} does not tolerate the taint {taint.key} of Node {name}"
+            )
+        return Wait(Reason.NEW_VM, f"Waiting for the taint {taint.key} of Node {name} to be lifted")
+    return None
+
+
+def misfits(view: View, instance: Instance, machine: Machine) -> bool:
+    """In a way that does not pass by itself."""
+    found = obstacle(view, instance, machine)
+    return found is not None and found.reason in (Reason.DOES_NOT_FIT, Reason.NODE_CORDONED)
+
+
+def untolerated_taint(instance: Instance, machine: Machine) -> Taint | None:
+    pod = next_pod(instance)
+    for taint in machine.node.taints if machine.node and pod else ():
+        binding = taint.effect != "PreferNoSchedule" and taint.key not in _CHECKED_ELSEWHERE
+        if pod and binding and not any(toleration.tolerates(taint) for toleration in pod.needs.tolerations):
+            return taint
+    return None
+
+
+def broken_rule(view: View, instance: Instance, machine: Machine) -> Wait | None:
+    """One of the user's rules about other pods. On a cached read none is known, and so none is broken."""
+    node = machine.node
+    if node is None:
+        return None
+    for rule in view.snapshot.neighbours:
+        # Our selector leaves the scheduler one Node, which voids a spread. So we check it, once per VM.
+        if rule.kind is Kind.SPREAD and is_labelled(machine, instance):
+            continue
+        domain = node.labels.get(rule.key)
+        if not _is_met(view, rule, _sibling_domains(view, instance, rule), domain):
+            where = "has no such label" if domain is None else f"is in {domain}"
+            return Wait(
+                Reason.DOES_NOT_FIT,
+                f"{instance.name} cannot meet its {rule} on Node {node.meta.name}, which {where}. "
+                "Loosen the rule, or have the template start its VMs elsewhere and use `replace`",
+            )
+    return None
+
+
+def zone_rules(view: View) -> list[PodRule]:
+    return [rule for rule in view.snapshot.neighbours if is_zone_key(rule.key)]
+
+
+def rules_against_zone(view: View, zone: str, siblings: list[str]) -> list[PodRule]:
+    """`siblings` are the zones of the other instances."""
+    return [rule for rule in zone_rules(view) if not _is_met(view, rule, siblings, zone)]
+
+
+def open_zones(view: View) -> set[str]:
+    """Those that both the `shards` parameter and the node affinity allow."""
+    zones = (shard.zone for name, shard in view.config.shards.items() if name in view.wanted.shards)
+    return {zone for zone in zones if admits_zone(view.cluster.node_terms, zone)}
+
+
+def next_pod(instance: Instance) -> Pod | None:
+    """The best guide to what the instance's next pod will ask for."""
+    return next(iter(instance.pending or instance.pods), None)
+
+
+def is_labelled(machine: Machine, instance: Instance) -> bool:
+    return machine.node is not None and machine.node.labels.get(names.NODE_INSTANCE_LABEL) == instance.name
+
+
+def _is_met(view: View, rule: PodRule, siblings: list[str], domain: str | None) -> bool:
+    neighbours = view.snapshot.neighbours[rule]
+    if is_zone_key(rule.key):  # a zone counts if a VM can be had there, whatever Nodes it has now
+        neighbours = replace(neighbours, domains=frozenset(open_zones(view)))
+    return is_met(rule, neighbours, siblings, domain)
+
+
+def _sibling_domains(view: View, instance: Instance, rule: PodRule) -> list[str]:
+    """Of the instances that have their place, and of those that choose first: the primary, then by name."""
+
+    def rank(each: Instance) -> tuple[bool, int, str]:
+        return not view.is_primary(each), len(each.name), each.name
+
+    nodes = []
+    for other in view.others(instance):
+        if other.running:
+            nodes.append(view.snapshot.nodes.get(other.running[0].node))
+        elif own := view.assigned(other):
+            nodes.append(
+                own[-1].node if is_labelled(own[-1], other) or rank(other) < rank(instance) else None
+            )
+    return [node.labels[rule.key] for node in nodes if node and rule.key in node.labels]
+
+
+def _lack_of_room(instance: Instance, machine: Machine, node: Node, pod: Pod) -> Wait | None:
+    for resource, amount in pod.needs.requests:
+        free = node.allocatable.get(resource, 0) - machine.reserved.get(resource, 0)
+        if amount > free:
+            kind = machine.spec.settings.instance_type or "the template's"
+            huge = resource.startswith("hugepages-")
+            return Wait(
+                Reason.DOES_NOT_FIT,
+                f"{instance.name} requests {_amount(resource, amount)} of {resource}, but Node "
+                f"{node.meta.name} (instance type {kind}) offers {_amount(resource, free)}. "
+                + ("The template has to reserve the huge pages" if huge else "Choose a larger instanceType"),
+            )
+    return None
+
+
+def _amount(resource: str, thousandths: int) -> str:
+    in_bytes = thousandths and resource.startswith(("memory", "hugepages-", "ephemeral-storage"))
+    return f"{thousandths // (1000 * 2**20)}Mi" if in_bytes else f"{thousandths / 1000:g}"

@@ -1,0 +1,107 @@
+"""Whether a VM is gone. That takes a silent Node, repeated not-founds, and a shard that is believable.
+
+A shard that has lost its rows says not-found of running VMs too. So before we believe it, we ask it about
+a VM whose Node is Ready: the canary.
+"""
+
+from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
+from cnpg_nstance.nstance.sighting import PROOF_SECONDS, Seen
+from cnpg_nstance.postgres.plan.model.actions import Edit, Why
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot, Witness
+from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
+from cnpg_nstance.values import parse_time
+
+# Longer than a dead VM's Node stays Ready.
+DISOWNED_SECONDS = 90
+# Nodes that go silent within this time of each other may have one cause. VMs that start so close together
+# are remembered or forgotten together.
+TOGETHER_SECONDS = 60
+# How long before the first not-found the shard may have replaced the VM.
+REPLACEMENT_SECONDS = 120
+
+
+def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
+    """The change to the record that the shard's latest word calls for."""
+    sighting = machine.contact.sighting
+    if machine.silent and is_proved_gone(snapshot, machine):
+        message = f"The VM of {machine.name} is gone: shard {machine.spec.shard} no longer has it"
+        return Edit(machine.name, {"gone": True}, why=Why("VMLost", message, warning=True))
+    if _has_joined_after_all(machine):
+        why = Why("NodeReturned", f"The VM of {machine.name} runs, though its shard denied it", warning=True)
+        return Edit(machine.name, {"gone": False}, why=why)
+    if machine.notes.disowned:
+        return Edit(machine.name, notes={"disowned": 0}) if sighting.seen is Seen.ALIVE else None
+    if is_denied(machine) and sighting.at - sighting.since >= DISOWNED_SECONDS:
+        return Edit(machine.name, notes={"disowned": round(sighting.since)})
+    return None
+
+
+def is_denied(machine: Machine) -> bool:
+    """Its Node is Ready, yet its shard says that it has no such VM."""
+    return machine.ready and not machine.spec.gone and machine.contact.sighting.seen is Seen.ABSENT
+
+
+def is_proved_gone(snapshot: Snapshot, machine: Machine) -> bool:
+    sighting, spec = machine.contact.sighting, machine.spec
+    if sighting.seen is not Seen.ABSENT:
+        return sighting.proves_gone
+    if machine.ready or not sighting.is_recent(snapshot.now) or not sighting.proves_gone:
+        return False
+    if not spec.provider_id:
+        return spec.mode == "groups" or machine.contact.launched or not sighting.may_yet_start
+    if sighting.at - _witness(snapshot, machine).recanted_at < PROOF_SECONDS:
+        return False  # the shard has got its rows back, so it has to say it again
+    return not doubt(snapshot, machine) and not canary_to_ask(snapshot, machine)
+
+
+def doubt(snapshot: Snapshot, machine: Machine) -> str:
+    """Why the shard's not-found for this VM proves nothing. Empty if it is believable."""
+    spec, witness = machine.spec, _witness(snapshot, machine)
+    reclaimed = spec.notice and not is_guess(spec.notice) and deadline_of(spec.notice) <= snapshot.now
+    if spec.assume_lost or (reclaimed and not machine.ready):
+        return ""
+    if machine.notes.disowned:
+        return "it denied this VM while its Node was Ready"
+    if witness.denied and machine.record.meta.created <= witness.denied_since:
+        return f"it also denies {witness.denied}, whose Node is Ready"
+    if (count := silent_together(snapshot, machine)) > 1 and not _has_its_rows(machine, witness):
+        return f"{count} Nodes went silent together"
+    return ""
+
+
+def silent_together(snapshot: Snapshot, machine: Machine) -> int:
+    """Counting this one. A deleted Node counts as none: the cloud's controller has found its VM gone."""
+    if not machine.silent or machine.node is None or machine.spec.notice:
+        return 0
+    return sum(abs(since - machine.node.unready_since) <= TOGETHER_SECONDS for since in snapshot.silences)
+
+
+def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
+    """The canary, while the shard has not been asked about it since it began to deny this VM."""
+    canary, sighting = _witness(snapshot, machine).canary, machine.contact.sighting
+    if canary is None or sighting.seen is not Seen.ABSENT or machine.spec.assume_lost:
+        return None
+    answer = canary.contact.sighting
+    return canary if answer.at < sighting.since or answer.seen is Seen.UNREACHABLE else None
+
+
+def _has_joined_after_all(machine: Machine) -> bool:
+    """While a VM boots, no Node can contradict a shard that has forgotten it."""
+    failure, node = machine.spec.failure, machine.node
+    if not (machine.spec.gone and failure and node and node.ready) or machine.joined:
+        return False
+    return node.meta.created > (parse_time(failure.at) or 0) and not node.has_taint(OUT_OF_SERVICE)
+
+
+def _has_its_rows(machine: Machine, witness: Witness) -> bool:
+    """The shard knows a VM that is as old as this one, or it has noticed a loss in the group by itself."""
+    since, canary, replaced_at = machine.contact.sighting.since, witness.canary, machine.contact.replaced_at
+    if replaced_at and replaced_at >= since - REPLACEMENT_SECONDS:
+        return True
+    if canary is None or canary.record.meta.created > machine.record.meta.created + TOGETHER_SECONDS:
+        return False
+    return canary.contact.sighting.seen is not Seen.ABSENT
+
+
+def _witness(snapshot: Snapshot, machine: Machine) -> Witness:
+    return snapshot.witnesses.get(machine.spec.shard) or Witness()

@@ -1,0 +1,78 @@
+"""Notices: taking them in from a shard or a cordon, and letting them lapse."""
+
+from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice
+from cnpg_nstance.postgres.plan.model.actions import Edit, Why
+from cnpg_nstance.postgres.plan.model.clock import SKEW_SECONDS, Clock
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.record import StoredNotice
+from cnpg_nstance.values import format_time, parse_time
+
+# A notice that is no repeat reaches us well within this time, so a larger gap is between the clocks.
+DELIVERY_SECONDS = 30
+
+
+def by_our_clock(notice: Notice, now: float) -> StoredNotice:
+    """Where the shard's deadline cannot be right by our clock, the notice's length counts from now."""
+    deadline = notice.delete_at or now + DEFAULT_NOTICE_SECONDS
+    if notice.delete_at and notice.given_at:
+        age, may_be_repeat = now - notice.given_at, notice.reason == "unhealthy"
+        if age < -SKEW_SECONDS or (deadline < now if may_be_repeat else age > DELIVERY_SECONDS):
+            deadline += age
+    reason = notice.reason or notice.status
+    return StoredNotice(format_time(now), format_time(deadline), reason, notice.instance_id)
+
+
+def deadline_of(notice: StoredNotice) -> float:
+    return parse_time(notice.deadline) or 0
+
+
+def is_guess(notice: StoredNotice) -> bool:
+    """It is only someone else's cordon, which may be a person's."""
+    return not notice.instance_id
+
+
+def supersedes(new: StoredNotice, old: StoredNotice | None, now: float) -> bool:
+    """A replayed notice must not put a running deadline off."""
+    if old is None or is_guess(old):
+        return True
+    return deadline_of(new) < deadline_of(old) or deadline_of(old) < min(now, deadline_of(new))
+
+
+def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
+    """The change to the record's notice, if one is due."""
+    stored, heard, node, now = machine.spec.notice, machine.contact.notice, machine.node, clock.now
+    if machine.spec.gone:
+        return None
+    drained = snapshot.cordon_is_notice and node is not None and node.cordoned and not node.cordoned_by_us
+    if stored and is_guess(stored) and node and not drained:
+        why = Why("NoticeWithdrawn", f"No drain is under way on Node {node.meta.name}")
+        return Edit(machine.name, {"notice": None}, why=why)
+    if heard and now < _lapses_at(heard) and supersedes(heard, stored, now):
+        return _store(machine, heard)
+    # A shard forgets its drains in a failover, and the VM then lives on.
+    lives_on = machine.ready and not machine.deleting
+    if stored and not is_guess(stored) and lives_on and clock.reached(_lapses_at(stored)):
+        replace = machine.spec.replace or _has_shard_replacement(snapshot, machine)
+        why = Why("NoticeWithdrawn", f"{machine.name} outlived its deadline")
+        return Edit(machine.name, {"notice": None, "replace": replace}, why=why)
+    if drained and not stored:
+        deadline = format_time(now + DEFAULT_NOTICE_SECONDS)
+        return _store(machine, StoredNotice(format_time(now), deadline, "cordoned"))
+    return None
+
+
+def _has_shard_replacement(snapshot: Snapshot, machine: Machine) -> bool:
+    """In groups mode the replacement cannot be given back: a group that shrinks loses its oldest VM."""
+    return machine.spec.mode == "groups" and any(
+        other.name != machine.name and other.spec.group == machine.spec.group and not other.spec.gone
+        for other in snapshot.machines
+    )
+
+
+def _lapses_at(notice: StoredNotice) -> float:
+    return deadline_of(notice) + DEFAULT_NOTICE_SECONDS
+
+
+def _store(machine: Machine, notice: StoredNotice) -> Edit:
+    message = f"The VM of {machine.name} will be deleted at {notice.deadline} ({notice.reason})"
+    return Edit(machine.name, {"notice": notice}, why=Why("DrainNotice", message, warning=True))

@@ -1,0 +1,65 @@
+"""Which records are ours to act on, brought up to date with what has been heard of their VMs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+
+from msgspec.structs import replace
+
+from cnpg_nstance.postgres.plan.model.actions import Edit, Effect, Forget, Why
+from cnpg_nstance.postgres.plan.model.clock import Clock
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.observe import liveness, notices
+from cnpg_nstance.postgres.record import Record
+
+
+def own_machines(snapshot: Snapshot, clock: Clock) -> tuple[list[Machine], list[Effect]]:
+    """The machines as they will be once the effects are stored, so that no later stage reads an old fact."""
+    machines: list[Machine] = []
+    effects: list[Effect] = []
+    genuine = [machine for machine in snapshot.machines if machine.record.genuine]
+    live_ids = {machine.spec.instance_id for machine in genuine if not machine.deleting}
+    provider_ids = {(machine.spec.group, machine.spec.provider_id) for machine in genuine}
+    for machine in snapshot.machines:
+        record = machine.record
+        if machine.deleting and not record.finalized:
+            continue
+        if machine.deleting and (not record.genuine or machine.spec.instance_id in live_ids):
+            effects.append(Forget(record))
+        elif record.genuine:
+            edits = [edit for edit in _edits(snapshot, clock, machine, provider_ids) if edit]
+            machines.append(replace(machine, record=edited(record, edits)) if edits else machine)
+            provider_ids.add((machine.spec.group, machines[-1].spec.provider_id))
+            effects += edits
+    return machines, effects
+
+
+def edited(record: Record, edits: Iterable[Edit]) -> Record:
+    for edit in edits:
+        spec, notes = replace(record.spec, **edit.spec), replace(record.notes, **edit.notes)
+        record = replace(record, spec=spec, notes=notes)
+    return record
+
+
+def free_names(cluster: str, machines: Sequence[Machine]) -> Iterator[str]:
+    """The lowest first, so that repeating a plan collides with its own record and buys nothing."""
+    taken = {machine.name for machine in machines}
+    return (name for serial in count(1) if (name := f"{cluster}-vm{serial}") not in taken)
+
+
+def _edits(
+    snapshot: Snapshot, clock: Clock, machine: Machine, provider_ids: set[tuple[str, str]]
+) -> Iterator[Edit | None]:
+    spec = machine.spec
+    if not machine.record.finalized:
+        yield Edit(machine.name)  # every amendment restores the finalizer
+    if spec.assume_lost and not machine.lost:
+        # Left standing, the word would write off a live VM the next time that its Node falters.
+        why = Why("NodeReturned", f"The VM of {machine.name} is not lost, and is left in good order")
+        yield Edit(machine.name, {"assume_lost": False, "replace": True}, why=why)
+    if not spec.provider_id and not spec.gone:
+        # Only a group's answer can name another record's VM. Elsewhere the cloud has reused the id.
+        offered = machine.contact.sighting.provider_ids
+        if free := [p for p in offered if spec.mode != "groups" or (spec.group, p) not in provider_ids]:
+            yield Edit(machine.name, {"provider_id": free[0]})
+    yield notices.track(snapshot, clock, machine)
+    yield liveness.track(snapshot, machine)

@@ -1,0 +1,93 @@
+"""The view: one Cluster as every decision reads it."""
+
+from dataclasses import dataclass
+
+from cnpg_nstance.cnpg.cluster import Cluster, Stanza
+from cnpg_nstance.config import Config
+from cnpg_nstance.postgres.plan.model.actions import Effect
+from cnpg_nstance.postgres.plan.model.clock import Clock
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.wanted import Wanted
+
+
+@dataclass(frozen=True)
+class View:
+    snapshot: Snapshot
+    clock: Clock
+    # For a Cluster that is gone or going, an empty one without our stanza, so that nothing is wanted.
+    cluster: Cluster
+    exists: bool
+    wanted: Wanted
+    machines: tuple[Machine, ...]  # those that we may act on, as amended
+    usable: tuple[Machine, ...] = ()  # of those, the ones that are this Cluster's and may yet work
+    instances: tuple[Instance, ...] = ()
+    free: tuple[Machine, ...] = ()  # usable, and no instance's
+    effects: tuple[Effect, ...] = ()  # what it takes to store what was observed
+
+    @property
+    def config(self) -> Config:
+        return self.snapshot.config
+
+    @property
+    def wants_vms(self) -> bool:
+        return self.cluster.stanza is Stanza.ENABLED and not self.cluster.hibernated
+
+    @property
+    def primary(self) -> Instance | None:
+        """None while that is changing."""
+        name = "" if self.cluster.switching else self.cluster.current_primary
+        return next((each for each in self.instances if each.name == name and not each.departing), None)
+
+    def is_primary(self, instance: Instance) -> bool:
+        """During a switchover, both the old and the new one are."""
+        return self.cluster.is_primary(instance.name)
+
+    def others(self, instance: Instance) -> list[Instance]:
+        return [other for other in self.instances if other.name != instance.name and not other.departing]
+
+    def zone(self, machine: Machine) -> str:
+        return self.config.zone_of(machine.spec.shard)
+
+    def why_leave(self, machine: Machine) -> str:
+        """Why no instance should stay on this VM. Empty if it may."""
+        spec = machine.spec
+        if spec.notice:
+            return f"its VM will be deleted at {spec.notice.deadline} ({spec.notice.reason})"
+        if spec.failure:
+            return "it did not become Ready on its new VM"
+        if machine.deleting:
+            return "its PostgresMachine was deleted"
+        if spec.replace or spec.assume_lost:
+            return "a fresh VM was asked for"
+        return "" if self.wanted.accepts(spec) else "its VM's parameters changed"
+
+    def assigned(self, instance: Instance) -> list[Machine]:
+        """The VMs that are the instance's and could still receive it, oldest first."""
+        own = [
+            machine
+            for machine in self.usable
+            if machine.spec.instance == instance.name
+            and not (machine.deleting or machine.spec.notice)
+            and self.in_reach(instance, machine)
+        ]
+        return sorted(own, key=lambda machine: (machine.record.meta.created, machine.name))
+
+    def in_reach(self, instance: Instance, machine: Machine) -> bool:
+        """Of the instance's network volumes."""
+        # Either zone will do. Dropping a VM whose Node disagrees with the config would buy it again for ever.
+        node_zone = machine.node.zone if machine.node else ""
+        return instance.can_live_in(self.zone(machine)) or (
+            bool(node_zone) and instance.can_live_in(node_zone)
+        )
+
+    def failures(self, reason: Reason) -> list[Machine]:
+        """VMs of the wanted settings that failed in this way, and that no person has dismissed."""
+        return [
+            machine
+            for machine in self.machines
+            if machine.spec.failure
+            and (machine.spec.failure.reason, machine.spec.settings) == (reason, self.wanted.settings)
+            and not machine.deleting
+        ]

@@ -1,0 +1,42 @@
+"""The hook's one decision: where a new pod of an instance stands with its VM."""
+
+from collections.abc import Callable, Sequence
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.record import Record
+
+
+def place(
+    cluster_uid: str,
+    instance: str,
+    records: Sequence[Record],
+    hosts: set[str],
+    node_named: Callable[[str], Node | None],
+) -> Placement:
+    """`records` are the Cluster's genuine ones, and `hosts` those of the instance's local volumes."""
+    own = [record for record in records if record.spec.instance == instance]
+    assigned = [r for r in own if not (r.meta.deleting or r.spec.gone or r.spec.failure or r.spec.notice)]
+    holders = [record for record in records if record.spec.hosts & hosts]
+    sent_back = any(
+        r.notes.fallback_node and r.spec.failure and r.spec.failure.reason == Reason.NEVER_READY for r in own
+    )
+    # With a VM assigned, the replica is being rebuilt there, and must not come back to its old volume.
+    if (hosts or sent_back) and not assigned and not holders:
+        return Placement.ELSEWHERE
+    if any(record.spec.gone or record.spec.assume_lost for record in holders):
+        return Placement.WAITING  # a new VM with the same host name does not have the data
+    for record in assigned:
+        node = node_named(record.spec.node_name)
+        if (
+            node
+            and node.ready
+            and not node.cordoned
+            and node.labels.get(names.NODE_CLUSTER_LABEL) == cluster_uid
+            and node.labels.get(names.NODE_INSTANCE_LABEL) == instance
+            and (not hosts or record in holders)
+        ):
+            return Placement.READY
+    return Placement.WAITING

@@ -1,0 +1,94 @@
+"""From a stored record to a Ready Node, or to a recorded failure."""
+
+from collections.abc import Iterator
+
+from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.nstance.sighting import Seen
+from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
+from cnpg_nstance.postgres.plan.model.calls import ask
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe import liveness
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.record import Failure
+from cnpg_nstance.values import format_time
+
+# Longer than a shard's leader failover.
+PASS_OVER_SECONDS = 30
+# A create that has shown no VM for this long, with no call of ours waiting on it, was cut short.
+CUT_SHORT_SECONDS = 60
+JOIN_POLL_SECONDS = 30
+
+
+def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
+    node, sighting = machine.node, machine.contact.sighting
+    if machine.joined:
+        # A storage driver labels the Node once it runs there, which can be later.
+        if node and not node.hosts <= machine.spec.hosts:
+            yield Edit(machine.name, {"node_aliases": _aliases(machine, node)})
+    elif node and node.ready:
+        why = Why("NodeJoined", f"{machine.name} joined as Node {node.meta.name}")
+        yield Edit(
+            machine.name, {"node_name": node.meta.name, "node_aliases": _aliases(machine, node)}, why=why
+        )
+    elif machine.contact.busy and not machine.spec.provider_id:
+        yield _waiting_for_shard(machine)
+    elif sighting.seen is Seen.REFUSED:
+        yield _fail(view, machine, Reason.CREATE_FAILED, sighting.detail, gone=True)
+    elif liveness.is_proved_gone(view.snapshot, machine):
+        yield _fail(
+            view, machine, Reason.NEVER_JOINED, "The VM was deleted before it became a Node", gone=True
+        )
+    elif not machine.spec.provider_id:
+        yield from _launch(view, machine)
+    else:
+        yield from _await_node(view, machine)
+
+
+def _aliases(machine: Machine, node: Node) -> tuple[str, ...]:
+    return tuple(sorted((node.hosts | machine.spec.hosts) - {machine.spec.node_name or node.meta.name}))
+
+
+def _launch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
+    sighting = machine.contact.sighting
+    patience = {
+        Seen.UNREACHABLE: PASS_OVER_SECONDS,
+        Seen.STARTING: CUT_SHORT_SECONDS if machine.spec.mode == "instances" else None,
+    }.get(sighting.seen) or view.config.timeouts.node_join
+    if sighting.at - sighting.since >= patience:
+        reason = Reason.SHARD_UNAVAILABLE if sighting.seen is Seen.UNREACHABLE else Reason.CREATE_FAILED
+        yield _fail(view, machine, reason, sighting.detail or "The shard started no VM")
+        return
+    reached_shard = sighting.seen in (Seen.STARTING, Seen.ALIVE)
+    # A group's VM follows its upsert within moments.
+    at_once = reached_shard and sighting.count < 6 and view.clock.reached(sighting.at + 0.3)
+    yield from ask(view.clock, machine, Call.OBSERVE if reached_shard else Call.LAUNCH, at_once=at_once)
+    yield _waiting_for_shard(machine)
+
+
+def _waiting_for_shard(machine: Machine) -> Wait:
+    sighting = machine.contact.sighting
+    if sighting.seen in (Seen.UNREACHABLE, Seen.UNCLEAR):
+        return Wait(Reason.SHARD_UNAVAILABLE, sighting.detail)
+    return Wait(Reason.STARTING, f"Shard {machine.spec.shard} is starting the VM")
+
+
+def _await_node(view: View, machine: Machine) -> Iterator[Effect | Wait]:
+    timeout, sighting, provider_id = (
+        view.config.timeouts.node_join,
+        machine.contact.sighting,
+        machine.spec.provider_id,
+    )
+    if view.clock.waited(machine, "join", timeout):
+        message = f"No Node with provider id {provider_id} became Ready within {timeout:g} s"
+        yield _fail(view, machine, Reason.NEVER_JOINED, message)
+        return
+    yield Wait(Reason.JOINING, f"Waiting for a Ready Node with provider id {provider_id}")
+    if sighting.seen is Seen.ABSENT or view.clock.reached(sighting.at + JOIN_POLL_SECONDS):
+        yield from ask(view.clock, machine, Call.OBSERVE)
+
+
+def _fail(view: View, machine: Machine, reason: Reason, message: str, *, gone: bool = False) -> Edit:
+    return Edit(
+        machine.name, {"failure": Failure(format_time(view.clock.now), reason, message), "gone": gone}
+    )

@@ -1,0 +1,97 @@
+"""The history of VMs that failed, apart from what is wanted just now. Failed records hold it."""
+
+from collections.abc import Iterator
+
+from cnpg_nstance.backoff import Backoff
+from cnpg_nstance.postgres.plan.model.actions import Edit
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.record import Settings
+from cnpg_nstance.values import parse_time
+
+BACKOFF = Backoff(10, 300)
+# VMs that may fail to join, for each one wanted, before we stop buying.
+JOIN_ATTEMPTS = 3
+
+
+def gave_up(view: View, settings: Settings, wanted: int, bought: int) -> Wait | None:
+    """`bought` is how many of the `wanted` VMs this plan has already asked for."""
+    count = sum(_reason(machine) == Reason.NEVER_JOINED for machine in _failed(view, settings))
+    if count + bought < JOIN_ATTEMPTS * wanted:
+        return None
+    return Wait(
+        Reason.GAVE_UP,
+        f"{count} VMs never became a Node. Fix the template, then delete the Failed PostgresMachines or "
+        "change `revision`",
+    )
+
+
+def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
+    """Why this shard is not worth asking for such a VM right now."""
+    if shard in view.snapshot.shards_down:
+        view.clock.look_again(2)
+        return Wait(
+            Reason.SHARD_UNAVAILABLE, f"Shard {shard} is unavailable: {view.snapshot.shards_down[shard]}"
+        )
+    for machine in _failed(view, settings, shard):
+        failure = machine.spec.failure
+        assert failure is not None
+        # A VM that never joined costs money until it is gone, so no other is bought before that.
+        lingers = failure.reason == Reason.NEVER_JOINED and not machine.spec.gone
+        if lingers or not view.clock.elapsed(
+            BACKOFF.delay(machine.spec.attempt), parse_time(failure.at) or 0
+        ):
+            return Wait(failure.reason, failure.message)
+    return None
+
+
+def next_attempt(view: View, shard: str, settings: Settings) -> int:
+    return max((machine.spec.attempt + 1 for machine in _failed(view, settings, shard)), default=0)
+
+
+def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
+    """`outstanding` is whether any VM is wanted: now, or once a hold has passed."""
+    spec = failed.spec
+    if view.wanted.problem and view.wants_vms:
+        return True  # parameters that cannot be read cancel nothing
+    if not outstanding and all(machine.joined for machine in view.usable):
+        return False
+    alike = [machine for machine in view.machines if machine.spec.settings == spec.settings]
+    if not view.wanted.accepts(spec) and not any(m.joined and not m.spec.failure for m in alike):
+        return False
+    if _reason(failed) == Reason.NEVER_READY:
+        return True  # until a person dismisses it
+    retries = [m for m in alike if m.spec.shard == spec.shard and m.spec.attempt > spec.attempt]
+    if _reason(failed) == Reason.NEVER_JOINED:
+        # These add up to the cap, until one that came after them has joined.
+        return not any(m.joined and m.record.meta.created >= failed.record.meta.created for m in retries)
+    return not any(m.record.meta.created >= failed.record.meta.created for m in retries)
+
+
+def reconsider(view: View, failed: Machine) -> Iterator[Edit]:
+    """A database that starts on its old VM no better says nothing of the new one's settings."""
+    instance = next((each for each in view.instances if each.name == failed.spec.instance), None)
+    if _reason(failed) != Reason.NEVER_READY or instance is None or failed.notes.blameless:
+        return
+    if not (failed.notes.fallback_vm or failed.notes.fallback_node):
+        return
+    if instance.ready:
+        yield Edit(failed.name, notes={"fallback_vm": ""})  # it is back, which settles the matter
+    elif instance.running and view.clock.waited(failed, "return", view.config.timeouts.instance_start):
+        yield Edit(failed.name, notes={"blameless": True})
+
+
+def _reason(machine: Machine) -> str:
+    return machine.spec.failure.reason if machine.spec.failure else ""
+
+
+def _failed(view: View, settings: Settings, shard: str | None = None) -> list[Machine]:
+    return [
+        machine
+        for machine in view.machines
+        if machine.spec.failure
+        and machine.spec.settings == settings
+        and shard in (None, machine.spec.shard)
+        and not (machine.deleting and machine.spec.gone)
+    ]

@@ -1,0 +1,200 @@
+"""Meeting the demand for VMs: from the spares first, then by buying. Spares are bought ahead of need."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cnpg_nstance.postgres.plan.model.actions import Buy, Edit, Effect, Why
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import holds
+from cnpg_nstance.postgres.plan.moves.advance import Steps
+from cnpg_nstance.postgres.plan.moves.move import Demand
+from cnpg_nstance.postgres.plan.observe import fit
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.records import free_names
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.wanted import Candidate
+from cnpg_nstance.postgres.plan.vms import failures, zones
+from cnpg_nstance.postgres.record import Notes, Spec, group_key
+
+# Above this, a Cluster's `instances` is taken for a slip, and no VM is bought for a new instance.
+MAX_INSTANCES = 100
+
+
+class Supply(Struct, frozen=True):
+    given: Mapping[str, Machine]  # by instance, the spare that is now its own
+    spares: tuple[Machine, ...]
+    unmet: int  # VMs that are wanted and have no record yet
+    waits: Mapping[str, Wait]  # by instance, why it gets none
+    cluster_waits: tuple[Wait, ...]
+    effects: tuple[Effect, ...]
+
+
+def provide(view: View, steps: Steps) -> Supply:
+    demanding = {demand.instance.name for demand in steps.demands}
+    targets = {s.move.instance.name: s.move.target for s in steps.each if s.move.target and s.keeps_target}
+    placed = [each for each in view.instances if each.vm or each.name in targets or each.elsewhere]
+    crowd = Counter(
+        view.zone(targets[each.name]) if each.name in targets else zones.present_zone(view, each)
+        for each in placed
+        if each.name not in demanding
+    )
+    served = demanding | {each.name for each in view.instances if each in placed or each.stranded_on}
+    free, given = list(view.free), dict[str, Machine]()
+    effects: list[Effect] = []
+    to_buy: list[Demand | None] = []
+
+    # Those tied to a zone choose first.
+    for demand in sorted(steps.demands, key=lambda each: -sum(map(bool, each.instance.network_terms))):
+        if spare := _best_spare(view, demand.instance, free, crowd):
+            free.remove(spare)
+            crowd[view.zone(spare)] += 1
+            given[demand.instance.name] = spare
+            effects.append(
+                Edit(
+                    spare.name,
+                    {"instance": demand.instance.name},
+                    {"planned": True} if demand.planned else {},
+                )
+            )
+        else:
+            to_buy.append(demand)
+
+    spares: list[Machine] = []
+    spares_wanted = max(view.cluster.instances - len(served), 0) if view.wants_vms else 0
+    while free and len(spares) < spares_wanted:
+        spares.append(spare := min(free, key=lambda machine: (crowd[view.zone(machine)], not machine.ready)))
+        free.remove(spare)
+        crowd[view.zone(spare)] += 1
+        effects.append(Edit(spare.name, {"instance": ""}))
+    # Under a stopped rollout a new instance gets the earlier kind, which would be released as a spare.
+    if view.cluster.instances <= MAX_INSTANCES and not holds.stopped_rollout(view):
+        to_buy += [None] * (spares_wanted - len(spares))
+
+    waits: dict[str, Wait] = {}
+    cluster_waits = [wait] if view.wants_vms and (wait := _too_many_instances(view)) else []
+    names, counted = free_names(view.snapshot.name, view.snapshot.machines), 0
+    for each in to_buy:
+        purpose = each.instance.name if each else ""
+        # An instance's second VM takes the place that it has already.
+        counts = not (purpose and any(machine.spec.instance == purpose for machine in view.machines))
+        bought = sum(isinstance(effect, Buy) for effect in effects)
+        found = (counts and _no_room(view, each, counted)) or _choose(view, each, crowd, len(to_buy), bought)
+        if isinstance(found, Spec):
+            counted += counts
+            crowd[view.config.zone_of(found.shard)] += 1
+            effects.append(_buy(view, next(names), replace(found, instance=purpose), each, counts=counts))
+        elif purpose:
+            waits[purpose] = found
+        elif found not in cluster_waits:
+            cluster_waits.append(found)
+    return Supply(given, tuple(spares), len(to_buy), waits, tuple(cluster_waits), tuple(effects))
+
+
+def _best_spare(view: View, instance: Instance, free: list[Machine], crowd: Counter[str]) -> Machine | None:
+    reachable = [machine for machine in free if view.in_reach(instance, machine)]
+    if reachable and not instance.bound_to_zone:
+        # The constraints, or the other instances' places, may have changed since the spare was bought.
+        allowed = zones.ranked_shards(view, instance, crowd)
+        reachable = [m for m in reachable if not isinstance(allowed, Wait) and m.spec.shard in allowed]
+    return min(
+        reachable,
+        key=lambda m: (fit.misfits(view, instance, m), not m.ready, crowd[view.zone(m)]),
+        default=None,
+    )
+
+
+def _too_many_instances(view: View) -> Wait | None:
+    if view.cluster.instances <= MAX_INSTANCES:
+        return None
+    message = (
+        f"The Cluster has instances: {view.cluster.instances}. Above {MAX_INSTANCES}, it gets no more VMs"
+    )
+    return Wait(Reason.TOO_MANY_INSTANCES, message)
+
+
+def _no_room(view: View, demand: Demand | None, counted: int) -> Wait | None:
+    if not (demand and demand.instance.complete) and (wait := _too_many_instances(view)):
+        return wait
+    if view.snapshot.room is None or view.snapshot.room > counted:
+        return None
+    view.clock.look_again(5)
+    return Wait(Reason.LIMIT_REACHED, "limits.machines or limits.machines_per_namespace allows no more VMs")
+
+
+def _choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, bought: int) -> Spec | Wait:
+    """The first kind that some shard is willing to start, or else why none will start the best."""
+    if view.wanted.best is None:
+        return Wait(
+            Reason.BAD_PARAMETERS, view.wanted.problem or "Nothing says what the VM should be made from"
+        )
+    if demand and (replacement := _shard_replacement(view, demand.instance)):
+        return replacement
+    shards = zones.ranked_shards(view, demand.instance if demand else None, crowd)
+    if isinstance(shards, Wait):
+        return shards
+    troubles = []
+    for candidate in _candidates(view, demand, view.wanted.best):
+        for shard in shards:
+            trouble = failures.gave_up(view, candidate.settings, wanted, bought) or failures.trouble(
+                view, shard, candidate.settings
+            )
+            if trouble is None:
+                return _spec(view, shard, candidate)
+            troubles.append(trouble)
+    return troubles[0]
+
+
+def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Candidate]:
+    """An instance that is down, or about to be, takes the earlier kind over none, or under a hold."""
+    earlier = (
+        view.wanted.earlier(view.machines, demand.instance.name) if demand and not demand.planned else None
+    )
+    if demand is None or earlier is None:
+        return [best]
+    if holds.stopped_rollout(view):
+        return [earlier]
+    held = demand.instance.complete and (holds.admin_hold(view) or holds.lacks_a_slot(view))
+    return [earlier, best] if held else [best, earlier]
+
+
+def _spec(view: View, shard: str, candidate: Candidate) -> Spec:
+    snapshot, mode = view.snapshot, view.config.shards[shard].mode
+    return Spec(
+        shard,
+        instance_id="",
+        # In groups mode the key follows from the id, once that is minted.
+        group="" if mode == "groups" else group_key(snapshot.installation, snapshot.namespace, snapshot.name),
+        mode=mode,
+        settings=candidate.settings,
+        requested=candidate.requested,
+        attempt=failures.next_attempt(view, shard, candidate.settings),
+    )
+
+
+def _shard_replacement(view: View, instance: Instance) -> Spec | None:
+    """In groups mode the shard has already started a replacement in the old VM's group: take that."""
+    for machine in view.machines:
+        old = machine.spec
+        # A group that we deleted ourselves starts nothing.
+        ended_by_us = machine.deleting or machine.contact.disposal_began or machine.contact.group_dropped
+        replaced = (old.notice is not None and not old.gone) or (old.gone and not ended_by_us)
+        if old.mode != "groups" or old.instance != instance.name or old.failure or not replaced:
+            continue
+        mates = [m for m in view.machines if m.spec.group == old.group and m is not machine]
+        if old.shard in view.config.shards and all(m.spec.gone and not m.spec.failure for m in mates):
+            return Spec(
+                old.shard, "", group=old.group, mode="groups", settings=old.settings, requested=old.requested
+            )
+    return None
+
+
+def _buy(view: View, name: str, spec: Spec, demand: Demand | None, *, counts: bool) -> Buy:
+    notes = Notes(
+        untried=True, planned=bool(demand and demand.planned), stopgap=not view.wanted.accepts(spec)
+    )
+    message = f"Asking shard {spec.shard} for {name}" + (f", for {spec.instance}" if spec.instance else "")
+    return Buy(name, spec, counts, notes, why=Why("VMRequested", message))

@@ -1,0 +1,42 @@
+"""The facts from the whole fleet by which a plan judges a shard's not-found."""
+
+from collections.abc import Callable
+
+from cnpg_nstance.nstance.sighting import Seen
+from cnpg_nstance.postgres.caches import Caches
+from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine, Witness
+from cnpg_nstance.postgres.record import Record
+
+
+def witness_of(shard: str, caches: Caches, contact_of: Callable[[Record], Contact], now: float) -> Witness:
+    canary, denied, since, recanted_at = None, "", 0.0, 0.0
+    for record in caches.records.by("shard", shard):
+        node = caches.nodes.get("", record.spec.node_name)
+        sighting = contact_of(record).sighting
+        recanted_at = max(recanted_at, contact_of(record).recanted_at)
+        absent = sighting.seen is Seen.ABSENT and sighting.is_recent(now)
+        # The note is not sealed, so for other Clusters it counts only while we hear the same.
+        if record.notes.disowned and absent:
+            denied, since = record.spec.provider_id, max(since, record.notes.disowned)
+        elif node and node.ready and not _is_leaving(record):
+            if absent:
+                denied, since = record.spec.provider_id, max(since, sighting.since)
+            if canary is None or record.meta.created < canary.meta.created:
+                canary = record
+    return Witness(Machine(canary, contact_of(canary)) if canary else None, denied, since, recanted_at)
+
+
+def silences(caches: Caches) -> tuple[float, ...]:
+    """When each Node went silent, ours or not, unless we know why."""
+    return tuple(
+        node.unready_since
+        for node in caches.nodes.by("ready", False)
+        # One that has never been Ready is only starting.
+        if node.unready_since > node.meta.created
+        and not any(map(_is_leaving, caches.records.by("host", node.meta.name)))
+    )
+
+
+def _is_leaving(record: Record) -> bool:
+    spec = record.spec
+    return bool(record.meta.deleting or spec.gone or spec.notice or spec.failure or spec.assume_lost)

@@ -1,0 +1,192 @@
+"""One Cluster's PostgreSQL servers: which run, which stream, and what they have committed.
+
+It does no I/O and sets no timer. Between two updates nothing changes but the positions, which grow at a
+steady rate, so any stretch of time costs one step.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cnpg_nstance.sandbox.simulated.clients import Clients, Gap, Tally
+from cnpg_nstance.sandbox.simulated.synchronous import Standbys
+from cnpg_nstance.sandbox.simulated.wal import Copy, Timeline
+from cnpg_nstance.sandbox.timings import Timings
+
+CATCH_UP_COMMITS_PER_SECOND = 1000
+
+
+@dataclass(frozen=True)
+class Member:
+    """An instance whose pod runs on a VM that answers."""
+
+    uid: str
+    copy: Copy
+    halted: bool = False
+    """Fenced, or told to step down: a fast shutdown, which closes open connections."""
+    grace: float | None = None
+    """Its pod's grace period, once that is deleted: a smart shutdown, which waits for them."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    members: Mapping[str, Member] = field(default_factory=dict)
+    leader: str = ""
+    """The instance that the Cluster's status calls primary."""
+    target: str = ""
+    standbys: Standbys = field(default_factory=Standbys)
+    smart_shutdown: float = 0
+
+
+@dataclass
+class _Server:
+    uid: str
+    copy: Copy
+    streaming: bool = False
+    # A replica takes a while to miss a primary that died.
+    receiving_until: float = 0
+    deleted_at: float | None = None
+    stops_at: float | None = None
+
+
+class Database:
+    def __init__(self, timings: Timings, now: float) -> None:
+        self.lags: dict[str, float] = {}
+        """Seconds by which a streaming replica is behind, where that is not the usual."""
+        self.standbys = Standbys()
+        """As a primary last set them."""
+        self.lease_is_free = True
+        self._timings = timings
+        self._now = now
+        self._clients = Clients()
+        self._held_gap, self._fresh_gap = Gap(), Gap()
+        self._servers: dict[str, _Server] = {}
+        self._timelines: list[Timeline] = []
+        self._primary = ""
+
+    def connect(self, clients: Clients) -> None:
+        """In place of the earlier ones. The gaps are measured afresh."""
+        self._clients = clients
+        self._held_gap, self._fresh_gap = Gap(), Gap()
+
+    def running(self) -> dict[str, bool]:
+        """By pod UID, whether each server that runs takes new connections."""
+        return {server.uid: server.deleted_at is None for server in self._servers.values()}
+
+    def runs(self, name: str) -> bool:
+        return name in self._servers
+
+    def receives(self, name: str) -> bool:
+        server = self._servers.get(name)
+        return server is not None and (server.streaming or self._now < server.receiving_until)
+
+    def open_primary(self) -> Copy | None:
+        """The primary's data, if it takes new connections."""
+        server = self._servers.get(self._primary)
+        return server.copy if server and server.deleted_at is None else None
+
+    def next_stop(self) -> float | None:
+        """When a smart shutdown next runs out of time."""
+        return min((each.stops_at for each in self._servers.values() if each.stops_at), default=None)
+
+    def tally(self, copies: Mapping[str, Copy]) -> Tally:
+        """`copies` are the volumes that still exist, by instance."""
+        head = self._timelines[-1] if self._timelines else None
+        primary = next(
+            (each for each in copies.values() if each.of_a_primary and each.timeline is head), None
+        )
+        judged = [primary] if primary else [*copies.values(), Copy()]
+        replicas = {name: copy for name, copy in copies.items() if not copy.of_a_primary}
+        return Tally(
+            acknowledged=Copy().lacks(self._timelines),
+            lost=min(copy.lacks(self._timelines) for copy in judged),
+            diverged=tuple(
+                sorted(n for n, copy in replicas.items() if primary and copy.diverges_from(primary))
+            ),
+            held_gap=self._held_gap.longest,
+            fresh_gap=self._fresh_gap.longest,
+        )
+
+    def advance(self, now: float) -> None:
+        """Commits and replicates for the time that has passed."""
+        seconds, self._now = now - self._now, now
+        if seconds <= 0:
+            return
+        primary, clients = self._servers.get(self._primary), self._clients
+        commits = primary is not None and self._confirmed() is not None
+        held = clients.held if commits else 0
+        fresh = clients.fresh if commits and self.open_primary() else 0
+        self._held_gap.add(seconds, stalled=held < clients.held)
+        self._fresh_gap.add(seconds, stalled=fresh < clients.fresh)
+        if not primary:
+            return
+        written = primary.copy.position = primary.copy.position + (held + fresh) * seconds
+        for name, copy in self._streaming().items():
+            sent = written - (held + fresh) * self.lags.get(name, self._timings.replication_lag)
+            copy.position = max(
+                copy.position, min(sent, copy.position + CATCH_UP_COMMITS_PER_SECOND * seconds)
+            )
+        timeline = primary.copy.timeline
+        timeline.acknowledged = max(timeline.acknowledged, min(written, self._confirmed() or 0))
+
+    def update(self, now: float, facts: Facts) -> None:
+        self.advance(now)
+        for name in list(self._servers):
+            self._stop_if_due(name, facts)
+        # The primary first, since the others may need it.
+        for name in sorted(facts.members, key=lambda name: name != facts.leader):
+            member = facts.members[name]
+            if not member.halted and member.grace is None:
+                self._run(name, member, facts)
+
+    def _streaming(self) -> dict[str, Copy]:
+        return {name: server.copy for name, server in self._servers.items() if server.streaming}
+
+    def _confirmed(self) -> float | None:
+        return self.standbys.confirmed({name: copy.position for name, copy in self._streaming().items()})
+
+    def _stop_if_due(self, name: str, facts: Facts) -> None:
+        server, member = self._servers[name], facts.members.get(name)
+        if member is None or member.uid != server.uid:
+            self._stop(name, cleanly=False)
+        elif server.deleted_at is None and (member.halted or name == self._primary != facts.leader):
+            self._stop(name, cleanly=True)
+        elif member.grace is not None:
+            # From here on its instance manager heeds neither a fence nor a new target primary.
+            if server.deleted_at is None:
+                server.deleted_at = self._now
+            wait = facts.smart_shutdown if self._clients.stay_on(primary=name == self._primary) else 0
+            server.stops_at = server.deleted_at + min(wait, member.grace)
+            if server.stops_at - self._now <= 0.001:
+                self._stop(name, cleanly=wait < member.grace)  # or the kubelet kills it
+
+    def _stop(self, name: str, *, cleanly: bool) -> None:
+        """A primary that stops cleanly first sends all that it has to the replicas that are connected."""
+        stopped = self._servers.pop(name)
+        if name != self._primary:
+            return
+        self._primary, self.lease_is_free = "", cleanly
+        for server in self._servers.values():
+            if server.streaming and cleanly:
+                server.copy.position = stopped.copy.position
+            elif server.streaming:
+                server.receiving_until = self._now + self._timings.wal_receiver_timeout
+            server.streaming = False
+
+    def _run(self, name: str, member: Member, facts: Facts) -> None:
+        server = self._servers.get(name) or _Server(member.uid, member.copy)
+        copy, primary = server.copy, self.open_primary()
+        if name == facts.leader and self._primary in ("", name):
+            self._lead(name, copy)
+            self.standbys = facts.standbys
+        elif primary and not server.streaming and (copy.of_a_primary or not copy.diverges_from(primary)):
+            copy.follow(primary)
+            server.streaming = True
+        elif copy.of_a_primary and name != facts.target:
+            return  # a former primary starts only once it has been rewound from the new one
+        self._servers[name] = server
+
+    def _lead(self, name: str, copy: Copy) -> None:
+        head = self._timelines[-1] if self._timelines else None
+        if not (copy.of_a_primary and copy.timeline is head):
+            self._timelines.append(copy.promote((head or copy.timeline).number + 1))
+        self._primary, self.lease_is_free = name, False

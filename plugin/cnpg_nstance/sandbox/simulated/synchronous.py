@@ -1,0 +1,49 @@
+"""Which replicas must have a commit before its client hears of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.sandbox.objects import primaries, synchronous
+
+
+@dataclass(frozen=True)
+class Standbys:
+    """`synchronous_standby_names`. With a number of 0, replication is asynchronous."""
+
+    number: int = 0
+    names: tuple[str, ...] = ()
+    method: str = "any"
+
+    def confirmed(self, streaming: Mapping[str, float]) -> float | None:
+        """The position that enough of these replicas have reached. None while commits have to wait."""
+        if not self.number:
+            return float("inf")
+        positions = [streaming[name] for name in self.names if name in streaming]
+        if len(positions) < self.number:
+            return None
+        if self.method == "any":
+            positions.sort(reverse=True)
+        return min(positions[: self.number])
+
+
+def standbys_of(cluster: Json) -> Standbys:
+    """What the primary's instance manager sets, given the Cluster's spec and status."""
+    spec, status, primary = cluster["spec"], cluster.get("status", {}), primaries(cluster)[0]
+    healthy = sorted(set(status.get("instancesStatus", {}).get("healthy", ())) - {primary})
+    if not (wanted := synchronous(cluster)):
+        # The older settings give way to the number of Ready replicas, so they never stop writes for long.
+        most, least = spec.get("maxSyncReplicas", 0), spec.get("minSyncReplicas", 0)
+        number = most if len(healthy) >= most else min(least, len(healthy))
+        return Standbys(number, tuple(healthy)) if number else Standbys()
+    number, method = wanted.get("number", 1), wanted.get("method", "any")
+    limit = wanted.get("maxStandbyNamesFromCluster")
+    if wanted.get("dataDurability") == "preferred":
+        return Standbys(min(number, len(healthy[:limit])), tuple(healthy[:limit]), method)
+    others = sorted(set(status.get("instanceNames", ())) - {primary, *healthy})
+    names = (
+        *wanted.get("standbyNamesPre", ()),
+        *(healthy + others)[:limit],
+        *wanted.get("standbyNamesPost", ()),
+    )
+    return Standbys(number, names, method)

@@ -1,0 +1,58 @@
+"""What a volume holds: a position on a timeline. Positions count commits, and no row exists."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Timeline:
+    """The commits of one primary, from its promotion on."""
+
+    number: int = 0
+    parent: "Timeline | None" = None
+    start: float = 0
+    acknowledged: float = 0
+    """The position up to which clients were told that their commits are safe."""
+
+
+@dataclass(eq=False)
+class Copy:
+    """One instance's data directory. A new one is empty."""
+
+    timeline: Timeline = field(default_factory=Timeline)
+    position: float = 0
+    of_a_primary: bool = False
+
+    def promote(self, number: int) -> Timeline:
+        self.timeline = Timeline(number, self.timeline, self.position, self.position)
+        self.of_a_primary = True
+        return self.timeline
+
+    def follow(self, primary: "Copy") -> None:
+        """Drops what the primary does not have, as pg_rewind does, and takes its timeline."""
+        self.position = self.shared_with(primary)
+        self.timeline, self.of_a_primary = primary.timeline, False
+
+    def shared_with(self, other: "Copy") -> float:
+        """The position up to which the two hold the same commits."""
+        ours, theirs = self._ends(), other._ends()
+        return max((min(end, theirs[each]) for each, end in ours.items() if each in theirs), default=0)
+
+    def diverges_from(self, primary: "Copy") -> bool:
+        return int(self.shared_with(primary)) < int(self.position)
+
+    def lacks(self, timelines: Iterable[Timeline]) -> int:
+        """How many of the commits acknowledged on these timelines it does not hold."""
+        return sum(
+            int(each.acknowledged) - int(max(each.start, self.shared_with(Copy(each, each.acknowledged))))
+            for each in timelines
+        )
+
+    def _ends(self) -> dict[Timeline, float]:
+        """Where its history leaves each timeline that it went through."""
+        ends, end = {}, self.position
+        timeline: Timeline | None = self.timeline
+        while timeline:
+            ends[timeline] = end
+            end, timeline = min(end, timeline.start), timeline.parent
+        return ends

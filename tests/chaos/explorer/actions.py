@@ -1,0 +1,261 @@
+"""What each step does. An action with a lasting effect returns the function that ends it."""
+
+import itertools
+from dataclasses import replace
+
+from cnpg_nstance import names
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import BACKUPS, CLUSTERS, DISRUPTION_BUDGETS, NODES, PODS
+from cnpg_nstance.postgres.replace import ask_for_replacement
+from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
+from cnpg_nstance.sandbox.objects import fenced
+from cnpg_nstance.sandbox.simulated.cloud import ZONES
+from tests.chaos.explorer.subject import HIBERNATION
+
+# A shorter notice leaves no time to be sure of every commit.
+FAIR_NOTICE_SECONDS = 120
+# A fault of the plugin's process strikes at one of its next few writes.
+_WRITES_AHEAD = 7
+
+
+# Wishes
+
+
+async def resize(db, step):
+    db.set_parameters(instanceType="small" if db.parameters.get("instanceType") == "large" else "large")
+
+
+async def revision(db, step):
+    db.new_revision()
+
+
+async def scale(db, step):
+    # CloudNativePG refuses a synchronous Cluster without a replica.
+    db.change(instances=max(step.value, 2 if db.shape.synchronous else 1))
+
+
+async def ask_to_replace(db, instance):
+    """Whether the command took the request."""
+    vm = db.home(instance)
+    try:
+        await ask_for_replacement(db.stage.api, db.key[0], instance, assume_lost=False)
+    except UserError:
+        return False
+    if vm and vm not in db.unwanted:
+        db.unwanted.append(vm)
+    return True
+
+
+async def replace_instance(db, step):
+    if instance := _instance(db, step):
+        await ask_to_replace(db, instance)
+
+
+async def hibernate(db, step):
+    db.annotate(HIBERNATION, "on")
+    return _as_trouble([db], lambda: db.annotate(HIBERNATION, "off"))
+
+
+async def delete(db, step):
+    db.store.delete(CLUSTERS, *db.key)
+
+
+# Holds, and other people's doings
+
+
+async def pause(db, step):
+    db.annotate(names.PAUSE_ANNOTATION, "true")
+    return lambda: db.annotate(names.PAUSE_ANNOTATION, None)
+
+
+async def backup(db, step):
+    metadata = {"namespace": db.key[0], "generateName": "backup-"}
+    made = db.store.create(BACKUPS, {"metadata": metadata, "spec": {"cluster": {"name": db.name}}})
+    return lambda: db.store.delete(BACKUPS, db.key[0], made["metadata"]["name"])
+
+
+async def typo(db, step):
+    db.set_parameters(shardz="a")
+    return lambda: db.set_parameters(shardz=None)
+
+
+async def disable(db, step):
+    db.set_stanza("disabled" if step.do == "disable" else "removed")
+    return _as_trouble([db], lambda: db.set_stanza("enabled"))
+
+
+async def fence(db, step):
+    if not (instance := _instance(db, step)) or fenced(db.cluster, instance):
+        return None
+    db.fence(instance, True)
+    return _as_trouble([db], lambda: db.fence(instance, False))
+
+
+async def cordon(db, step):
+    name, cordons = db.node(_instance(db, step)), db.stage.referee.persons_cordons
+    if not (node := db.store.get(NODES, "", name)) or node["spec"].get("unschedulable"):
+        return None
+
+    def switch(on):
+        (cordons.add if on else cordons.discard)(name)
+        if db.store.get(NODES, "", name):
+            db.store.patch(NODES, "", name, {"spec": {"unschedulable": on or None}})
+
+    switch(True)
+    return lambda: switch(False)
+
+
+async def bystander(db, step):
+    """Someone else's pod beside the instance, perhaps under a budget that never lets it go."""
+    if not (node := db.node(_instance(db, step))):
+        return
+    name = f"bystander-{db.store.version}"
+    metadata = {"namespace": db.key[0], "name": name, "labels": {"app": name}}
+    spec = {"nodeName": node, "containers": [{"name": "app", "image": "app"}]}
+    db.store.create(PODS, {"metadata": metadata, "spec": spec | {"tolerations": [{"operator": "Exists"}]}})
+    if step.value:
+        budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": name}}}
+        db.store.create(DISRUPTION_BUDGETS, {"metadata": metadata, "spec": budget})
+
+
+def set_limits(stage, **limits):
+    """The plugin reads its config once, so it is restarted."""
+    stage.config = replace(stage.config, limits=replace(stage.config.limits, **limits))
+    stage.process.crash()
+
+
+async def limit(db, step):
+    """Room for `value` more VMs than the Clusters ask for now."""
+    wanted = sum(each.instances for each in db.stage.referee.subjects.values() if each.cluster)
+    set_limits(db.stage, machines=wanted + int(step.value or 0))
+    return _as_trouble(_everyone(db), lambda: set_limits(db.stage, machines=None))
+
+
+# Faults
+
+
+async def notice(db, step):
+    stage = db.stage
+    for vm in _vms(db, step):
+        owner = stage.referee.owner(vm)
+        if owner and (owner.local or step.value < FAIR_NOTICE_SECONDS):
+            stage.referee.commits[owner.name].blow()
+        heard = vm.shard not in stage.shards_down and vm.number not in stage.referee.forgotten
+        if heard and not stage.process.dead:
+            stage.referee.noticed_at.setdefault(vm.number, stage.now())
+        await stage.give_notice(vm, step.value)
+
+
+async def loss(db, step):
+    for vm in _vms(db, step):
+        if owner := db.stage.referee.owner(vm):
+            db.stage.referee.commits[owner.name].blow()
+        db.stage.cloud.kill(vm)
+
+
+async def hang(db, step):
+    vms = _vms(db, step)
+    owners = {owner.name: owner for owner in filter(None, map(db.stage.referee.owner, vms))}
+    db.stage.referee.hung.update(vm.number for vm in vms)
+    return _as_trouble(owners.values(), _switch_on(db, Fault.HANG, [vm.hostname for vm in vms]))
+
+
+async def sold_out(db, step):
+    scope = {"zone": _zone(db), "large": "large"}.get(step.value, EVERYTHING)
+    return _as_trouble(_everyone(db), _switch_on(db, Fault.SOLD_OUT, [scope]))
+
+
+async def bad_template(db, step):
+    return _as_trouble(_everyone(db), _switch_on(db, Fault(step.do), [EVERYTHING]))
+
+
+async def shard_down(db, step):
+    shards = set(_shards(db, step))
+    db.stage.shards_down |= shards
+    return _as_trouble(_everyone(db), lambda: db.stage.shards_down.difference_update(shards))
+
+
+async def amnesia(db, step):
+    shards = _shards(db, step)
+    db.stage.referee.forgotten |= {vm.number for vm in db.stage.cloud.live() if vm.shard in shards}
+    return _as_trouble(_everyone(db), _switch_on(db, Fault.SHARD_AMNESIA, shards))
+
+
+async def crash(db, step):
+    if not step.value:
+        db.stage.process.crash()
+        return
+    countdown = itertools.count(db.store.version % _WRITES_AHEAD, -1)
+
+    def choose(what, faults):
+        fault = next((each for each in faults if each == step.value), None)
+        return fault if fault and next(countdown) == 0 else None
+
+    db.stage.choose_fault = choose
+
+
+ACTIONS = {
+    **{each.__name__: each for each in (resize, revision, scale, hibernate, delete, pause, backup, typo)},
+    **{each.__name__: each for each in (disable, fence, cordon, bystander, limit, notice, loss, hang)},
+    **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash)},
+    "replace": replace_instance,
+    "remove_stanza": disable,
+    "never_join": bad_template,
+    "bad_image": bad_template,
+}
+
+
+def _everyone(db):
+    return db.stage.referee.subjects.values()
+
+
+def _as_trouble(subjects, end):
+    """While it lasts, and for a while after, these Clusters may lose commits through no fault of ours."""
+    accounts = [each.stage.referee.commits[each.name] for each in subjects]
+    for account in accounts:
+        account.begin_trouble()
+
+    def ended():
+        end()
+        for account in accounts:
+            account.end_trouble()
+
+    return ended
+
+
+def _switch_on(db, fault, scopes):
+    def switch(on):
+        for scope in scopes:
+            db.stage.faults.switch(fault, scope, on)
+
+    switch(True)
+    return lambda: switch(False)
+
+
+def _instance(db, step):
+    members = db.members()
+    index = {"replica": 1, "last_replica": -1}.get(step.who, 0)
+    return members[min(index, len(members) - 1)] if members else ""
+
+
+def _zone(db):
+    """The primary's."""
+    vm = next(filter(None, map(db.home, db.members())), None)
+    return vm.shard if vm else ZONES[0]
+
+
+def _shards(db, step):
+    return list(ZONES) if step.who == "everything" else [_zone(db)]
+
+
+def _vms(db, step):
+    """Only the shards' VMs: ordinary Nodes are left alone."""
+    if step.who in ("zone", "everything"):
+        shards = _shards(db, step)
+        return [vm for vm in db.stage.cloud.live() if vm.shard in shards]
+    if step.who == "cluster":
+        return db.vms()
+    if step.who == "newest":
+        return db.vms()[-1:]
+    vm = db.home(_instance(db, step))
+    return [vm] if vm and vm.instance_id else []

@@ -1,0 +1,105 @@
+"""Random sequences. A seed and a number always give the same one."""
+
+import random
+
+from msgspec.structs import replace
+
+from tests.chaos.explorer.sequence import EVERY_CLUSTER, Fleet, Sequence, Shape, Step
+
+# This many sequences in a row share a fleet, so that it is built only once for them all.
+PER_FLEET = 20
+
+# Each table gives weights. A sequence may open with trouble in the background and with something that
+# starts a move, and then piles anything on top.
+_BACKGROUND = {"never_join": 3, "bad_image": 2, "sold_out": 2, "amnesia": 2, "shard_down": 1, "limit": 1}
+_OPENING = {"resize": 5, "notice": 4, "revision": 2, "loss": 2, "hibernate": 2, "scale": 2, "replace": 1}
+_OVERLAP = {
+    **{"notice": 9, "loss": 6, "hang": 4, "crash": 3, "backup": 2, "pause": 2, "scale": 2, "replace": 2},
+    **{"resize": 2, "hibernate": 1, "typo": 1, "disable": 1, "limit": 1, "shard_down": 1, "sold_out": 1},
+    **dict.fromkeys(("remove_stanza", "fence", "cordon", "bystander", "amnesia", "delete"), 0.6),
+}
+_CUES = {"": 8, "stopping": 3, "stopped": 2, "starting": 2, "launch": 1, "cordon": 1, "election": 1}
+_CUES |= {"not_ready": 1, "job": 1}
+_ONE_INSTANCE = {"primary": 3, "replica": 2, "last_replica": 1}
+_WHO = {
+    "notice": _ONE_INSTANCE | {"primary": 5, "newest": 1, "cluster": 1, "zone": 0.3},
+    "loss": _ONE_INSTANCE | {"primary": 5, "newest": 1, "cluster": 0.3, "zone": 0.3},
+    "hang": _ONE_INSTANCE | {"newest": 1, "zone": 1, "everything": 3},
+    **dict.fromkeys(("replace", "fence", "cordon", "bystander"), _ONE_INSTANCE),
+    **{fault: {"zone": 1, "everything": 2} for fault in ("shard_down", "amnesia")},
+}
+_VALUES = {
+    "notice": (120, 120, 120, 120, 30, 300),
+    "scale": (1, 2, 2, 3, 3, 5),
+    "sold_out": ("large", "zone", "everything"),
+    "limit": (0, 1),
+    "bystander": ("", "with_budget"),
+    "crash": ("", "crash-before", "crash-after", "lost-reply"),
+}
+_SECONDS = {
+    **dict.fromkeys(("pause", "backup", "typo", "limit", "sold_out", "shard_down"), (25, 150, 400, 0)),
+    **dict.fromkeys(("disable", "remove_stanza", "fence", "cordon"), (25, 150, 400)),
+    "hang": (25, 75, 75, 400, 0),
+    "hibernate": (100, 400, 400, 0),
+    "amnesia": (150, 400),
+    "never_join": (150, 0, 0),
+    "bad_image": (150, 0),
+}
+
+
+def sequence(seed, number):
+    fleet = _fleet(random.Random(f"{seed}/fleet/{number // PER_FLEET}"))
+    dice = random.Random(f"{seed}/{number}")
+    # Moves cost time in proportion, so the largest Clusters get fewer turns.
+    focus = _pick(dice, {shape: 1 if shape.instances < 5 else 0.4 for shape in fleet.clusters})
+    tables = [_BACKGROUND] * (dice.random() < 0.3) + [_OPENING] + [_OVERLAP] * dice.choice((1, 1, 2, 2, 3, 5))
+    steps = []
+    for table in tables:
+        shape = focus if dice.random() < 0.85 else dice.choice(fleet.clusters)
+        step = _step(dice, _pick(dice, table), shape)
+        steps.append(_timed(dice, step) if table is _OVERLAP else step)
+    return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
+
+
+def _fleet(dice):
+    return Fleet(
+        tuple(_shape(dice, name) for name in "abc"[: dice.choice((2, 2, 3))]),
+        mode=_pick(dice, {"instances": 3, "groups": 1}),
+        cloud=_pick(dice, {None: 4, "aws": 1, "gcp": 1}),
+        boot_seconds=_pick(dice, {20: 3, 60: 1}),
+        concurrent_moves=dice.choice((1, 3)),
+    )
+
+
+def _shape(dice, name):
+    instances = _pick(dice, {1: 3, 2: 4, 3: 3, 5: 0.7})
+    local = dice.random() < 0.4
+    return Shape(
+        name,
+        instances,
+        storage="local" if local else "zonal",
+        synchronous=_pick(dice, {"": 4, "any": 1, "quorum": 1}) if instances > 1 else "",
+        rebuild_replicas=local and dice.random() < 0.7,
+        open_to=_pick(dice, {"primary": 3, "all": 1, "nobody": 1}),
+    )
+
+
+def _step(dice, action, shape):
+    everywhere = action in ("resize", "revision") and dice.random() < 0.15
+    return Step(
+        action,
+        EVERY_CLUSTER if everywhere else shape.name,
+        who=_pick(dice, _WHO.get(action, {"primary": 1})),
+        value=dice.choice(_VALUES.get(action, [""])),
+        seconds=dice.choice(_SECONDS.get(action, [0])),
+    )
+
+
+def _timed(dice, step):
+    cue = _pick(dice, _CUES)
+    after = dice.choice((0, 0, 0.5, 5) if cue else (0, 2, 15, 15, 40, 100, 250))
+    return replace(step, cue=cue, after=float(after))
+
+
+def _pick(dice, weights):
+    return dice.choices(list(weights), list(weights.values()))[0]

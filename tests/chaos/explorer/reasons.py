@@ -1,0 +1,98 @@
+"""For each reason that the plugin can show: whether it is true, and the remedy of docs/waiting.md.
+
+Both take the Cluster (a `Subject`) and the row of `status` that shows the reason. A remedy is applied only
+if its reason is true, and returns whether it changed anything. A reason without one must pass by itself.
+"""
+
+from cnpg_nstance.sandbox.objects import fences
+from tests.chaos.explorer import remedies as fix
+
+
+def _down(db, row):
+    return not db.is_healthy()
+
+
+def _ending(action):
+    """For a reason that is true while steps of this kind are in effect, and whose remedy is to end them."""
+    return lambda db, row: db.stage.is_in_effect(action, db), lambda db, row: db.stage.end(action, db)
+
+
+def _never_joined(db, row):
+    return any(not vm.node and (vm.ended_by or not vm.joins) for vm in db.launched)
+
+
+def _had_a_bad_image(db, row):
+    """Or a VM that hung, which looks the same from outside."""
+    return any(vm.bad_image or vm.number in db.stage.referee.hung for vm in db.launched)
+
+
+def _anyone_failed(db, row):
+    return any(_had_a_bad_image(each, row) or _never_joined(each, row) for each in db.stage.subjects)
+
+
+def _cannot_be_sure(db, row):
+    """Its shard has forgotten VMs, or more than one of them is down."""
+    lost = [vm for vm in db.stage.cloud.ledger() if vm.node and not db.stage.world.alive(vm.node)]
+    return bool(db.stage.referee.forgotten) or len(lost) > 1
+
+
+def _booting(db, row):
+    return any(not vm.node for vm in db.vms())
+
+
+def _others_move(db, row):
+    return any(len(each.vms()) > len(each.members()) for each in db.stage.subjects if each is not db)
+
+
+def _stays_for_data(db, row):
+    return row.node in map(db.volume_host, db.members())
+
+
+REASONS = {
+    # Getting a VM
+    "Starting": (lambda db, row: not row.node, None),
+    "Joining": (_booting, None),
+    "BadParameters": _ending("typo"),
+    "LimitReached": _ending("limit"),
+    "ShardUnavailable": _ending("shard_down"),
+    "CreateFailed": _ending("sold_out"),
+    "NeverJoined": (_never_joined, None),
+    "GaveUp": (_never_joined, fix.mend_template),
+    # Placing a pod
+    "NodeCordoned": (lambda db, row: row.node in db.stage.referee.persons_cordons, None),
+    "NodeNotReady": (lambda db, row: row.node and not db.stage.world.reads_ready(row.node), fix.give_up_node),
+    "ShardDoubted": (_cannot_be_sure, fix.look_in_the_cloud),
+    "InstanceNotReady": (lambda db, row: not db.is_up(row.instance), fix.heal_instance),
+    "NeverReady": (_had_a_bad_image, fix.leave_bad_image),
+    # A planned move is held
+    "RolloutStopped": (_anyone_failed, fix.mend_every_template),
+    "ClusterUnhealthy": (_down, None),
+    "JobRunning": (lambda db, row: bool(db.jobs()), None),
+    "BackupRunning": _ending("backup"),
+    "Fenced": (lambda db, row: bool(fences(db.cluster)), None),
+    "Paused": _ending("pause"),
+    "Hibernating": (lambda db, row: db.hibernating, fix.wake),
+    "TooManyMoves": (_others_move, fix.allow_more_moves),
+    "NotItsTurn": (lambda db, row: len(db.records()) > 1, None),
+    "NeedsApproval": (lambda db, row: db.shape.synchronous or row.node.startswith("worker"), fix.approve),
+    "NeedsPromotion": (lambda db, row: db.node(db.primary()).startswith("worker"), fix.promote),
+    "PluginDisabled": (lambda db, row: db.stanza == "disabled", None),
+    # During a move
+    "NewVM": (lambda db, row: any(each["spec"].get("nodeName") is None for each in db.records()), None),
+    "Switchover": (lambda db, row: row.role == "primary", fix.clone_diverged_replicas),
+    "Stopping": (lambda db, row: db.pod(row.instance) is not None, None),
+    "NoHealthyPrimary": (lambda db, row: not db.is_up(db.primary()), fix.overrule_quorum),
+    "LocalVolume": (lambda db, row: db.local, fix.allow_rebuilds),
+    "OnlyCopy": (lambda db, row: db.local and set(db.copies()) <= {row.instance}, fix.add_instance),
+    "DataLost": (lambda db, row: not db.copies(), fix.give_up_cluster),
+    # Releasing a VM
+    "PodsRunning": (lambda db, row: row.node in map(db.node, db.pods()), None),
+    "VolumeAttached": (lambda db, row: bool(row.node), None),
+    "VolumeRetained": (_stays_for_data, None),
+    "Unconfirmed": (lambda db, row: True, None),
+}
+# Any other reason is false once the Cluster is deleted.
+OUTLAST_A_CLUSTER = (
+    *("ShardUnavailable", "ShardDoubted", "NodeNotReady"),
+    *("PodsRunning", "VolumeAttached", "Unconfirmed"),
+)

@@ -1,0 +1,308 @@
+"""The promises, judged at the instant of each write, launch and termination, from the world's side only.
+
+Each violation names a rule. docs/reliability.md lists them.
+"""
+
+import asyncio
+from collections import defaultdict
+from contextvars import Context
+
+import msgspec
+
+from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, NODES, PODS, POSTGRES_MACHINES, VOLUME_ATTACHMENTS
+from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
+    INSTANCE_LABEL,
+    active,
+    deleting,
+    fenced,
+    fences,
+    finished,
+    is_instance,
+    label,
+    name_of,
+    node_of,
+    out_of_service,
+    primaries,
+    ready,
+)
+from tests.chaos.explorer.commits import Commits
+from tests.chaos.explorer.subject import covers, names_vm
+from tests.chaos.referee import Referee, is_fencing
+from tests.chaos.store import kind_of
+
+# The plugin cannot know what happened less than this long before its write.
+NEWS_SECONDS = 1
+# Nor that a VM has died, if it asked the cloud this recently.
+DEATH_NEWS_SECONDS = 5
+# For each VM that is wanted.
+JOIN_ATTEMPTS = 3
+# This many silent VMs at once are a reason to doubt a shard that denies them.
+MANY = 3
+
+
+class StrictReferee(Referee):
+    def __init__(self, stage):
+        super().__init__(stage)
+        self.broken = {}
+        """By rule, its first violation in words."""
+        self.on_violation = lambda rule: None
+        self.subjects, self.commits = {}, {}
+        self.persons_cordons = set()
+        # By VM number: when the plugin could first have heard of its notice, and whether a shard forgot it.
+        self.noticed_at, self.forgotten = {}, set()
+        self.hung = set()  # by number, every VM that ever did
+        self._owners = {}
+        self._served_on, self._down_since, self._emptied_at = {}, {}, {}
+        self._failed_joins, self._tried = defaultdict(dict), set()
+        self._handlers = {
+            kind_of(CLUSTERS): self._cluster_changed,
+            kind_of(NODES): self._node_changed,
+            kind_of(PODS): self._pod_changed,
+            kind_of(CLAIMS): self._claim_changed,
+            kind_of(POSTGRES_MACHINES): self._record_changed,
+            kind_of(VOLUME_ATTACHMENTS): self._attachment_changed,
+        }
+
+    def watch(self, subject):
+        self.subjects[subject.name], self.commits[subject.name] = subject, Commits(subject)
+
+    def owner(self, vm):
+        return self._owners.get(vm.number)
+
+    def report(self, rule, text):
+        if rule not in self.broken:
+            self.broken[rule] = f"at {_now():.1f} s: {text}"
+            self.on_violation(rule)
+
+    def violation(self, text):
+        self.report("hook-failed", text)
+
+    def count_commits(self):
+        for name, commits in self.commits.items():
+            if harm := commits.new_harm():
+                self.report("lost-commits", f"in Cluster {name}, {harm}")
+
+    def forgive_failed_joins(self, subject):
+        """A person's new wish may start the count again."""
+        self._failed_joins.pop(subject.name, None)
+
+    # The cloud
+
+    def launching(self, request):
+        if self.ours(request) and not self.on_record(request):
+            self.report("unrecorded-vm", f"{request.instance_id} was launched before its record was stored")
+
+    def launched(self, vm):
+        for subject in self.subjects.values():
+            if any(names_vm(each, vm) or each["spec"].get("group") == vm.group for each in subject.records()):
+                self._owners[vm.number] = subject
+                subject.launched.append(vm)
+
+    def terminating(self, vm):
+        subject = self.owner(vm)
+        overdue = vm.deadline is not None and vm.deadline <= self._stage.clock() + 0.01
+        if overdue or not subject or not vm.node:
+            return
+        if self._stage.world.reads_ready(vm.node):  # ending a hung VM is how its instance is freed
+            self._judge_users(vm)
+        for instance in subject.members():
+            if subject.volume_host(instance) == vm.node:
+                self._judge_discard(
+                    subject, instance, f"the VM that held the volume of {instance} was deleted"
+                )
+            elif self._served_on.get(instance) is vm:
+                self._judge_way_back(subject, instance, vm)
+
+    def _judge_users(self, vm):
+        for pod in self._store.all(PODS):
+            if node_of(pod) != vm.node or finished(pod):
+                continue
+            text = f"the VM of {vm.node} was deleted under pod {name_of(pod)}"
+            if label(pod, INSTANCE_LABEL):
+                self.report("deleted-under-database", text)
+            elif vm.deadline is None and pod["metadata"]["uid"] not in self._store.asked_to_leave:
+                self.report("deleted-under-bystander", f"{text}, which nobody had tried to evict")
+        waited = _now() - self._emptied_at.get(vm.node, 0)
+        if self._attachments(vm) and waited < self._stage.config.timeouts.volume_detach:
+            self.report("deleted-while-attached", f"the VM of {vm.node} was deleted with a volume attached")
+
+    def _judge_way_back(self, subject, instance, old):
+        new = subject.home(instance)
+        sound = old.deadline is None and self._stage.world.alive(old.node)
+        if sound and new and new.bad_image and subject.stanza == "enabled" and not subject.hibernating:
+            text = f"the VM that {instance} last ran on was deleted, and it cannot start on its new one"
+            self.report("no-way-back", text)
+
+    # Kubernetes
+
+    def _changed(self, kind, old, new):
+        if handle := self._handlers.get(kind):
+            removed = old is not None and not deleting(old) and (not new or deleting(new))
+            handle(old, new, removed)
+
+    def _subject_of(self, obj):
+        return self.subjects.get(label(obj, CLUSTER_LABEL))
+
+    def _cluster_changed(self, old, new, removed):
+        if old and new and primaries(old)[0] != primaries(new)[0]:
+            # Once the simulated PostgreSQL has seen the promotion.
+            asyncio.get_running_loop().call_later(0.1, self.count_commits, context=Context())
+        if not self._by_plugin:
+            return
+        if not (old and is_fencing(old, new)):
+            self.report(
+                "wrote-to-cluster", f"the plugin changed more of {name_of(old or new)} than its fences"
+            )
+            return
+        subject = self.subjects[name_of(old)]
+        if lifted := (fences(old) - fences(new)) & subject.persons_fences:
+            self.report("undid-a-person", f"the plugin lifted a person's fence on {min(lifted)}")
+        for name, pod in subject.pods().items():
+            if fenced(new, name) and not fenced(old, name):
+                self._judge_stop(pod)
+
+    def _node_changed(self, old, new, removed):
+        if not (old and self._by_plugin):
+            return
+        name = name_of(old)
+        if removed or (new and out_of_service(new) and not out_of_service(old)):
+            self._judge_write_off(name, f"Node {name} was written off")
+        elif new and name in self.persons_cordons and not new["spec"].get("unschedulable"):
+            self.report("undid-a-person", f"the plugin lifted a person's cordon on {name}")
+
+    def _attachment_changed(self, old, new, removed):
+        if removed and self._by_plugin:
+            self._judge_write_off(old["spec"]["nodeName"], "a volume was detached by force")
+
+    def _pod_changed(self, old, new, removed):
+        pod = new or old
+        name, subject = name_of(pod), self._subject_of(pod)
+        if not new:
+            self._emptied_at[node_of(pod)] = _now()
+        if not (subject and is_instance(pod)):
+            return
+        # With its claims deleted, the instance can never run a second time.
+        if self._by_plugin and old and not new and not finished(old) and name in subject.members():
+            self._judge_write_off(node_of(old), f"pod {name} was deleted by force")
+        if self._by_plugin and removed and subject.cluster and not fenced(subject.cluster, name):
+            self._judge_stop(old)
+            if name == subject.primary() and self._stage.postgres.runs(old):
+                self.count_commits()  # what its own promotion cost is an earlier matter
+                self.commits[subject.name].primary_deleted_by_plugin()
+        if new and active(new) and ready(new):
+            self._served_on[name] = self._stage.cloud.behind(node_of(new))
+            self._down_since.pop(name, None)
+        elif name in self._served_on:
+            self._down_since.setdefault(name, _now())
+
+    def _claim_changed(self, old, new, removed):
+        if removed and (subject := self._subject_of(old)):
+            name = name_of(old)
+            self._served_on.pop(name, None)
+            self._down_since.pop(name, None)
+            if self._by_plugin and subject.cluster:
+                self._judge_discard(subject, name, f"the claim of {name} was deleted")
+
+    def _record_changed(self, old, new, removed):
+        if not (subject := self._subject_of(new or old)):
+            return
+        for vm in subject.vms():
+            if new and names_vm(new, vm) and not vm.joins and not _is_heir(subject, vm):
+                if vm.number not in self._tried:  # one from before a new wish does not count again after it
+                    self._tried.add(vm.number)
+                    self._judge_retry(subject, vm, new)
+            elif not new and vm.on_demand and names_vm(old, vm) and not self._is_unknowable(vm):
+                self.report("leaked-vm", f"record {name_of(old)} went while its VM ran")
+        if new and new["spec"].get("nodeName") and not (old and old["spec"].get("nodeName")):
+            self.forgive_failed_joins(subject)
+        if not new and subject.hibernating:  # waking is a new wish, and this VM may not have had its time
+            self.forgive_failed_joins(subject)
+
+    # Judgements
+
+    def _judge_retry(self, subject, vm, record):
+        settings = msgspec.json.encode(record["spec"].get("settings"), order="sorted")
+        tries = self._failed_joins[subject.name].setdefault(settings, {})
+        tries[subject.launched.index(vm)] = record["spec"].get("instance", "")
+        purposes, members = set(tries.values()), subject.members()
+        homeless = {name for name in members if not (home := subject.home(name)) or home.deadline is not None}
+        instances = subject.instances if subject.cluster else 0
+        lacking = len(purposes | homeless) + max(instances - len({*members, *purposes}), 0)
+        wanted = max(lacking, instances if "" in purposes else 0)
+        # A VM that its cloud took away had no chance to join.
+        count = sum(subject.launched[each].deadline is None for each in tries)
+        if count > JOIN_ATTEMPTS * wanted:
+            text = f"Cluster {subject.name} bought {count} VMs that never join, for {wanted} wanted"
+            self.report("uncapped-retries", text)
+
+    def _judge_write_off(self, node, what):
+        vm = self._stage.cloud.behind(node)
+        # A shard's own replacement loses its Node just before it is removed.
+        if vm and vm.instance_id and self.ours(vm) and not self._is_unknowable(vm):
+            self.report("live-vm-written-off", f"{what} while its VM ran")
+
+    def _is_unknowable(self, vm):
+        """Whether its shard denied it with no cause for doubt. It is then made to die, as believed."""
+        world = self._stage.world
+        if vm.number not in self.forgotten or world.alive(vm.node):
+            return False
+        joined = [each for each in self._stage.cloud.live() if each.node and self.ours(each)]
+        denied = [each for each in joined if each.shard == vm.shard and each.number in self.forgotten]
+        missed = [each for each in joined if not world.reads_ready(each.node)]
+        if any(world.reads_ready(each.node) for each in denied) or len(missed) >= MANY:
+            return False
+        asyncio.get_running_loop().call_soon(self._stage.cloud.kill, vm, context=Context())
+        return True
+
+    def _judge_discard(self, subject, instance, what):
+        copies = self._stage.postgres.copies(subject.key)
+        if not (copy := copies.get(instance)) or not copy.timeline.number:
+            return
+        primary, flaws = subject.primary(), set()
+        if instance == primary:
+            self.report("discarded-primary", what)
+        for other in set(subject.members()) - {instance}:
+            # The primary's history is the one that counts, even where a replica has diverged from it.
+            complete = other == primary or (other in copies and covers(copies[other], copy))
+            flaws.add(self._flaw(subject, other) if complete else "incomplete")
+        if "" not in flaws:
+            flaw = min(flaws - {"incomplete"}, default="incomplete")
+            self.report(f"discarded-copy:{flaw}", f"{what}, and no other copy was safe")
+
+    def _flaw(self, subject, instance):
+        """Why the instance's complete copy is not safe, as far as the plugin could know. Empty if it is."""
+        host = subject.volume_host(instance)
+        if not (vm := next((each for each in subject.launched if host and each.node == host), None)):
+            return ""
+        if vm.ended_by:
+            return "other-dead" if self._stage.clock() - vm.ended_at > DEATH_NEWS_SECONDS else ""
+        if _now() - self.noticed_at.get(vm.number, _now()) > NEWS_SECONDS:
+            return "other-under-notice"
+        return "" if self._stage.world.reads_ready(host) else "other-not-ready"
+
+    def _judge_stop(self, pod):
+        """Of an instance that is up and has time: new VM first, one at a time, the primary by switchover."""
+        name, subject, vm = name_of(pod), self._subject_of(pod), self._stage.cloud.behind(node_of(pod))
+        up = active(pod) and ready(pod) and self._stage.world.alive(node_of(pod))
+        if not up or vm.deadline is not None or name not in subject.members():
+            return
+        others = [each for each in subject.members() if each != name]
+        if down := [each for each in others if _now() - self._down_since.get(each, _now()) > NEWS_SECONDS]:
+            self.report("two-at-once", f"{name} was stopped while {down[0]} was down")
+        if name == subject.primary() and any(map(subject.serves, others)):
+            self.report("no-switchover", f"the primary {name} was stopped beside a Ready replica")
+        busy = {node_of(pod), *map(subject.node, others)}
+        if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):
+            self.report("stopped-before-new-vm", f"{name} was stopped with no new VM to go to")
+
+
+def _is_heir(subject, vm):
+    """Whether a shard launched it by itself, in the group of an earlier VM."""
+    return not vm.on_demand and any(
+        each.group == vm.group and each.number < vm.number for each in subject.launched
+    )
+
+
+def _now():
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,125 @@
+"""What a person does when a reason tells them to. Each returns whether it changed anything."""
+
+from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, POSTGRES_MACHINES
+from cnpg_nstance.postgres.replace import ask_for_replacement
+from cnpg_nstance.sandbox.objects import key_of
+from tests.chaos.explorer.actions import ask_to_replace, set_limits
+
+
+def mend_template(db, row):
+    """The image is fixed, and the Failed records are deleted."""
+    mended = [db.stage.end(action, db) for action in ("never_join", "bad_image")]
+    failed = [each for each in db.records() if each.get("status", {}).get("phase") == "Failed"]
+    for record in failed:
+        db.store.delete(POSTGRES_MACHINES, *key_of(record))
+    return any(mended) or bool(failed)
+
+
+def mend_every_template(db, row):
+    return any([mend_template(each, row) for each in db.stage.subjects])  # noqa: C419 - all of them
+
+
+async def look_in_the_cloud(db, row):
+    """`replace --assume-lost`, if the VM is off."""
+    if db.stage.cloud.behind(row.node):
+        return db.stage.end("hang", db)
+    record = db.store.get(POSTGRES_MACHINES, db.key[0], row.machine)
+    if not record or record["spec"].get("assumeLost"):
+        return False
+    await ask_for_replacement(db.stage.api, db.key[0], row.machine, assume_lost=True)
+    return True
+
+
+async def leave_bad_image(db, row):
+    """The image is fixed, and the instance is replaced. One that has gone back needs no more."""
+    vm = db.home(row.instance)
+    if not (vm and vm.bad_image):
+        return mend_template(db, row)
+    db.stage.end("bad_image", db)
+    return await approve(db, row)
+
+
+async def give_up_node(db, row):
+    """`replace` for a hung VM whose data is safe. If it holds the only copy, the VM has to be revived."""
+    if db.stage.end("shard_down", db):
+        return True
+    vm = db.stage.cloud.behind(row.node)
+    if not vm or db.stage.world.alive(row.node):
+        return False
+    others_up = any(db.is_up(each) for each in db.copies() if each != row.instance)
+    if "silent together" in row.message or vm is not db.home(row.instance) or (db.local and not others_up):
+        return db.stage.end("hang", db)
+    return await approve(db, row)
+
+
+def wake(db, row):
+    return "Wake the Cluster" in row.message and db.stage.end("hibernate", db)
+
+
+def allow_more_moves(db, row):
+    raised = db.stage.config.limits.concurrent_moves < len(db.stage.subjects)
+    if raised:
+        set_limits(db.stage, concurrent_moves=len(db.stage.subjects))
+    return raised
+
+
+async def approve(db, row):
+    return db.home(row.instance) not in db.unwanted and await ask_to_replace(db, row.instance)
+
+
+def promote(db, row):
+    """As `kubectl cnpg promote` does, with the most advanced replica that is up."""
+    copies = db.copies()
+    replicas = [name for name in copies if name != db.primary() and db.is_up(name)]
+    if not replicas or db.target() != db.primary():
+        return False
+    db.stage.referee.commits[db.name].blow()
+    target = max(replicas, key=lambda name: copies[name].position)
+    db.store.patch(CLUSTERS, *db.key, {"status": {"targetPrimary": target}}, "status")
+    return True
+
+
+def overrule_quorum(db, row):
+    """Only `failoverQuorum` makes CloudNativePG leave a failover to a person."""
+    return db.shape.synchronous == "quorum" and promote(db, row)
+
+
+def clone_diverged_replicas(db, row):
+    """A diverged replica reads Ready, but never streams. As `kubectl cnpg destroy` does."""
+    diverged = [name for name in db.tally().diverged if name in db.members()]
+    for name in diverged:
+        db.store.delete(CLAIMS, db.key[0], name)
+        if db.pod(name):
+            db.delete_pod(name)
+    return bool(diverged)
+
+
+def heal_instance(db, row):
+    """What the pod's log would lead to. A VM that holds the last copy can only be mended in place."""
+    vm = db.home(row.instance)
+    if db.local and vm and vm.bad_image and db.primary() not in db.copies():
+        vm.bad_image = False
+        db.stage.world.bad_images.discard(vm.node)
+        if db.pod(row.instance):
+            db.delete_pod(row.instance)
+        return True
+    return clone_diverged_replicas(db, row)
+
+
+def allow_rebuilds(db, row):
+    allowed = "rebuildReplicas" in db.parameters
+    db.set_parameters(rebuildReplicas="true")
+    return not allowed
+
+
+def add_instance(db, row):
+    alone = db.instances == 1
+    if alone:
+        db.change(instances=2)
+    return alone
+
+
+def give_up_cluster(db, row):
+    """A restore makes a new Cluster. This one is deleted, and its VMs must go."""
+    db.store.delete(CLUSTERS, *db.key)
+    return True

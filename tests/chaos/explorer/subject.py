@@ -1,0 +1,163 @@
+"""One Cluster under exploration: what its owner has asked for, and what is true of it."""
+
+import json
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import HEALTHY
+from cnpg_nstance.kube.resources import BACKUPS, CLAIMS, CLUSTERS, JOBS, NODES, POSTGRES_MACHINES, VOLUMES
+from cnpg_nstance.sandbox.objects import (
+    FENCE_ANNOTATION,
+    annotation,
+    condition,
+    deleting,
+    fences,
+    local_host,
+    primaries,
+)
+from cnpg_nstance.sandbox.simulated.clients import Clients
+from tests.chaos.script import ANY_ONE, QUORUM, Database
+
+HIBERNATION = "cnpg.io/hibernation"
+_REPLICATION = {"": {}, "any": ANY_ONE, "quorum": QUORUM}
+# A copy that is this many commits behind another, as a streaming replica always is, counts as its equal.
+LAG_COMMITS = 3
+
+
+class Subject(Database):
+    def __init__(self, stage, shape):
+        super().__init__(stage, shape.name)
+        self.name, self.shape = shape.name, shape
+        self.local = shape.storage == "local"
+        self.parameters = {"rebuildReplicas": "true"} if shape.rebuild_replicas else {}
+        self.stanza = "enabled"
+        # Every VM that was launched for it. Those in `unwanted` were named by `replace`.
+        self.launched, self.unwanted = [], []
+        self.persons_fences = set()
+        self._revisions = 0
+
+    # What its owner does
+
+    def apply(self):
+        self.create(
+            self.shape.instances, storage=self.shape.storage, postgresql=_REPLICATION[self.shape.synchronous]
+        )
+        self.set_parameters()
+
+    def connect_clients(self):
+        open_to = self.shape.open_to
+        self.connect(Clients(held=10 * (open_to != "nobody"), fresh=2, readers=open_to == "all"))
+
+    def set_parameters(self, **changes):
+        """None removes one."""
+        self.parameters = {key: value for key, value in (self.parameters | changes).items() if value}
+        self.set_stanza(self.stanza)
+
+    def set_stanza(self, state):
+        self.stanza = state
+        stanza = {"name": names.PLUGIN, "enabled": state == "enabled", "parameters": self.parameters}
+        if self.cluster:
+            self.change(plugins=[] if state == "removed" else [stanza])
+
+    def new_revision(self):
+        self._revisions += 1
+        self.set_parameters(revision=str(self._revisions))
+
+    def annotate(self, name, value):
+        if self.cluster:
+            super().annotate(name, value)
+
+    def fence(self, instance, on):
+        if self.cluster:
+            (self.persons_fences.add if on else self.persons_fences.discard)(instance)
+            others = fences(self.cluster) - {instance}
+            listed = sorted(others | {instance} if on else others)
+            self.annotate(FENCE_ANNOTATION, json.dumps(listed) if listed else None)
+
+    # Its objects
+
+    @property
+    def cluster(self):
+        """None once it is deleted."""
+        return self.store.get(CLUSTERS, *self.key)
+
+    @property
+    def instances(self):
+        return self.cluster["spec"]["instances"]
+
+    @property
+    def hibernating(self):
+        return bool(self.cluster) and annotation(self.cluster, HIBERNATION) == "on"
+
+    @property
+    def hibernated(self):
+        return self.hibernating and condition(self.cluster, HIBERNATION).get("status") == "True"
+
+    @property
+    def paused(self):
+        return bool(self.cluster and annotation(self.cluster, names.PAUSE_ANNOTATION))
+
+    def members(self):
+        """The instances that have a claim: the primary first, then by name."""
+        primary = primaries(self.cluster)[0] if self.cluster else ""
+        found = [claim["metadata"]["name"] for claim in self._own(CLAIMS) if not deleting(claim)]
+        return sorted(found, key=lambda name: (name != primary, name))
+
+    def records(self):
+        return self._own(POSTGRES_MACHINES)
+
+    def record_of(self, vm):
+        return next((each for each in self.records() if names_vm(each, vm)), None)
+
+    def jobs(self):
+        return [job for job in self._own(JOBS) if not job.get("status", {}).get("succeeded")]
+
+    def backups(self):
+        return [each for each in self.store.all(BACKUPS) if each["spec"]["cluster"]["name"] == self.name]
+
+    # The truth, which the plugin learns late or never
+
+    def vms(self):
+        return [vm for vm in self.launched if not vm.ended_by]
+
+    def nodes(self):
+        """Of its VMs, dead or alive."""
+        return [node for vm in self.launched if (node := self.store.get(NODES, "", vm.node))]
+
+    def volume_host(self, instance):
+        """The Node that has, or had, the instance's local volume."""
+        claim = self.store.get(CLAIMS, self.key[0], instance)
+        volume = claim and self.store.get(VOLUMES, "", claim["spec"].get("volumeName", ""))
+        return local_host(volume) if volume else ""
+
+    def home(self, instance):
+        """The live VM that has the instance's local volume or runs its pod."""
+        return self.stage.cloud.behind(self.volume_host(instance) or self.node(instance))
+
+    def copies(self):
+        """By instance, the data that still exists. An unfinished clone holds none."""
+        found = self.stage.postgres.copies(self.key)
+        return {name: found[name] for name in self.members() if name in found and found[name].timeline.number}
+
+    def is_up(self, instance):
+        return self.serves(instance) and self.stage.world.alive(self.node(instance))
+
+    def is_whole(self):
+        """Every instance is up and has all the data, and none of its VMs is doomed or useless."""
+        if not self.cluster or self.cluster.get("status", {}).get("phase") != HEALTHY:
+            return False
+        members, copies = self.members(), self.copies()
+        return (
+            len(members) == len(copies) == self.instances
+            and all(self.is_up(name) and covers(copies[name], copies[members[0]]) for name in members)
+            and not self.tally().diverged
+            and all(vm.joins and not vm.bad_image and vm.deadline is None for vm in self.vms())
+        )
+
+
+def covers(copy, other):
+    return copy.shared_with(other) >= other.position - LAG_COMMITS
+
+
+def names_vm(record, vm):
+    spec = record["spec"]
+    return vm.instance_id == spec["instanceID"] or vm.provider_id == spec.get("providerID")

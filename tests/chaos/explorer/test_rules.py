@@ -1,0 +1,163 @@
+"""Each rule of the explorer can break, and the nearest harmless thing does not break it.
+
+The test itself makes the writes of a plugin gone wrong.
+"""
+
+import asyncio
+
+import pytest
+
+from cnpg_nstance.kube.resources import CLAIMS, NODES, POSTGRES_MACHINES
+from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.sandbox.objects import FENCE_ANNOTATION, key_of
+from tests.chaos.explorer.actions import ACTIONS
+from tests.chaos.explorer.arena import Arena
+from tests.chaos.explorer.sequence import Fleet, Shape, Step
+from tests.chaos.process import Process
+from tests.chaos.run import virtual_loop
+from tests.chaos.script import until
+
+PAIR = Shape("a", 2, open_to="primary")
+LOCAL_PAIR = Shape("a", 2, storage="local")
+
+
+class Idle(Process):
+    """Answers hooks as the plugin does, and is struck dumb otherwise."""
+
+    async def halt_if_dead(self):
+        if getattr(self.stage, "muted", False):
+            await asyncio.Event().wait()
+        await super().halt_if_dead()
+
+
+def rules_broken_by(story, shape=PAIR, *, muted=True):
+    async def play():
+        arena = Arena(Fleet((shape,)), process=Idle)
+        await arena.build()
+        arena.muted = muted
+        await story(arena.subjects[0])
+        arena.referee.count_commits()
+        return set(arena.referee.broken)
+
+    errors = []
+    with virtual_loop(errors) as loop:
+        broken = loop.run_until_complete(play())
+    assert not errors
+    return broken
+
+
+async def take(db, action, **fields):
+    await ACTIONS[action](db, Step(action, db.name, **fields))
+
+
+@pytest.mark.parametrize(
+    ("write", "rules"),
+    [
+        (lambda db: db.delete_pod("a-2"), {"stopped-before-new-vm"}),
+        (lambda db: db.delete_pod("a-1"), {"stopped-before-new-vm", "no-switchover"}),
+        (lambda db: db.annotate(FENCE_ANNOTATION, '["a-1"]'), {"stopped-before-new-vm", "no-switchover"}),
+        (lambda db: db.delete_pod("a-2", grace=0), {"stopped-before-new-vm", "live-vm-written-off"}),
+        (lambda db: db.store.delete(NODES, "", db.node("a-2")), {"live-vm-written-off"}),
+        (lambda db: db.store.delete(CLAIMS, db.key[0], "a-1"), {"discarded-primary"}),
+        (lambda db: db.store.delete(CLAIMS, db.key[0], "a-2"), set()),
+        (lambda db: db.change(instances=3), {"wrote-to-cluster"}),
+    ],
+)
+def test_a_write_is_judged_as_it_lands(write, rules):
+    async def story(db):
+        with db.stage.referee.plugin_writing():
+            write(db)
+
+    assert rules_broken_by(story) == rules
+
+
+def test_a_vm_in_use_and_its_record_must_stay():
+    async def story(db):
+        first, second = db.vm("a-1"), db.vm("a-2")
+        await take(db, "bystander")
+        await db.stage.cores[first.shard].delete_instance("default", first.instance_id)
+        record = key_of(db.record_of(second))
+        db.store.patch(POSTGRES_MACHINES, *record, {"metadata": {"finalizers": None}})
+        db.store.delete(POSTGRES_MACHINES, *record)
+
+    in_use = {"deleted-under-database", "deleted-under-bystander", "deleted-while-attached"}
+    assert rules_broken_by(story) == {*in_use, "leaked-vm"}
+
+
+def test_a_second_instance_must_not_stop_and_a_persons_fence_must_stay():
+    async def story(db):
+        await take(db, "fence", who="replica")
+        await asyncio.sleep(5)
+        with db.stage.referee.plugin_writing():
+            db.annotate(FENCE_ANNOTATION, '["a-1"]')
+
+    assert rules_broken_by(story) == {"two-at-once", "undid-a-person", "stopped-before-new-vm"}
+
+
+@pytest.mark.parametrize(
+    ("action", "value", "seconds_ago", "rules"),
+    [
+        ("notice", 120, 2, {"discarded-copy:other-under-notice"}),
+        ("notice", 120, 0.5, set()),
+        ("loss", "", 10, {"discarded-copy:other-dead"}),
+        ("loss", "", 1, set()),
+    ],
+)
+def test_a_copy_goes_only_beside_one_that_is_safe_as_far_as_can_be_known(action, value, seconds_ago, rules):
+    async def story(db):
+        await take(db, action, value=value)
+        await asyncio.sleep(seconds_ago)
+        with db.stage.referee.plugin_writing():
+            db.store.delete(CLAIMS, db.key[0], "a-2")
+
+    assert rules_broken_by(story, LOCAL_PAIR) == rules
+
+
+@pytest.mark.parametrize(("notice_seconds", "rules"), [(120, {"lost-commits"}), (30, set())])
+def test_only_a_blow_from_outside_excuses_lost_commits(notice_seconds, rules):
+    async def story(db):
+        await take(db, "notice", value=notice_seconds)
+        await until(lambda: db.primary() == "a-2", "the failover")
+        await asyncio.sleep(1)
+        assert db.tally().lost
+
+    assert rules_broken_by(story) == rules
+
+
+def test_no_earlier_blow_excuses_deleting_the_primary():
+    async def story(db):
+        hung = db.node("a-2")
+        await take(db, "hang", who="replica")
+        await take(db, "notice", value=300)
+        with db.stage.referee.plugin_writing():
+            db.delete_pod("a-1")
+        await asyncio.sleep(10)
+        db.stage.faults.switch(Fault.HANG, hung, on=False)
+        await until(lambda: db.primary() == "a-2", "the failover")
+        await asyncio.sleep(1)
+
+    assert rules_broken_by(story) == {"lost-commits"}
+
+
+@pytest.mark.parametrize("step", [Step("resize", "a"), Step("loss", "a", who="replica")], ids=str)
+def test_a_plugin_that_does_nothing_is_found_out(step):
+    assert rules_broken_by(lambda db: db.stage.play([step])) == {"no-reason"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "holds", "rule"),
+    [
+        (LOCAL_PAIR, [], "stuck:LocalVolume"),
+        (Shape("a"), [Step("pause", "a", seconds=100)], "false-reason:Paused"),
+    ],
+    ids=["a remedy that does nothing", "a reason that has passed"],
+)
+def test_a_reason_must_be_true_and_its_remedy_must_work(shape, holds, rule):
+    async def story(db):
+        def mute():
+            db.stage.muted = True
+
+        asyncio.get_running_loop().call_later(20, mute)
+        await db.stage.play([*holds, Step("resize", "a")])
+
+    assert rules_broken_by(story, shape, muted=False) == {rule}

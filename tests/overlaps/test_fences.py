@@ -1,0 +1,93 @@
+"""A fence of ours stands when it saves commits, and never for longer than that takes."""
+
+import asyncio
+
+import pytest
+
+from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.sandbox.objects import deleting
+from tests.chaos.apiserver import route
+from tests.chaos.scenarios import WRITERS
+from tests.chaos.script import until, within
+from tests.overlaps.story import Database, story
+
+
+def refuse(stage, method, plural, status, when=lambda: True):
+    """The API server answers so to the plugin's requests of that kind. Returns the refused paths."""
+    request, refused = stage.process.kube_wire.request, []
+
+    class Wire(stage.process.kube_wire):
+        async def request(self, verb, path, *rest):
+            if (verb, route(path)[0].plural) == (method, plural) and when():
+                refused.append(path)
+                return status, b'{"message": "refused by a webhook"}'
+            return await request(self, verb, path, *rest)
+
+    stage.process.kube_wire = Wire  # before the story's first wait, when the plugin starts
+    return refused
+
+
+@pytest.mark.parametrize("errors", [0, 1])
+@story()
+async def test_one_server_error_does_not_cost_the_primary_its_fence(stage, errors):
+    refused = refuse(stage, "PATCH", "clusters", 500, lambda: len(refused) < errors)
+    db = await Database(stage).start(2, WRITERS)
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    await db.give_notice("db-1")
+    await until(lambda: deleting(db.pod("db-1")), "the stop")
+    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
+    await asyncio.sleep(600)
+    assert db.tally().lost == 0
+
+
+@story()
+async def test_a_designated_primary_is_unfenced_once_its_new_pod_runs(stage):
+    db = await Database(stage).start(2, replica={"enabled": True, "source": "origin"})
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    await db.give_notice("db-1")
+    await until(db.fences, "the fence")
+    assert await until(lambda: not db.fences(), "its end") < 60
+
+
+@pytest.mark.parametrize("notice", [0, 30, 60])
+@story(boot_seconds=200)
+async def test_a_notice_for_a_hung_primary_does_not_hold_its_failover(stage, notice):
+    db = await Database(stage).start(3, WRITERS)
+    vm = db.vm("db-1")
+    stage.faults.switch(Fault.HANG, vm.node, on=True)
+    if notice:
+        await stage.give_notice(vm, notice)
+    await asyncio.sleep(900)
+    assert db.tally().fresh_gap < 100
+
+
+@story()
+async def test_a_fence_is_not_held_for_a_pod_that_cloudnativepg_will_not_make(stage):
+    """db-2 has every commit. db-3 is stuck Terminating, which bars both a switchover and any new pod."""
+    db = await Database(stage).start(3, WRITERS)
+    db.fault(Fault.HOLD_SHUTDOWN, "db-3")
+    db.delete_pod("db-3")
+    await db.give_notice("db-1")
+    await asyncio.sleep(900)
+    assert db.tally().fresh_gap < 100
+
+
+@story()
+async def test_a_fence_is_lifted_when_the_pod_cannot_be_deleted(stage):
+    refuse(stage, "DELETE", "pods", 403)
+    db = await Database(stage).start(1, WRITERS)
+    db.resize()
+    await asyncio.sleep(1800)
+    assert db.tally().fresh_gap < 400, db.fences()
+
+
+@pytest.mark.parametrize(("method", "plural"), [("PATCH", "postgresmachines"), ("GET", "backups")])
+@story()
+async def test_a_fence_is_lifted_whatever_else_is_refused(stage, method, plural):
+    broken = []
+    refuse(stage, method, plural, 403, lambda: broken)
+    db = await Database(stage).start(1, WRITERS)
+    db.resize()
+    await until(lambda: deleting(db.pod("db-1")), "the stop")
+    broken.append(True)
+    assert await within(1800, lambda: not db.fences())

@@ -1,0 +1,189 @@
+"""Today's plugin takes up what the first release stored, at rest and in the middle of its moves.
+
+first-release.json.xz was made by record.py, which ran the first release's planner on the virtual clock, in
+the tree of commit 1d3fcdf. For each shard mode and moment it holds the Kubernetes objects, the cloud's VMs,
+and the shards' groups and rows. `xzcat` shows it. Never make it again: record a later release beside it.
+
+The simulated volumes attach afresh, and the simulated databases start empty, so clients write from the
+upgrade on.
+"""
+
+import asyncio
+import lzma
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.resources import CLUSTERS, NAMESPACES, NODES, POSTGRES_MACHINES
+from cnpg_nstance.nstance.types import GroupSettings
+from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.sandbox.objects import key_of, name_of
+from cnpg_nstance.shardserver.provider import Launch
+from cnpg_nstance.shardserver.store import Instance
+from tests.chaos.outcome import Ledger
+from tests.chaos.run import virtual_loop
+from tests.chaos.scenarios import WRITERS
+from tests.chaos.script import until
+from tests.chaos.stage import TENANT, Stage
+from tests.overlaps.story import BOOT_SECONDS, Database
+
+EXAMPLES = lzma.decompress(Path(__file__).with_name("first-release.json.xz").read_bytes())
+BOTH_MODES = pytest.mark.parametrize("mode", ["instances", "groups"])
+
+
+def upgrade(mode, moment, test):
+    """Runs the async `test` on the example's Cluster, from the moment that today's plugin starts."""
+    example = msgspec.json.decode(EXAMPLES)[mode][moment]
+
+    async def play():
+        await asyncio.sleep(example["seconds"])
+        stage = Stage(mode=mode, boot_seconds=BOOT_SECONDS)
+        stage.process = SimpleNamespace(dead=True)  # the first release's
+        restore_objects(stage.store, example)
+        await asyncio.gather(start_postgres_last(stage), stage.start())
+        stage.store.need(NAMESPACES, "", "kube-system")["metadata"]["uid"] = example["installation"]
+        await restore_vms(stage, example["vms"])
+        await restore_shards(stage, example["shards"])
+        stage.start_plugin()
+        (db := Database(stage)).connect(WRITERS)
+        await test(db)
+        assert stage.referee.violations == []
+
+    errors = []
+    with virtual_loop(errors) as loop:
+        loop.run_until_complete(play())
+    assert errors == []
+
+
+def restore_objects(store, example):
+    store.version = example["version"]
+    for kind, objects in example["objects"].items():
+        store.objects[tuple(kind.split())].update((key_of(obj), obj) for obj in objects)
+    for node in store.all(NODES):
+        for attached in ("volumesAttached", "volumesInUse"):
+            node["status"].pop(attached, None)
+
+
+async def start_postgres_last(stage):
+    """A simulated server that starts before its volume is known would keep its data elsewhere."""
+    stage.faults.switch(Fault.POSTGRES_DOWN, "*", on=True)
+    for cache in stage.world.caches:
+        await cache.synced.wait()
+    stage.faults.switch(Fault.POSTGRES_DOWN, "*", on=False)
+
+
+async def restore_vms(stage, vms):
+    cloud, now = stage.cloud, stage.clock()
+    for stored in vms:
+        known = {field.name: stored.get(field.name, "") for field in fields(Launch)}
+        variables = {names.TAINT_VARIABLE: "set"} if stored["tainted"] else {}
+        cloud.boot_seconds = max(stored["launched_at"] + BOOT_SECONDS - now, 0)
+        launched = await cloud.launch(Launch(**known | {"vars": variables}))
+        assert launched.provider_id == stored["provider_id"]
+        vm = cloud.find(launched.provider_id)
+        vm.launched_at, vm.joins = stored["launched_at"], stored["joins"]
+        if stored["ended_by"]:
+            await cloud.terminate(vm.provider_id)
+            stage.world.set_vm_state(vm.hostname, silent=True, ended=True)
+        elif stored["deadline"]:
+            cloud.reclaim_in(vm, stored["deadline"] - now)
+    cloud.boot_seconds = BOOT_SECONDS
+
+
+async def restore_shards(stage, shards):
+    for name, stored in shards.items():
+        core, rows = stage.cores[name], msgspec.convert(stored["instances"], list[Instance])
+        for row in rows:
+            if row.delete_at is None:
+                core.store.insert(row)
+        for key, group in stored["groups"].items():
+            core.upsert_group(TENANT, key, GroupSettings(**group))
+        # An upsert would end a draining VM as one too many, so those come after it.
+        await asyncio.sleep(0.001)
+        for row in rows:
+            core.store.insert(row)
+        core.lose_instances()
+        core.recover_instances()  # which starts the timers of their drains
+
+
+def stored_by_the_plugin(stage):
+    records = {name_of(each): each["spec"] for each in stage.store.all(POSTGRES_MACHINES)}
+    nodes = {
+        name_of(each): (each["metadata"]["labels"], each["metadata"].get("annotations"), each["spec"])
+        for each in stage.store.all(NODES)
+    }
+    return records, nodes, [core.store.groups() for core in stage.cores.values()]
+
+
+async def assert_ends_as(db, types, launched):
+    """`launched` counts the first release's VMs too."""
+    stage, ledger = db.stage, Ledger(db.stage)
+    await db.settled()
+    assert " ".join(db.types()) == types
+    assert sum(map(stage.referee.ours, stage.cloud.ledger())) == launched
+    assert {vm.node for vm in stage.cloud.live()} == set(map(db.node, db.pods()))
+    assert [(row.phase, row.reason) for row in await db.rows()] == [("Ready", "")] * len(db.pods())
+    assert ledger.dead_nodes() == []
+    assert not any(node["spec"].get("unschedulable") for node in stage.store.all(NODES))
+    groups = {(name, key) for name, core in stage.cores.items() for _, key in core.store.groups()}
+    assert groups == {(vm.shard, vm.group) for vm in stage.cloud.live()}
+    assert db.tally().acknowledged > 0
+    assert stage.postgres.copies(db.key).keys() == db.pods().keys()
+    db.assert_unharmed()
+
+
+@BOTH_MODES
+@pytest.mark.parametrize(("moment", "instances"), [("at_rest", 3), ("at_rest_local", 2)])
+def test_nothing_moves_at_rest(mode, moment, instances):
+    async def test(db):
+        stage, writes = db.stage, []
+        stage.choose_fault = lambda what, faults: None if what.startswith("event") else writes.append(what)
+        before = stored_by_the_plugin(stage)
+        await assert_ends_as(db, " ".join(["small"] * instances), instances)
+        assert (writes, stored_by_the_plugin(stage)) == ([], before)
+
+    upgrade(mode, moment, test)
+
+
+@BOTH_MODES
+@pytest.mark.parametrize(
+    ("moment", "types", "launched"),
+    [
+        ("new_vm_booting", "large large", 4),
+        ("cordoned", "large large", 4),
+        ("replica_stopped", "large large", 4),
+        ("switching_over", "large large", 4),
+        ("only_instance_stopping", "large", 2),
+        ("replica_under_notice", "small small", 3),
+        ("primary_under_notice", "small small", 3),
+        ("local_replica_discarded", "large large", 4),
+        ("local_replica_cloning", "large large", 4),
+        ("failed_join", "large", 3),
+    ],
+)
+def test_a_move_is_finished_with_the_vms_that_it_has(mode, moment, types, launched):
+    async def test(db):
+        claims = db.claims()
+        await until(lambda: " ".join(db.types()) == types, "the move")
+        await assert_ends_as(db, types, launched)
+        assert "local" in moment or db.claims() == claims
+
+    upgrade(mode, moment, test)
+
+
+@BOTH_MODES
+def test_a_lost_vm_of_the_first_release_is_replaced_and_the_rest_are_released_with_their_cluster(mode):
+    async def test(db):
+        stage = db.stage
+        await db.settled()
+        stage.cloud.kill(db.vm("db-3"))
+        await assert_ends_as(db, "small small small", 4)
+        stage.store.delete(CLUSTERS, *db.key)
+        await until(lambda: not stage.store.all(POSTGRES_MACHINES), "the records to go")
+        assert (stage.cloud.live(), [core.store.groups() for core in stage.cores.values()]) == ([], [{}] * 3)
+
+    upgrade(mode, "at_rest", test)
