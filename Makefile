@@ -4,11 +4,21 @@ READY := .venv/.installed
 WIRE := plugin/cnpg_nstance/wire
 # Scenarios mostly wait, each worker on a sandbox of its own, so more workers than cores pay off.
 WORKERS ?= 5
+# Two cores carry three real stacks.
+STACKS ?= 3
 
-.PHONY: help install demo test chaos bench lint format stubs check
+# One line, and before anything is installed.
+ifneq ($(filter e2e bench-outage,$(MAKECMDGOALS)),)
+  MISSING := $(shell CNPG_MANAGER='$(CNPG_MANAGER)' CNPG_MANIFEST='$(CNPG_MANIFEST)' $(PYTHON) tests/e2e/host/preflight.py)
+  $(if $(MISSING),$(error $(MISSING)))
+endif
+# The real stack ends with make, even if make is killed.
+WITH_MAKE := exec setpriv --pdeathsig=KILL
+
+.PHONY: help install demo test e2e chaos bench bench-outage lint format stubs copies check
 
 help: ## List the targets
-	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(READY) ## Create .venv with the plugin, the sandbox and the development tools
 
@@ -23,17 +33,34 @@ demo: $(READY) ## Take a Cluster through its whole life in the sandbox
 test: $(READY) ## Run the tests (ARGS goes to pytest)
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup $(ARGS)
 
-chaos: $(READY) ## Crash the controller at every write, then SIGKILL it in the sandbox (SEED picks the moments)
+e2e: $(READY) ## Run the tests on real kubelets and PostgreSQL, as root (docs/e2e.md; ARGS goes to pytest)
+	$(WITH_MAKE) $(BIN)/python -m tests.e2e -n $(STACKS) $(ARGS)
+
+chaos: $(READY) ## Crash the controller at every write, SIGKILL it, explore overlapping faults (SEED, COUNT, JOBS)
 	$(BIN)/python -m tests.chaos sweep
 	$(BIN)/python -m tests.chaos sigkill --seed $(or $(SEED),1)
+	$(BIN)/python -m tests.chaos explore --seed $(or $(SEED),1) --count $(or $(COUNT),500) $(if $(JOBS),--jobs $(JOBS))
 
 bench: $(READY) ## Measure speed and scale on an idle machine (ARGS: --help)
 	$(BIN)/python -m bench $(ARGS)
 
+bench-outage: $(READY) ## Measure what clients see of each event, on the real stack (ARGS: --help)
+	$(WITH_MAKE) $(BIN)/python -m bench.outage $(ARGS)
+
 protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Icnpg_nstance/wire=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/*.proto
 
-lint: $(READY) ## Check style, types, import layers and that the stubs are current
+# COPY=ORIGINAL. Not links, which Flux drops from a Git source.
+CHART := charts/cnpg-nstance/files
+COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
+	$(CHART)/crd.yaml=manifests/crds/postgresmachines.yaml \
+	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \
+	$(CHART)/rules.yaml=manifests/monitoring/rules.yaml \
+	manifests/crds/nstance.yaml=manifests/cluster-api/crds.yaml \
+	manifests/rbac/cluster-api.yaml=manifests/cluster-api/rbac.yaml
+copied = { echo "\# Generated from $${pair\#*=} by 'make copies'."; cat "$${pair\#*=}"; }
+
+lint: $(READY) ## Check style, types, import layers, and that the stubs and copies are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,6 +68,8 @@ lint: $(READY) ## Check style, types, import layers and that the stubs are curre
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,$$fresh) && \
 	diff -r -x __init__.py -x __pycache__ "$$fresh/cnpg_nstance/wire" $(WIRE) || \
 	{ echo "The generated stubs are out of date: run 'make stubs'."; exit 1; }
+	@for pair in $(COPIES); do $(copied) | cmp -s - "$${pair%=*}" || \
+	{ echo "$${pair%=*} is out of date: edit $${pair#*=}, and run 'make copies'."; exit 1; }; done
 
 format: $(READY) ## Format the code
 	$(BIN)/ruff check --fix-only --quiet .
@@ -48,5 +77,8 @@ format: $(READY) ## Format the code
 
 stubs: $(READY) ## Generate the gRPC stubs from proto/
 	$(call protoc,plugin)
+
+copies: ## Generate the manifests that stand in two places
+	@for pair in $(COPIES); do $(copied) > "$${pair%=*}"; done
 
 check: lint test ## Everything that CI runs

@@ -4,6 +4,9 @@ image:
   repository: cnpg-nstance
   # Empty is the chart's appVersion.
   tag: ""
+  # sha256:..., which then decides instead of the tag.
+  digest: ""
+  pullPolicy: ""
 imagePullSecrets: []
 
 # The plugin's config (docs/configure.md), as a mapping or with --set-file config=FILE.
@@ -19,8 +22,32 @@ networkPolicy:
   # The value of app.kubernetes.io/name on the operator's pods.
   operatorName: cloudnative-pg
 
+# Both need the Prometheus operator's CRDs.
+monitoring:
+  podMonitor: false
+  alerts: false
+  # Those that your Prometheus selects.
+  labels: {}
+
 replicas: 2
+# Better no limits: a throttled or killed plugin holds up every failover.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
 nodeSelector: {}
 tolerations: []
+podLabels: {}
+podAnnotations: {}
+dnsConfig: {}
+# Further flags of `serve`, such as --log-level=debug, and entries of the container's env.
+extraArgs: []
+extraEnv: []
+
+# Each of these replaces the chart's own as a whole.
+# Ours is a high class that the chart makes.
+priorityClassName: ""
+# Ours prefer different Nodes, and different zones.
+affinity: {}
+topologySpreadConstraints: []
+# Ours meet the restricted Pod Security profile, as user and group 10001.
+podSecurityContext: {}
+securityContext: {}

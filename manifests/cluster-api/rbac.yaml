@@ -32,7 +32,7 @@ rules:
     resources: [machines]
     verbs: [get, list, watch, create, delete]
   - apiGroups: [cluster.x-k8s.io]
-    resources: [machines/status]
+    resources: [clusters/status, machines/status]
     verbs: [patch]
   # Reserve and cordon Nodes, and remove those whose VM is gone.
   - apiGroups: [""]

@@ -51,9 +51,32 @@ spec:
           annotations:
             summary: The only copy of a database is on a VM that is lost or has to go ({{ $labels.reason }}).
             description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceInstanceCannotStart
+          # A Failed VM's instance has gone back to where it ran.
+          expr: max by (reason) (cnpg_nstance_machines{reason=~"NeverReady|Unschedulable|VolumeLost",phase!="Failed"}) > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: An instance is down, and will not start by itself ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceShardDoubted
+          expr: max(cnpg_nstance_machines{reason="ShardDoubted"}) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: A shard denies VMs that may still run, so they are neither replaced nor released.
+            description: Run `cnpg-nstance status -A` for the VMs, and look for them in the cloud.
+        - alert: CnpgNstanceRolloutStopped
+          expr: >-
+            max(cnpg_nstance_machines{reason="RolloutStopped"} or cnpg_nstance_machines{phase="Failed",reason="NeverReady"}) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A move to new VMs has failed, so no more instances move to the same settings.
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NeverJoined|NoShard|NodeCordoned"}) > 0
+            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|TooManyInstances"}) > 0
           for: 15m
           labels: {severity: warning}
           annotations:

@@ -1,4 +1,5 @@
 # A strategic merge patch for the CloudNativePG operator, for `kubectl patch` or a kustomization's `patches`.
+# It changes no field that CloudNativePG's manifest sets, since the operator's next upgrade would be refused.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,8 +7,6 @@ metadata:
 spec:
   template:
     spec:
-      # A shard may take five minutes to create a VM, and that call must not be cut off.
-      terminationGracePeriodSeconds: 330
       initContainers:
         # The operator looks for sockets only once, so it must not start before the startup probe passes.
         - name: cnpg-nstance

@@ -1,1 +1,126 @@
-../../../manifests/rbac/plugin.yaml
+# Generated from manifests/rbac/plugin.yaml by 'make copies'.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cnpg-nstance
+  namespace: cnpg-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cnpg-nstance
+rules:
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [postgresmachines]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [postgresmachines/status]
+    verbs: [patch]
+  # `patch` only fences an instance while it is stopped. The plugin also works without it, less safely.
+  - apiGroups: [postgresql.cnpg.io]
+    resources: [clusters]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [postgresql.cnpg.io]
+    resources: [backups]
+    verbs: [list, watch]
+  # Label, taint and cordon our Nodes, and remove those whose VM is gone.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch, delete]
+  # Lift scheduling gates, and stop pods in a move.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  # Deleting these two rebuilds a replica whose node-local volume cannot follow it.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list, watch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch, delete]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list, watch]
+  # No VM goes before its volumes have detached.
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [list]
+  # No move starts while a namespace or our CRD is being deleted.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [postgresmachines.cnpg.nstance.dev]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cnpg-nstance
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: cnpg-nstance
+subjects:
+  - kind: ServiceAccount
+    name: cnpg-nstance
+    namespace: cnpg-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cnpg-nstance
+  namespace: cnpg-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [nstance-cluster-ca]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [nstance-operator-nonce]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [nstance-operator-cert, nstance-operator-key]
+    verbs: [get, update]
+  # Kubernetes cannot limit `create` by name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [cnpg-nstance]
+    verbs: [get, update]
+  # Whoever holds this one owns the shards' event streams.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [nstance-operator-leader-election]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cnpg-nstance
+  namespace: cnpg-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: cnpg-nstance
+subjects:
+  - kind: ServiceAccount
+    name: cnpg-nstance
+    namespace: cnpg-system

@@ -1,3 +1,4 @@
+{{- if not .Values.priorityClassName }}
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
@@ -5,6 +6,7 @@ metadata:
 value: 1000000000
 description: No CloudNativePG Cluster that uses cnpg-nstance fails over while the plugin is down.
 ---
+{{- end }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -16,22 +16,27 @@ spec:
       app.kubernetes.io/name: cnpg-nstance
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: cnpg-nstance
+      labels: {{ merge (dict "app.kubernetes.io/name" "cnpg-nstance") (.Values.podLabels | default dict) | toJson }}
+      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+      {{- /* The config is read at start, so a change of it must restart the pods. */}}
       {{- with .Values.config }}
-      # The config is read at start, so a change of it must restart the pods.
-      annotations:
-        checksum/config: {{ toYaml . | sha256sum | quote }}
+      {{- $_ := set $annotations "checksum/config" (toYaml . | sha256sum) }}
+      {{- end }}
+      {{- with $annotations }}
+      annotations: {{ toJson . }}
       {{- end }}
     spec:
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "dnsConfig" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
       serviceAccountName: cnpg-nstance
-      priorityClassName: cnpg-nstance
+      priorityClassName: {{ .Values.priorityClassName | default "cnpg-nstance" | quote }}
       terminationGracePeriodSeconds: 330
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{ toJson . }}
+      {{- else }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -39,6 +44,10 @@ spec:
         fsGroup: 10001
         seccompProfile:
           type: RuntimeDefault
+      {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{ toJson . }}
+      {{- else }}
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
@@ -47,6 +56,10 @@ spec:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: cnpg-nstance
+      {{- end }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- else }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -56,9 +69,13 @@ spec:
                 labelSelector:
                   matchLabels:
                     app.kubernetes.io/name: cnpg-nstance
+      {{- end }}
       containers:
         - name: cnpg-nstance
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
+          {{- with .Values.image.pullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
           args:
             - serve
             - --config=/etc/cnpg-nstance/config/config.yaml
@@ -69,11 +86,17 @@ spec:
             - --leader-elect
             - --health-probe-bind-address=:8081
             - --metrics-bind-address=:8082
+            {{- range .Values.extraArgs }}
+            - {{ toJson . }}
+            {{- end }}
           env:
             - name: NSTANCE_NAMESPACE
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: hooks, containerPort: 9090}
             - {name: health, containerPort: 8081}
@@ -94,11 +117,15 @@ spec:
             preStop:
               sleep: {seconds: 5}
           resources: {{ toJson .Values.resources }}
+          {{- with .Values.securityContext }}
+          securityContext: {{ toJson . }}
+          {{- else }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          {{- end }}
           volumeMounts:
             - {name: config, mountPath: /etc/cnpg-nstance/config, readOnly: true}
             - {name: server, mountPath: /etc/cnpg-nstance/server, readOnly: true}

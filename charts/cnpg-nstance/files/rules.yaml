@@ -1,0 +1,113 @@
+# Generated from manifests/monitoring/rules.yaml by 'make copies'.
+# For the Prometheus operator. docs/monitoring.md says how to use these without it.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: cnpg-nstance
+  labels:
+    app.kubernetes.io/name: cnpg-nstance
+spec:
+  groups:
+    - name: cnpg-nstance
+      rules:
+        - alert: CnpgNstanceDown
+          expr: absent(cnpg_nstance_leader)
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No replica of the plugin answers, so no Cluster that uses it fails over.
+            description: Look at the plugin's pods, and run `cnpg-nstance doctor`.
+        - alert: CnpgNstanceNoLeader
+          expr: max(cnpg_nstance_leader) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No replica manages VMs, so lost ones are not replaced and drain notices go unheard.
+            description: The plugin's log says why it cannot reach Kubernetes or claim its Lease.
+        - alert: CnpgNstanceSlowHooks
+          expr: histogram_quantile(0.99, sum by (le) (rate(cnpg_nstance_hook_seconds_bucket[5m]))) > 0.1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Hooks are slow, which delays every Cluster that uses the plugin.
+            description: Check that the plugin's pods get the CPU that they ask for, and have no CPU limit.
+        - alert: CnpgNstanceShardDown
+          expr: max by (shard) (cnpg_nstance_shard_up) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Shard {{ $labels.shard }} does not answer, so no VM starts or goes in its zone.
+            description: Run `cnpg-nstance doctor` for the cause.
+        - alert: CnpgNstanceShardErrors
+          expr: sum by (shard, rpc) (increase(cnpg_nstance_shard_errors_total[15m])) > 5
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.rpc }} keeps failing on shard {{ $labels.shard }}."
+            description: The Clusters' Events quote the shard's error.
+        - alert: CnpgNstanceDataAtRisk
+          expr: max by (reason) (cnpg_nstance_machines{reason=~"DataLost|OnlyCopy"}) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: The only copy of a database is on a VM that is lost or has to go ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceInstanceCannotStart
+          # A Failed VM's instance has gone back to where it ran.
+          expr: max by (reason) (cnpg_nstance_machines{reason=~"NeverReady|Unschedulable|VolumeLost",phase!="Failed"}) > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: An instance is down, and will not start by itself ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceShardDoubted
+          expr: max(cnpg_nstance_machines{reason="ShardDoubted"}) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: A shard denies VMs that may still run, so they are neither replaced nor released.
+            description: Run `cnpg-nstance status -A` for the VMs, and look for them in the cloud.
+        - alert: CnpgNstanceRolloutStopped
+          expr: >-
+            max(cnpg_nstance_machines{reason="RolloutStopped"} or cnpg_nstance_machines{phase="Failed",reason="NeverReady"}) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A move to new VMs has failed, so no more instances move to the same settings.
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceNeedsAPerson
+          expr: >-
+            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|TooManyInstances"}) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: A VM waits for something that will not pass by itself ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+        - alert: CnpgNstanceMachineStuck
+          expr: max by (phase) (cnpg_nstance_machines{phase=~"Provisioning|Joining|NotReady|Draining|Releasing|Lost"}) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: For half an hour some VM has been {{ $labels.phase }}.
+            description: Run `cnpg-nstance status -A` for the Cluster and what it waits for.
+        - alert: CnpgNstanceVMLost
+          expr: sum(increase(cnpg_nstance_moves_total{cause="lost"}[15m])) > 0
+          labels: {severity: info}
+          annotations:
+            summary: A database VM was lost without notice.
+            description: It is replaced in its zone. The Event VMLost names it.
+        - alert: CnpgNstanceHookCertificateExpiring
+          expr: min by (certificate) (cnpg_nstance_certificate_expiry_timestamp_seconds{certificate=~"hook-server|hook-client"}) - time() < 7 * 86400
+          for: 10m
+          labels: {severity: critical}
+          annotations:
+            summary: The {{ $labels.certificate }} certificate ends within a week, and failovers with it.
+            description: Issue it again, or find out why cert-manager does not.
+        - alert: CnpgNstanceShardCertificateExpiring
+          # The shortest lasts 24 hours, and is renewed after 12.
+          expr: min(cnpg_nstance_certificate_expiry_timestamp_seconds{certificate="shard"}) - time() < 8 * 3600
+          for: 10m
+          labels: {severity: critical}
+          annotations:
+            summary: The shard certificate is not being renewed. Once it has ended, the plugin needs a new nonce.
+            description: Only the shard that is cluster leader renews it. Look for "cannot renew" in the plugin's log.
