@@ -44,7 +44,7 @@ def helm(stack):
     _identity(stack)
     _certificates(stack)
     chart = ("cnpg-nstance", PROJECT / "charts/cnpg-nstance", "--namespace", NAMESPACE)
-    values = ("--set", "certManager.enabled=false", "--set-file", f"config={_config(stack)}")
+    values = ("--set", "certManager.enabled=false", "--set-file", f"config={config_file(stack)}")
     env = {"HOME": stack.state, "KUBECONFIG": stack.kubeconfig}
     subprocess.run(
         [stack.assets.helm, "install", *chart, *values], env=env, check=True, stdout=subprocess.DEVNULL
@@ -63,6 +63,22 @@ def sidecar(stack):
 
 def without_plugin(stack):
     """CloudNativePG alone."""
+
+
+def config_file(stack):
+    """Writes the plugin's config for this stack's shards."""
+    shards = {
+        name: {"registration_addr": shard.registration_addr, "operator_addr": shard.operator_addr}
+        for name, shard in stack.cloud.shards.items()
+    }
+    defaults = {"template": "postgres", "instanceType": "small"}
+    config = {"cluster_id": CLUSTER_ID, "tenant": _TENANT, "shards": shards, "defaults": defaults}
+    (path := stack.state / "config.yaml").write_text(yaml.safe_dump(config))
+    return path
+
+
+def new_nonce(stack):
+    return stack.cloud.authority.mint_nonce(_TENANT, _NONCE_SECONDS)
 
 
 def await_rollout(stack, name):
@@ -92,24 +108,12 @@ def _kubectl(stack, *arguments):
     stack.kubectl("--namespace", NAMESPACE, *arguments)
 
 
-def _config(stack):
-    shards = {
-        name: {"registration_addr": shard.registration_addr, "operator_addr": shard.operator_addr}
-        for name, shard in stack.cloud.shards.items()
-    }
-    defaults = {"template": "postgres", "instanceType": "small"}
-    config = {"cluster_id": CLUSTER_ID, "tenant": _TENANT, "shards": shards, "defaults": defaults}
-    (path := stack.state / "config.yaml").write_text(yaml.safe_dump(config))
-    return path
-
-
 def _config_map(stack):
-    _kubectl(stack, "create", "configmap", "cnpg-nstance-config", f"--from-file={_config(stack)}")
+    _kubectl(stack, "create", "configmap", "cnpg-nstance-config", f"--from-file={config_file(stack)}")
 
 
 def _identity(stack):
-    authority = stack.cloud.authority
-    nonce = authority.mint_nonce(_TENANT, _NONCE_SECONDS)
+    authority, nonce = stack.cloud.authority, new_nonce(stack)
     _kubectl(stack, "create", "configmap", "nstance-cluster-ca", f"--from-literal=ca.crt={authority.ca_pem}")
     _kubectl(
         stack, "create", "secret", "generic", "nstance-operator-nonce", f"--from-literal=nonce.jwt={nonce}"
