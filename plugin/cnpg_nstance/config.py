@@ -7,6 +7,14 @@ from typing import Literal
 ShardMode = Literal["instances", "groups"]
 Streams = Literal["auto", "always", "never"]
 
+# CSI drivers that keep their data on the Nodes where they run, and whose volumes do not say so.
+_DRIVERS_ON_VMS = (
+    "driver.longhorn.io",
+    "io.openebs.csi-mayastor",
+    "linstor.csi.linbit.com",
+    "pxd.portworx.com",
+)
+
 
 @dataclass(frozen=True)
 class ShardConfig:
@@ -14,6 +22,8 @@ class ShardConfig:
     operator_addr: str
     zone: str
     mode: ShardMode = "instances"
+    zone_id: str = ""
+    spot_notice: float | None = None  # seconds; None goes by the cloud
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,17 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """Names of CSI drivers."""
+
+    on_vms: tuple[str, ...] = ()
+    not_on_vms: tuple[str, ...] = ()
+
+    def is_on_vms(self, driver: str) -> bool:
+        return driver in (*_DRIVERS_ON_VMS, *self.on_vms) and driver not in self.not_on_vms
+
+
+@dataclass(frozen=True)
 class Environment:
     """The stock operator's `NSTANCE_*` variables."""
 
@@ -76,6 +97,9 @@ class Config:
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     environment: Environment = Environment()
+    storage: Storage = Storage()
+    # CloudNativePG recommends selecting Nodes by this one, which a kubelet may not give itself.
+    node_labels: Mapping[str, str] = field(default_factory=lambda: {"node-role.kubernetes.io/postgres": ""})
 
     def zone_of(self, shard: str) -> str:
         """Also for a shard that has left the config."""

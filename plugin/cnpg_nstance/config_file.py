@@ -11,6 +11,7 @@ from typing import Any, cast
 from msgspec.structs import asdict
 
 from cnpg_nstance import config_schema as schema
+from cnpg_nstance import names
 from cnpg_nstance.addresses import split_address
 from cnpg_nstance.cnpg.parameters import value_problem, variable_name_problem
 from cnpg_nstance.config import (
@@ -21,16 +22,19 @@ from cnpg_nstance.config import (
     Limits,
     ShardConfig,
     ShardMode,
+    Storage,
     Streams,
     Timeouts,
 )
 from cnpg_nstance.config_schema import BadSetting, read_section, read_value
 from cnpg_nstance.documents import parse_documents, read_documents, source_name
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_ID_LABEL, is_zone_key
 from cnpg_nstance.wording import quoted
 
 _CONFIGMAP_KEY = "config.yaml"
 _OTHER_SPELLINGS = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
+_OWN_LABELS = (names.NODE_CLUSTER_LABEL, names.NODE_INSTANCE_LABEL, HOSTNAME_LABEL)
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _DURATION_PART = re.compile(rf"({schema.NUMBER})(ms|s|m|h|)")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
@@ -43,7 +47,7 @@ def load_config(
     source = source_name(path)
     try:
         file = read_section(schema.File, _settings_in(read_documents(path), source))
-        return Config(
+        config = Config(
             cluster_id=file.cluster_id,
             tenant=file.tenant,
             shards=_shards(file.shards),
@@ -53,7 +57,11 @@ def load_config(
             timeouts=_timeouts(file.timeouts),
             limits=_limits(file.limits),
             environment=_environment(environ, namespace),
+            storage=_storage(file.storage),
         )
+        if file.node_labels is None:
+            return config
+        return dataclasses.replace(config, node_labels=_node_labels(file.node_labels))
     except BadSetting as error:
         raise UserError(f"{source}: {error}.") from None
 
@@ -90,6 +98,8 @@ def _shards(section: dict[str, Any]) -> dict[str, ShardConfig]:
             _address(shard.operator_addr, *keys, "operator_addr"),
             shard.zone or shard_id,
             cast(ShardMode, shard.mode.lower() or ShardConfig.mode),
+            shard.zone_id,
+            _seconds(shard.spot_notice) or None,
         )
     if not shards:
         raise BadSetting(("shards",), "must name at least one shard")
@@ -137,8 +147,8 @@ def _allow(section: dict[str, Any]) -> Allow:
     return Allow(_distinct(allow.templates), _distinct(allow.instance_types), _distinct(allow.vars) or ())
 
 
-def _distinct(names: list[str] | None) -> tuple[str, ...] | None:
-    return None if names is None else tuple(dict.fromkeys(names))
+def _distinct(items: list[str] | None) -> tuple[str, ...] | None:
+    return None if items is None else tuple(dict.fromkeys(items))
 
 
 def _timeouts(section: dict[str, Any]) -> Timeouts:
@@ -153,6 +163,24 @@ def _seconds(duration: str) -> float:
 def _limits(section: dict[str, Any]) -> Limits:
     given = asdict(read_section(schema.Limits, section, "limits"))
     return Limits(**{key: int(float(text)) for key, text in given.items() if text})
+
+
+def _storage(section: dict[str, Any]) -> Storage:
+    given = read_section(schema.Storage, section, "storage")
+    if both := set(given.on_vms) & set(given.not_on_vms):
+        raise BadSetting(("storage",), f"lists {quoted(min(both))} under on_vms and not_on_vms: keep one")
+    return Storage(tuple(given.on_vms), tuple(given.not_on_vms))
+
+
+def _node_labels(section: dict[str, Any]) -> dict[str, str]:
+    labels = {}
+    for name, value in section.items():
+        keys = ("node_labels", name)
+        key = read_value(schema.LabelKey, name, *keys)
+        if key in _OWN_LABELS or is_zone_key(key) or key == ZONE_ID_LABEL:
+            raise BadSetting(keys, "differs from Node to Node, so it cannot be set here: remove it")
+        labels[key] = read_value(schema.LabelValue, "" if value is None else value, *keys)
+    return labels
 
 
 def _environment(environ: Mapping[str, str], namespace: str | None) -> Environment:

@@ -31,9 +31,18 @@ Id = Annotated[
         r"(?=.{1,32}\Z)[a-z0-9]+(-[a-z0-9]+)*", "up to 32 lower-case letters, digits and single inner hyphens"
     ),
 ]
-Zone = Annotated[
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+Zone = Annotated[str, _form(f"|{_LABEL}", "the Nodes' topology.kubernetes.io/zone label")]
+LabelKey = Annotated[
     str,
-    _form("|[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?", "the Nodes' topology.kubernetes.io/zone label"),
+    _form(
+        rf"((?=.{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_LABEL}",
+        "a label's key, such as example.com/tier",
+    ),
+]
+LabelValue = Annotated[
+    str, _form(f"|{_LABEL}", "a label's value: up to 63 letters and digits, with ._- between them")
 ]
 Duration = Annotated[
     str,
@@ -55,6 +64,8 @@ class File(Struct):
     allow: Section = {}
     timeouts: Section = {}
     limits: Section = {}
+    storage: Section = {}
+    node_labels: Section | None = None
     # The stock operator's policy for putting a tenant to sleep, which we do not carry out.
     sleep: Section = {}
 
@@ -64,6 +75,8 @@ class Shard(Struct):
     operator_addr: Text
     zone: Zone = ""
     mode: Annotated[str, _one_of(ShardMode)] = ""
+    zone_id: LabelValue = ""
+    spot_notice: Duration = ""
 
 
 class Defaults(Struct, rename="camel"):
@@ -90,6 +103,11 @@ class Limits(Struct):
     machines: Count = ""
     machines_per_namespace: Count = ""
     concurrent_moves: Count = ""
+
+
+class Storage(Struct):
+    on_vms: Names = []
+    not_on_vms: Names = []
 
 
 class BadSetting(Exception):

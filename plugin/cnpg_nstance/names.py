@@ -15,6 +15,8 @@ NODE_RECORD_ANNOTATION = f"{PLUGIN}/record"
 NODE_CORDON_ANNOTATION = f"{PLUGIN}/cordoned"
 # On a Node: it joined without our taint, so other pods may have slipped on.
 NODE_UNSWEPT_ANNOTATION = f"{PLUGIN}/unswept"
+# On a Node: a person's word that no storage system keeps data on this VM.
+NODE_NO_STORAGE_ANNOTATION = f"{PLUGIN}/no-storage"
 
 # On a PostgresMachine: what the planner remembers of the VM, as JSON.
 NOTES_ANNOTATION = f"{PLUGIN}/notes"
@@ -32,6 +34,10 @@ WAIT_ANNOTATION = f"{PLUGIN}/waiting"
 
 # Offered to the Nstance template, so that a kubelet can register with our taint.
 TAINT_VARIABLE = "CNPG_NSTANCE_TAINT"
+# Offered to it too, for cost tags.
+NAMESPACE_VARIABLE = "CNPG_NSTANCE_NAMESPACE"
+CLUSTER_VARIABLE = "CNPG_NSTANCE_CLUSTER"
+ROLE_VARIABLE = "CNPG_NSTANCE_ROLE"
 # Every Nstance group that the plugin makes for a database starts with this.
 GROUP_PREFIX = "cnpg-"
 

@@ -9,7 +9,7 @@ from cnpg_nstance.config import Config, Defaults, ShardConfig
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, SERVICE_ACCOUNTS
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin
-from cnpg_nstance.sandbox.shards import heed_amnesia
+from cnpg_nstance.sandbox.shards import heed_amnesia, templates
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.timings import Timings
@@ -41,6 +41,7 @@ class Stage:
         boot_seconds=BOOT_SECONDS,
         process=Process,
         referee=Referee,
+        shard_settings=None,
     ):
         self._loop = asyncio.get_running_loop()
         self.clock = self._loop.date
@@ -53,6 +54,7 @@ class Stage:
         self.active_at = 0
         self.process = None
         self._new_process = process
+        self._shard_settings = {"templates": templates(), **(shard_settings or {})}
 
         self.store = Store(self.clock)
         self.store.listeners.append(self._note_change)
@@ -71,10 +73,14 @@ class Stage:
             zone: ShardCore(self._settings(zone), self.provider, clock=self.clock) for zone in ZONES
         }
         heed_amnesia(self.faults, self.cores)
+        spot_notice = None if cloud else 24 * 3600  # as in the sandbox
         self.config = Config(
             cluster_id="sandbox",
             tenant=TENANT,
-            shards={zone: ShardConfig("127.0.0.1:1", "127.0.0.1:1", zone, mode) for zone in ZONES},
+            shards={
+                zone: ShardConfig("127.0.0.1:1", "127.0.0.1:1", zone, mode, spot_notice=spot_notice)
+                for zone in ZONES
+            },
             defaults=Defaults("postgres", "small"),
         )
         self._tasks = []
@@ -114,7 +120,7 @@ class Stage:
         return True
 
     async def give_notice(self, vm, seconds):
-        """A spot notice: the cloud takes the VM at the deadline."""
+        """A spot notice: the cloud takes the VM at the shard's deadline, or at its own."""
         self.cloud.reclaim_in(vm, seconds)
         with suppress(KeyError):  # the shard has forgotten it
             await self.cores[vm.shard].spot_notice(vm.instance_id, seconds)
@@ -124,6 +130,7 @@ class Stage:
             shard=zone,
             generation="old" if self.mode == "groups" else "new",
             groups={TENANT: {STATIC_GROUP: StaticGroup("postgres")}} if self.cluster_api else {},
+            **self._shard_settings,
         )
 
     def _start(self, coroutine):

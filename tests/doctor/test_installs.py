@@ -183,14 +183,16 @@ def test_under_the_first_releases_role_it_warns_of_what_is_lost(plane, install):
     namespace = install("service")
     roles = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False)
     rules = plane.kube.get(roles, "", "cnpg-nstance")["rules"]
-    rules = [rule for rule in rules if rule["resources"] != ["volumeattachments"]]
+    rules = [rule for rule in rules if rule["resources"] not in (["volumeattachments"], ["csinodes"])]
     next(rule for rule in rules if rule["resources"] == ["clusters"])["verbs"].remove("patch")
     plane.kube.patch(roles, "", "cnpg-nstance", {"rules": rules})
 
     report = doctor(plane)
     assert report.lines("warn", "may not patch clusters", "fence", "commits can be lost"), report
     assert report.lines("warn", "may not list volumeattachments", "still detaching"), report
-    assert report.text.count("Apply this version's roles") == 2
+    assert report.lines("warn", "may not delete volumeattachments", "six minutes"), report
+    assert report.lines("warn", "may not list csinodes", "storage driver"), report
+    assert report.text.count("Apply this version's roles") == 6
     assert report.lines("ok", f"{namespace}/cnpg-nstance", "every right that it needs")
     assert not report.lines("FAIL", "may not")
 

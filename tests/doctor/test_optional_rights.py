@@ -11,7 +11,7 @@ from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import until
 from tests.overlaps.story import Database, story
 
-LACKING = {("PATCH", "clusters"), ("GET", "volumeattachments")}
+LACKING = {("PATCH", "clusters"), ("GET", "volumeattachments"), ("GET", "csinodes")}
 
 
 class Forbidding(KubeWire):
@@ -36,6 +36,15 @@ async def test_a_resize_ends(stage, instances):
     assert (len(stage.cloud.live()), len(stage.cloud.ledger())) == (instances, 2 * instances)
     assert len(db.events("WriteRefused")) == (instances == 1)
     db.assert_unharmed()
+
+
+@story(process=UnderTheFirstRole, cloud="aws")
+async def test_a_lost_instance_returns_once_kubernetes_has_freed_its_volume(stage):
+    db = await Database(stage).start(1, WRITERS)
+    stage.cloud.kill(db.vm("db-1"))
+    await until(lambda: not db.is_healthy(), "the loss to show")
+    await db.settled()
+    assert len(stage.cloud.live()) == 1
 
 
 @pytest.mark.parametrize(("instances", "noticed"), [(1, "db-1"), (2, "db-1"), (2, "db-2")])

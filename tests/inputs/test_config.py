@@ -72,6 +72,19 @@ limits: {{machines: "100", machines_per_namespace: 0, concurrent_moves: 1}}
     )
 
 
+def test_the_keys_for_clouds_and_storage(load):
+    config = load(f"""{STOCK}    zone_id: use1-az1
+    spot_notice: 1m30s
+storage: {{on_vms: [a.example], not_on_vms: [driver.longhorn.io]}}
+node_labels: {{example.com/tier: 1.10, db: }}
+""")
+    assert (config.shards["a"].zone_id, config.shards["a"].spot_notice) == ("use1-az1", 90)
+    assert list(map(config.storage.is_on_vms, ("a.example", "driver.longhorn.io"))) == [True, False]
+    assert config.node_labels == {"example.com/tier": "1.10", "db": ""}
+    assert load(STOCK + "node_labels: {}").node_labels == {}
+    assert load(STOCK + "node_labels:").node_labels == {"node-role.kubernetes.io/postgres": ""}
+
+
 def test_environment(load):
     assert load(STOCK, {"NSTANCE_NAMESPACE": ""}, namespace="own").environment == Environment("own")
     environ = {"NSTANCE_NAMESPACE": "set", "NSTANCE_CERT_SECRET": "mine"}
@@ -107,6 +120,12 @@ def test_environment(load):
                 "https://127.0.0.1:1",
             )
         ),
+        (STOCK + "    spot_notice: soon\n", ["shards.a.spot_notice", "90s"]),
+        (STOCK + "storage: {on_vms: [a], not_on_vms: [a]}\n", ["storage", "keep one"]),
+        (STOCK + "node_labels: {a b: c}\n", ["node_labels", "label's key"]),
+        (STOCK + "node_labels: {a: b c}\n", ["node_labels.a", "label's value"]),
+        (STOCK + "node_labels: [a]\n", ["node_labels", "mapping"]),
+        (STOCK + "node_labels: {topology.kubernetes.io/zone: a}\n", ["node_labels", "remove it"]),
         (STOCK + "    mode: group\n", ["shards.a.mode", "instances, groups"]),
         (STOCK + "defaults: {instanceType: a, instance_type: b}\n", ["instanceType", "instance_type"]),
         (STOCK + "defaults: {vars: {A: a b}}\n", ["defaults.vars.A", "shell"]),

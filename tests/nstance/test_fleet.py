@@ -100,6 +100,16 @@ async def test_calls_say_what_is_missing_until_registration_succeeds(control_pla
         assert fleet.certificate_expiry == pytest.approx(time.time() + 86400, abs=600)
 
 
+@in_loop
+async def test_a_standby_that_is_cluster_leader_is_named_with_the_way_out(control_plane):
+    async with site_in(control_plane) as site:
+        site.servers["zone-c"].core.cluster_leader = False
+        site.put_ca()
+        site.put_nonce()
+        async with running((fleet := site.fleet()).run()):
+            await until(lambda: "register-operator" in fleet.problem)
+
+
 @pytest.mark.parametrize("generation", ["old", "new"])
 @in_loop
 async def test_two_processes_share_one_nonce_and_a_restart_needs_none(control_plane, generation):

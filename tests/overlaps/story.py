@@ -19,9 +19,13 @@ def story(**options):
     return script.on_virtual_clock(**{"boot_seconds": BOOT_SECONDS, **options})
 
 
-def set_limits(stage, **limits):
+def set_config(stage, **settings):
     """Before the story's first wait, when the plugin starts."""
-    stage.config = replace(stage.config, limits=replace(stage.config.limits, **limits))
+    stage.config = replace(stage.config, **settings)
+
+
+def set_limits(stage, **limits):
+    set_config(stage, limits=replace(stage.config.limits, **limits))
 
 
 def break_image(stage, instance_type):

@@ -1,5 +1,7 @@
 """The shard's behaviour, awkward parts included, as the real client sees it."""
 
+from contextlib import nullcontext
+
 import pytest
 from msgspec.structs import replace
 
@@ -152,7 +154,7 @@ async def test_groups_merge_and_shrink_oldest_first_without_a_notice(generation)
         ("db", GroupSettings("nope", subnet_pool="default"), "INTERNAL", "template nope not found"),
         ("db", GroupSettings("postgres", subnet_pool="nope"), "INTERNAL", "unknown subnet pool ID"),
         ("db", GroupSettings("postgres", subnet_pool="core"), "INTERNAL", "not allowed for external"),
-        ("web", EMPTY_GROUP, "INTERNAL", "cannot override template for static group web"),
+        ("web", GroupSettings("other"), "INTERNAL", "cannot override template for static group web"),
     ],
 )
 @in_loop
@@ -162,6 +164,14 @@ async def test_bad_groups_are_refused(key, settings, code, text):
             core.upsert_group(TENANT, key, settings)
         assert refusal.value.code == code
         assert not core.store.groups()
+
+
+@both
+@in_loop
+async def test_only_a_new_shard_takes_a_static_groups_own_template(generation):
+    async with in_memory(generation=generation, groups=STATIC) as (_, core, _):
+        with pytest.raises(Refusal) if generation == "old" else nullcontext():
+            assert core.upsert_group(TENANT, "web", GroupSettings("postgres", 3)).size == 3
 
 
 @both

@@ -113,7 +113,7 @@ async def restore_shards(stage, shards):
 def stored_by_the_plugin(stage):
     records = {name_of(each): each["spec"] for each in stage.store.all(POSTGRES_MACHINES)}
     nodes = {
-        name_of(each): (each["metadata"]["labels"], each["metadata"].get("annotations"), each["spec"])
+        name_of(each): (dict(each["metadata"]["labels"]), each["metadata"].get("annotations"), each["spec"])
         for each in stage.store.all(NODES)
     }
     return records, nodes, [core.store.groups() for core in stage.cores.values()]
@@ -144,7 +144,11 @@ def test_nothing_moves_at_rest(mode, moment, instances):
         stage.choose_fault = lambda what, faults: None if what.startswith("event") else writes.append(what)
         before = stored_by_the_plugin(stage)
         await assert_ends_as(db, " ".join(["small"] * instances), instances)
-        assert (writes, stored_by_the_plugin(stage)) == ([], before)
+        # All that is new is the default of `node_labels`.
+        ours = sorted(map(db.node, db.pods()))
+        for node in ours:
+            before[1][node][0]["node-role.kubernetes.io/postgres"] = ""
+        assert (sorted(writes), stored_by_the_plugin(stage)) == ([f"PATCH nodes {n}" for n in ours], before)
 
     upgrade(mode, moment, test)
 

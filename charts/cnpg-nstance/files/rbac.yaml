@@ -47,10 +47,14 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
-  # No VM goes before its volumes have detached.
+  # No VM goes before its volumes have detached. `delete` frees those of a lost VM whose Node is gone.
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
-    verbs: [list]
+    verbs: [list, watch, delete]
+  # No instance moves to a Node before its storage driver runs there.
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
+    verbs: [list, watch]
   # No move starts while a namespace or our CRD is being deleted.
   - apiGroups: [""]
     resources: [namespaces]

@@ -129,12 +129,16 @@ def vms(root: Path, output: str) -> None:
 @_folder
 @click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
 @click.option(
-    "--deadline", default=300.0, show_default=True, callback=_seconds, help="Seconds until the VMs go."
+    "--deadline",
+    default=300.0,
+    show_default=True,
+    callback=_seconds,
+    help="Seconds until the shard deletes the VMs. The clouds aws and gcp take them sooner.",
 )
 def drain(root: Path, nodes: tuple[str, ...], deadline: float) -> None:
     """Have the shards give notice that these Nodes' VMs will be deleted."""
     ask(root, "drain", nodes=nodes, deadline=deadline)
-    click.echo(f"Notice given for {', '.join(nodes)}: {deadline:g} s to go.")
+    click.echo(f"Notice given for {', '.join(nodes)}: at most {deadline:g} s to go.")
 
 
 @command.command()
@@ -161,6 +165,7 @@ def fault(root: Path, name: str, scope: str | None, off: bool) -> None:
       never_join     A VM launched now never becomes a Node
       bad_image      PostgreSQL never starts on a VM launched now
       hold_boot      A VM does not become a Node yet
+      hold_driver    The storage driver does not start on a new Node yet
     For NAMESPACE, or NAMESPACE/NAME of a pod, an instance or a Cluster:
       hold_job       A Job keeps running
       hold_shutdown  A deleted pod stays

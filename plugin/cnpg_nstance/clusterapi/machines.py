@@ -212,7 +212,7 @@ class MachineController:
 
         if is_gone(sighting):
             return await self._gone(obj, memory)
-        if sighting.seen is not Seen.ALIVE:
+        if sighting.seen not in (Seen.ALIVE, Seen.OFF):
             reason = _WAIT_REASONS.get(sighting.seen, "ProviderError")
             message = sighting.detail or "The shard does not know the VM."
             return await self._wait(obj, reason, message, POLL if sighting.count == 1 else RETRY)
@@ -233,7 +233,7 @@ class MachineController:
 
     async def _publish(self, obj: Json, sighting: Sighting) -> float:
         context, status = self._context, status_of(obj)
-        provider_id = next(iter(sighting.provider_ids), "")
+        provider_id = next(iter(sighting.provider_ids), status.get("providerID", ""))
         nodes = context.cached_nodes(status["instanceID"], provider_id)
         node = nodes[0] if len(nodes) == 1 else None
         running = sighting.detail == "running"
@@ -258,7 +258,7 @@ class MachineController:
         return RESYNC if ready.holds else RETRY
 
     async def _tear_down(self, obj: Json, memory: _Memory, vms: OnDemandVms, vm: Vm) -> float | None:
-        provider_id = next(iter(memory.sighting.provider_ids), "")
+        provider_id = next(iter(memory.sighting.provider_ids), status_of(obj).get("providerID", ""))
         obj = await self._context.set_status(NSTANCE_MACHINES, obj, launched=True, providerID=provider_id)
         memory.drain = memory.drain or Drain(self._context, vm.instance_id, provider_id)
         if wait := await memory.drain.step():

@@ -11,7 +11,7 @@ from cnpg_nstance.cnpg.fences import Fences, read_fences
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms, topology_key
 
 CLUSTER_LABEL = "cnpg.io/cluster"
 HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition
@@ -61,6 +61,10 @@ class Cluster(Struct, frozen=True, gc=False):
     def is_primary(self, instance: str) -> bool:
         return instance in (self.current_primary, self.target_primary)
 
+    def role_of(self, instance: str) -> str:
+        """Of the VM of that instance, or of none."""
+        return "spare" if not instance else "primary" if self.is_primary(instance) else "replica"
+
 
 def read_cluster(obj: Json) -> Cluster:
     spec, status, annotations = obj.get("spec", {}), obj.get("status", {}), annotations_of(obj)
@@ -97,7 +101,7 @@ def read_cluster(obj: Json) -> Cluster:
             (
                 constraint.get("maxSkew", 1)
                 for constraint in spec.get("topologySpreadConstraints") or ()
-                if is_zone_key(constraint.get("topologyKey", ""))
+                if is_zone_key(topology_key(constraint))
                 and constraint.get("whenUnsatisfiable") == "DoNotSchedule"
             ),
             default=None,
@@ -143,7 +147,7 @@ def _pod_rules(obj: Json) -> tuple[PodRule, ...]:
     spec, labels = obj.get("spec", {}), instance_labels(obj["metadata"]["name"])
     affinity, required = spec.get("affinity", {}), "requiredDuringSchedulingIgnoredDuringExecution"
     apart = list(affinity.get("additionalPodAntiAffinity", {}).get(required) or ())
-    key = affinity.get("topologyKey") or HOSTNAME_LABEL
+    key = topology_key(affinity) or HOSTNAME_LABEL
     if _is_kept_apart(affinity) and key != HOSTNAME_LABEL and not is_zone_key(key):
         apart.append({"topologyKey": key, "labelSelector": {"matchLabels": labels}})
     terms = {
@@ -167,12 +171,12 @@ def _is_kept_apart(affinity: Json) -> bool:
 
 
 def _one_per_zone(name: str, affinity: Json) -> bool:
-    built_in = _is_kept_apart(affinity) and is_zone_key(affinity.get("topologyKey", ""))
+    built_in = _is_kept_apart(affinity) and is_zone_key(topology_key(affinity))
     added = affinity.get("additionalPodAntiAffinity", {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution"
     )
     return built_in or any(
-        is_zone_key(term.get("topologyKey", "")) and _selects_cluster(term.get("labelSelector") or {}, name)
+        is_zone_key(topology_key(term)) and _selects_cluster(term.get("labelSelector") or {}, name)
         for term in added or ()
     )
 

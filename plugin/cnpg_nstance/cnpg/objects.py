@@ -38,6 +38,7 @@ class Pod(Member, frozen=True, gc=False):
     of_job: bool = False
     node: str = ""
     ready: bool = False
+    initialising: bool = False  # it has a Node, and its phase is still Pending
     finished: bool = False
     pinned_to: str = ""  # the Cluster UID in its node selector
     gates: tuple[str, ...] = ()
@@ -100,6 +101,7 @@ def read_pod(obj: Json) -> Pod:
         of_job=JOB_ROLE_LABEL in labels,
         node=spec.get("nodeName", ""),
         ready=holds(obj, "Ready") and "deletionTimestamp" not in obj["metadata"],
+        initialising="nodeName" in spec and obj.get("status", {}).get("phase", "Pending") == "Pending",
         finished=obj.get("status", {}).get("phase") in ("Succeeded", "Failed"),
         pinned_to=intern(pinned_to),
         gates=tuple(gate["name"] for gate in spec.get("schedulingGates") or ()),

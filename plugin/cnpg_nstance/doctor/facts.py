@@ -68,6 +68,9 @@ class Facts:
     nodes: list[Json] | None = None
     pods: list[Json] | None = None
     daemon_sets: list[Json] | None = None
+    volumes: list[Json] | None = None
+    csi_nodes: list[Json] | None = None
+    pulls: list[Json] | None = None  # Events
 
     @property
     def install(self) -> Install | None:

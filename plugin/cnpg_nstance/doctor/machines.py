@@ -7,8 +7,9 @@ import msgspec
 from cnpg_nstance import names
 from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, failure, ok, warning
-from cnpg_nstance.kube.nodes import DEDICATED, Node, provider_keys, read_node
+from cnpg_nstance.kube.nodes import DEDICATED, Node, read_node
 from cnpg_nstance.kube.scheduling import Toleration
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.record import Record, manifest, read_record
 
 
@@ -44,13 +45,13 @@ def check_nodes(facts: Facts) -> Iterator[Finding]:
         return
     records = [read_record(obj, facts.installation) for obj in facts.records]
     specs = [record.spec for record in records if record.genuine]
-    hosts, providers = {spec.node_name for spec in specs}, {spec.provider_id for spec in specs}
+    hosts, providers = {spec.node_name for spec in specs}, {each for spec in specs for each in spec.ids}
     ids, joining = {spec.instance_id for spec in specs}, any(not (s.node_name or s.gone) for s in specs)
     for node in our_nodes(facts):
         stamped = _stamped(node, facts.installation)
         if (
             node.meta.name in hosts
-            or provider_keys(node) & providers
+            or node_keys(node) & providers
             or (stamped and stamped.spec.instance_id in ids)
         ):
             continue
@@ -78,7 +79,7 @@ def _stamped(node: Node, installation: str) -> Record | None:
         )
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.MsgspecError):
         return None
-    here = record.spec.node_name == node.meta.name or record.spec.provider_id in provider_keys(node)
+    here = record.spec.node_name == node.meta.name or bool(record.spec.ids & node_keys(node))
     return record if record.genuine and here else None
 
 

@@ -178,6 +178,9 @@ class Reader:
         facts.clusters = await self._list(resources.CLUSTERS)
         facts.pods = await self._list(resources.PODS, labels=OF_AN_INSTANCE)
         facts.daemon_sets = await self._list(resources.DAEMON_SETS)
+        facts.volumes = await self._list(resources.VOLUMES)
+        facts.csi_nodes = await self._list(resources.CSI_NODES)
+        facts.pulls = await self._list(resources.EVENTS, fields="reason=Pulled")
         # Before and after the Nodes, so that a VM that comes or goes meanwhile is not taken for a stray.
         before = await self._list(resources.POSTGRES_MACHINES)
         facts.nodes = await self._list(resources.NODES)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import yaml
 
-from cnpg_nstance.doctor import machines, service, setup, shards, uninstall
+from cnpg_nstance.doctor import clouds, machines, service, setup, shards, uninstall
 from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, Level
 from cnpg_nstance.wording import printable
@@ -23,6 +23,8 @@ HEALTH: Checks = {
     "DaemonSets": machines.check_daemon_sets,
     "Clusters": setup.check_clusters,
     "Nodes": machines.check_machines,
+    "cloud": clouds.check_cloud,
+    "storage": clouds.check_storage,
 }
 UNINSTALL: Checks = {
     "access": uninstall.check_reads,

@@ -24,6 +24,14 @@ _OPTIONAL_RIGHTS = {
     Right("list", "storage.k8s.io", "volumeattachments"): (
         "it gives each detach 20 s, and may delete a VM while a volume is still detaching"
     ),
+    **dict.fromkeys(
+        (Right(verb, "storage.k8s.io", "volumeattachments") for verb in ("watch", "delete")),
+        "a lost VM's volumes stay attached for six minutes if a cloud controller deletes its Node",
+    ),
+    **dict.fromkeys(
+        (Right(verb, "storage.k8s.io", "csinodes") for verb in ("list", "watch")),
+        "it may move an instance to a Node where its storage driver does not run",
+    ),
     Right("patch", "cluster.x-k8s.io", "clusters/status"): (
         "Cluster API's Machines never become Ready, and a MachineDeployment's rollout stalls"
     ),

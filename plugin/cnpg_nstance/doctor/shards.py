@@ -13,7 +13,9 @@ from cnpg_nstance.values import format_time
 
 # It renews at half of its life, so by this share of it renewal has been failing for a while.
 _OVERDUE = 0.6
-_OWN_TENANT = "Give the plugin an Nstance tenant of its own, in another namespace than that operator's."
+_OWN_TENANT = (
+    "Give the plugin an Nstance tenant of its own, with NAT, in another namespace than that operator's."
+)
 
 
 def check_shards(facts: Facts) -> Iterator[Finding]:
@@ -66,7 +68,8 @@ def _remedy(config: Config, name: str, key: str, error: str) -> str:
     if "not trusted" in error:
         return (
             f"ConfigMap {environment.namespace}/{environment.ca_configmap} must hold this shard's CA, "
-            f"and its certificate must name the host of shards.{name}.{key}."
+            f"and its certificate must name the host of shards.{name}.{key}. "
+            "That of a shard made by Nstance's Terraform modules names its leader IP, and no DNS name."
         )
     if "TLS" in error:
         return f"Check that shards.{name}.{key} is that port of a shard of this Nstance cluster."
@@ -128,9 +131,7 @@ def _elsewhere(facts: Facts, who: str, streams: str, namespace: str) -> Finding:
         for leaf in chain[:1]
         for each in leaf.subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)
     ]
-    if not (tenants and facts.config):
-        return warning(f"{who} runs, and may be on the plugin's tenant.", f"If so: {_OWN_TENANT}")
-    if facts.config.tenant in tenants:
+    if facts.config and facts.config.tenant in tenants:
         if streams == "never":
             return _beside_us(facts, who, streams, ours=False)
         return failure(
@@ -139,8 +140,11 @@ def _elsewhere(facts: Facts, who: str, streams: str, namespace: str) -> Finding:
         )
     shards = facts.nstance.shards if facts.nstance else {}
     if streams != "never" and (old := [name for name, shard in shards.items() if shard.generation == "old"]):
-        return warning(
-            f"{who} has another tenant, but old shards ({', '.join(old)}) serve one subscriber in all.",
+        return failure(
+            f"{who} loses its notices to the plugin, and its workers are then deleted undrained: "
+            f"old shards ({', '.join(old)}) serve one subscriber, whatever the tenants.",
             "Upgrade them, or set streams: never.",
         )
+    if not (tenants and facts.config):
+        return warning(f"{who} runs, and may be on the plugin's tenant.", f"If so: {_OWN_TENANT}")
     return ok(f"{who} has another tenant.")

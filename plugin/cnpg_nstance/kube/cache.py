@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import aclosing
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import Expired, KubeError, Unavailable
+from cnpg_nstance.kube.errors import Expired, KubeError, Refused, Unavailable
 from cnpg_nstance.kube.resources import Json, Resource
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ Key = tuple[str, str]
 
 # A watch should miss nothing. Listing again now and then bounds the harm if one does.
 RELIST_SECONDS = 1200
+# How often an optional cache tries again for the right that it lacks.
+REFUSED_SECONDS = 60
 BACKOFF = Backoff(0.1, 5)
 
 
@@ -25,6 +27,7 @@ class Cache(Generic[T]):
     """Keeps `view(object)` for each object, so that only the fields in use take memory.
 
     A view of None leaves the object out. `get`, `by` and `values` may be called from other threads.
+    An `optional` one that Kubernetes refuses to fill counts as synced, and is empty.
     """
 
     def __init__(
@@ -37,10 +40,13 @@ class Cache(Generic[T]):
         labels: str = "",
         fields: str = "",
         indexes: Mapping[str, Callable[[T], Iterable[Hashable]]] | None = None,
+        optional: bool = False,
     ) -> None:
         self.resource = resource
         self.view = view
         self.synced = asyncio.Event()
+        self.refused = False
+        self._optional = optional
         self._api = api
         self._namespace, self._labels, self._fields = namespace, labels, fields
         self._entries: dict[Key, tuple[int, T]] = {}
@@ -58,6 +64,10 @@ class Cache(Generic[T]):
 
     def count(self, index: str, value: Hashable) -> int:
         return len(self._indexes[index].get(value, ()))
+
+    def indexed(self, index: str) -> list[Any]:
+        """The values that some object has in this index."""
+        return list(self._indexes[index])
 
     def values(self) -> list[T]:
         return [view for _, view in list(self._entries.values())]
@@ -87,6 +97,10 @@ class Cache(Generic[T]):
                 log.info("listing %s again: %s", self.resource.plural, error)
                 relist_at = 0
             except KubeError as error:
+                if self._optional and isinstance(error, Refused):
+                    await self._do_without(error)
+                    relist_at = 0
+                    continue
                 log.warning("cannot watch %s: %s", self.resource.plural, error)
                 # The server may come back with a restored etcd. A watch would then stay silent about it.
                 if isinstance(error, Unavailable):
@@ -96,6 +110,14 @@ class Cache(Generic[T]):
                 retries = 0
             await asyncio.sleep(BACKOFF.delay(retries))
             retries += 1
+
+    async def _do_without(self, refusal: Refused) -> None:
+        log.log(logging.DEBUG if self.synced.is_set() else logging.WARNING, "doing without: %s", refusal)
+        self.refused = True
+        for key, (version, _) in list(self._entries.items()):
+            self._put(key, version, None)
+        self.synced.set()
+        await asyncio.sleep(REFUSED_SECONDS)
 
     async def _list(self) -> None:
         """The list overrules all that we knew before it began, since a restore of etcd takes versions back.
@@ -120,7 +142,7 @@ class Cache(Generic[T]):
         for key in self._entries.keys() - listed:
             forget_version(key)
             self._put(key, version, None)
-        self._version = version
+        self._version, self.refused = version, False
         self.synced.set()
 
     async def _watch(self) -> None:

@@ -42,6 +42,10 @@ class Node(Struct, frozen=True, gc=False):
     def cordoned_by_us(self) -> bool:
         return self.cordoned and names.NODE_CORDON_ANNOTATION in self.annotations
 
+    @property
+    def carries_no_storage(self) -> bool:
+        return self.annotations.get(names.NODE_NO_STORAGE_ANNOTATION, "").strip().lower() == "true"
+
     def has_taint(self, taint: Taint) -> bool:
         return any((each.key, each.effect) == (taint.key, taint.effect) for each in self.taints)
 

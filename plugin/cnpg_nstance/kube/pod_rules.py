@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import Requirement
+from cnpg_nstance.kube.scheduling import Requirement, topology_key
 
 # Every requirement must hold, so an empty one selects all.
 Selector = tuple[Requirement, ...]
@@ -48,7 +48,7 @@ def read_rule(kind: Kind, term: Json, namespace: str, pod_labels: Mapping[str, s
             pods += tuple(Requirement(key, operator, (pod_labels[key],)) for key in keys)
     return PodRule(
         kind,
-        term.get("topologyKey", ""),
+        topology_key(term),
         pods,
         tuple(term.get("namespaces") or ([namespace] if further is None else ())),
         further,

@@ -37,6 +37,7 @@ DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets")
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
 DISRUPTION_BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 STORAGE_CLASSES = Resource("storage.k8s.io/v1", "StorageClass", "storageclasses", namespaced=False)
+CSI_NODES = Resource("storage.k8s.io/v1", "CSINode", "csinodes", namespaced=False)
 VOLUME_ATTACHMENTS = Resource("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments", namespaced=False)
 CRDS = Resource(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False

@@ -9,6 +9,8 @@ from cnpg_nstance.values import parse_quantity
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
+# AWS's other name for a zone, such as use1-az1.
+ZONE_ID_LABEL = "topology.k8s.aws/zone-id"
 NAME_FIELD = "metadata.name"
 # Local storage drivers name the Node under keys of their own, such as topology.topolvm.io/node.
 _NODE_KEY_ENDINGS = ("hostname", "node", "nodename", "nodeid", "node-id", "node-name", NAME_FIELD)
@@ -30,6 +32,11 @@ class Requirement(Struct, frozen=True, gc=False):
         except (ValueError, IndexError):
             return False
         return difference > 0 if self.operator == "Gt" else difference < 0
+
+    def __str__(self) -> str:
+        if self.operator == "In" and len(self.values) == 1:
+            return f"{self.key}={self.values[0]}"
+        return f"{self.key} {self.operator} {', '.join(self.values)}".rstrip()
 
 
 # A Node must meet every requirement of one term. No terms admit any Node.
@@ -72,15 +79,44 @@ def read_terms(node_selector: Json | None, labels: Mapping[str, str] | None = No
 
 
 def admits(terms: Terms, name: str, labels: Mapping[str, str]) -> bool:
-    return not terms or any(
-        all(need.admits(name if need.key == NAME_FIELD else labels.get(need.key)) for need in term)
+    return not unmet(terms, name, labels)
+
+
+def unmet(terms: Terms, name: str, labels: Mapping[str, str]) -> list[Requirement]:
+    """What the Node lacks for the term that it comes nearest to."""
+    lacking = (
+        [need for need in term if not need.admits(name if need.key == NAME_FIELD else labels.get(need.key))]
         for term in terms
     )
+    return min(lacking, key=len, default=[])
 
 
 def is_zone_key(key: str) -> bool:
     """CSI drivers bring their own keys, such as topology.ebs.csi.aws.com/zone."""
     return key.endswith("/zone")
+
+
+def topology_key(term: Json) -> str:
+    """Of a rule about other pods. Zones and their ids divide the Nodes alike."""
+    key: str = term.get("topologyKey") or ""
+    return ZONE_LABEL if key == ZONE_ID_LABEL else key
+
+
+def with_zone_names(terms: Terms, zone_ids: Mapping[str, str]) -> Terms:
+    """Adds what each requirement on a zone's id means for its name. An id that is not known is empty."""
+
+    def by_name(need: Requirement) -> Requirement:
+        # A zone whose id we do not know may be one of those that are asked for and not found.
+        all_found = need.operator == "In" and set(need.values) <= set(zone_ids.values())
+        excluded = (zone for zone, id_ in zone_ids.items() if (not need.admits(id_) if id_ else all_found))
+        return Requirement(ZONE_LABEL, "NotIn", tuple(excluded))
+
+    return tuple((*term, *(by_name(n) for n in term if n.key == ZONE_ID_LABEL)) for term in terms)
+
+
+def is_extended(resource: str) -> bool:
+    """Such a resource is listed by a device plugin, or by nobody if a scheduler extender manages it."""
+    return "/" in resource and "kubernetes.io/" not in resource
 
 
 def admits_zone(terms: Terms, zone: str) -> bool:

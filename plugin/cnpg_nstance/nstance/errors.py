@@ -46,9 +46,17 @@ class NoProviderId(ShardRefused):
 
 
 class ProviderFailed(ShardRefused):
-    """The cloud's own error. Its "instance not found" proves nothing: GCP says that of any failure."""
+    """The cloud's own error. A create that ends in one may have left a VM that the shard does not know."""
 
     _sentence = "The cloud provider of shard {shard} failed: {message}"
+
+
+class NoCapacity(ProviderFailed):
+    """A create that the cloud turned down for lack of room or quota. No VM was made."""
+
+
+class VmNotInCloud(ProviderFailed):
+    """The shard has the instance, and its cloud does not. DeleteInstance does nothing about such a one."""
 
 
 class IdInUse(ShardRefused):

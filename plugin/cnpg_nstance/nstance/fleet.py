@@ -20,6 +20,11 @@ from cnpg_nstance.nstance.shard import Deadlines, OnError, Shard, register
 
 log = logging.getLogger(__name__)
 
+_STANDBY_ADVICE = (
+    ". The cluster leader is a standby server, or a shard that the config lacks. If that lasts, "
+    "make the certificate with `nstance-admin cluster register-operator`"
+)
+
 # How soon we see a certificate or CA that someone else has stored.
 REREAD_EVERY = 300.0
 BACKOFF = Backoff(0.5, 15)
@@ -183,6 +188,8 @@ class Fleet:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         advice = f". {self._secrets.nonce_advice}" if any("nonce" in text for text in failures) else ""
+        if all("not the cluster leader" in text for text in failures):
+            advice = _STANDBY_ADVICE
         raise IdentityProblem("; ".join(sorted(failures)) + advice)
 
     def _valid(self, identity: Identity | None) -> Identity | None:

@@ -1,9 +1,12 @@
 """Reading what a shard says. Nearly every failure is INTERNAL, so only its text tells them apart."""
 
+import re
+
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from cnpg_nstance.nstance import errors
+from cnpg_nstance.nstance.clouds import is_lack_of_capacity
 from cnpg_nstance.nstance.types import Group, GroupChange, Notice, ShardFault
 from cnpg_nstance.wire import nstance_pb2 as pb
 
@@ -23,6 +26,7 @@ _INTERNAL: tuple[tuple[str, type[errors.ShardRefused]], ...] = (
     ("failed to delete instance: ", errors.ProviderFailed),
     ("failed to ", errors.ShardRefused),
 )
+_NOT_IN_CLOUD = re.compile(r"from provider: (instance not found(: \S+)?$|.*InvalidInstanceID\.NotFound)")
 _REFUSALS = frozenset(
     grpc.StatusCode[name]
     for name in (
@@ -45,11 +49,20 @@ def error_of(shard: str, code: grpc.StatusCode, text: str) -> errors.ShardError:
     if code == grpc.StatusCode.INTERNAL:
         for start, kind in _INTERNAL:
             if text.startswith(start):
-                return kind(shard, text.replace(_CREATE + _CREATE, _CREATE, 1))
+                exact = _provider_error(text) if kind is errors.ProviderFailed else kind
+                return exact(shard, text.replace(_CREATE + _CREATE, _CREATE, 1))
     # gRPC itself says INTERNAL for a broken stream, so a text that we do not know is no answer.
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         text = "no answer within the deadline"
     return errors.ShardUnavailable(shard, text or code.name)
+
+
+def _provider_error(text: str) -> type[errors.ProviderFailed]:
+    if text.startswith(_STATUS) and _NOT_IN_CLOUD.search(text):
+        return errors.VmNotInCloud
+    return (
+        errors.NoCapacity if text.startswith(_CREATE) and is_lack_of_capacity(text) else errors.ProviderFailed
+    )
 
 
 def seconds_of(moment: Timestamp) -> float | None:

@@ -34,6 +34,8 @@ BACKOFF = Backoff(0.25, 5)
 _WRITES = frozenset(
     {"CreateInstance", "DeleteInstance", "AcknowledgeDrained", "UpsertGroup", "DeleteGroup", "RefreshConfig"}
 )
+# These wait for the cloud. One that runs out of time may have met a dead hypervisor, not a dead shard.
+_ABOUT_ONE_VM = frozenset({"GetInstanceStatus", "DeleteInstance"})
 
 
 @dataclass(frozen=True)
@@ -199,9 +201,11 @@ class Shard:
             error = ShardUnavailable(self.name, str(cause), sent=isinstance(cause, Broken))
             raise self._failed(rpc, error) from None
         except grpc.aio.AioRpcError as status:
-            raise self._failed(
-                rpc, replies.error_of(self.name, status.code(), status.details() or "")
-            ) from None
+            failure = replies.error_of(self.name, status.code(), status.details() or "")
+            if rpc in _ABOUT_ONE_VM and status.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._on_error(self.name, rpc, failure)
+                raise failure from None
+            raise self._failed(rpc, failure) from None
 
     def _admit(self) -> None:
         """While the shard is down, let one call through per backoff period and fail the others at once."""

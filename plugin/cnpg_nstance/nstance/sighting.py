@@ -12,16 +12,22 @@ PROOF_GAP_SECONDS = 90
 # An outgoing leader lets its creates finish for as long as its pod's grace period, and a shard that has
 # one queued says not-found meanwhile.
 LATE_CREATE_SECONDS = 340
+# The detail of an OFF sighting when the cloud has no such VM.
+MISSING = "missing"
+# The detail of an ABSENT one when that is the cloud's word, and the shard still has the instance.
+DELETED = "deleted"
 
 
 class Seen(Enum):
     UNASKED = auto()
     ALIVE = auto()
+    OFF = auto()  # the cloud says that it is not running, or has no such VM; the shard still has it
     STARTING = auto()  # the shard has the id but no VM: its create is running, or was cut short
     ABSENT = auto()  # the shard's own not-found, or a deleted status
     UNCLEAR = auto()  # the shard answered with an error, which proves nothing
     UNREACHABLE = auto()
     REFUSED = auto()  # our create failed, and left no VM
+    FAILED = auto()  # our create failed in the cloud, and may have left a VM that the shard does not know
     DESTROYED = auto()  # our delete succeeded
 
 
@@ -37,8 +43,12 @@ class Sighting(Struct, frozen=True, gc=False):
     @property
     def proves_gone(self) -> bool:
         if self.seen is Seen.ABSENT:
-            return self.count >= PROOF_COUNT and self.at - self.since >= PROOF_SECONDS
-        return self.seen in (Seen.REFUSED, Seen.DESTROYED)
+            return self.is_steady
+        return self.seen in (Seen.REFUSED, Seen.FAILED, Seen.DESTROYED)
+
+    @property
+    def is_steady(self) -> bool:
+        return self.count >= PROOF_COUNT and self.at - self.since >= PROOF_SECONDS
 
     @property
     def may_yet_start(self) -> bool:
@@ -50,7 +60,7 @@ class Sighting(Struct, frozen=True, gc=False):
 
     def then(self, latest: "Sighting", now: float) -> "Sighting":
         """Add the latest answer. Any different answer starts the count again."""
-        lapsed = self.seen is Seen.ABSENT and not self.is_recent(now)
+        lapsed = self.seen in (Seen.ABSENT, Seen.OFF) and not self.is_recent(now)
         same = latest.seen is self.seen and not lapsed
         return structs.replace(
             latest, at=now, since=self.since if same else now, count=self.count + 1 if same else 1

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from cnpg_nstance.backoff import Backoff
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # An old subscription stays this long beside its successor, so that no event falls between them.
 OVERLAP = 1.0
+# Nothing marks the end of a subscription's replay. It is over within this time.
+REPLAY_SECONDS = 2.0
 # Short, because the shard's own backoff decides which of these attempts leave the process.
 UNAVAILABLE_BACKOFF = Backoff(0.25, 1)
 
@@ -97,12 +100,17 @@ class Streams:
             self._set_state(shard, False)
 
     async def _listen(self, shard: Shard, rpc: StreamRpc) -> None:
+        now = asyncio.get_running_loop().time
+        began = now()
         async with aclosing(shard.watch(rpc)) as events:
             async for event in events:
                 # Old shards send every tenant's events to their one subscriber.
                 about = event.group if rpc == "WatchGroups" else event
                 if getattr(about, "tenant", "") in ("", self._tenant):
-                    _tell(self._callbacks[rpc], _READERS[rpc](shard.name, event))
+                    news = _READERS[rpc](shard.name, event)
+                    if isinstance(news, Notice) and news.reason == "unhealthy":
+                        news = replace(news, replayed=now() - began < REPLAY_SECONDS)
+                    _tell(self._callbacks[rpc], news)
         raise ShardUnavailable(shard.name, f"it ended {rpc}")
 
     def _set_state(self, shard: Shard, connected: bool) -> bool:

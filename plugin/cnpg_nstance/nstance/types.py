@@ -8,6 +8,7 @@ Generation = Literal["old", "new"]
 
 # A shard's default, which is all we can assume of a cordon or of a notice without a deadline.
 DEFAULT_NOTICE_SECONDS = 300
+SPOT_REASON = "spot-terminating"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Notice:
     delete_at: float | None
     # When the shard gave it. Both times are by the shard's clock.
     given_at: float | None = None
+    # It came as we subscribed, so it may be a repeat, whose first reason is lost.
+    replayed: bool = False
 
 
 @dataclass(frozen=True)

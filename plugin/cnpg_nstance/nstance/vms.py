@@ -1,7 +1,7 @@
 """Starting, checking and deleting one VM. Every operation is safe to repeat, and none raises."""
 
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from cnpg_nstance.config import ShardMode
@@ -9,16 +9,20 @@ from cnpg_nstance.nstance.errors import (
     GroupNotFound,
     IdInUse,
     InstanceNotFound,
+    NoCapacity,
     NoProviderId,
     OnDemandUnsupported,
     ProviderFailed,
     ShardError,
     ShardRefused,
     ShardUnavailable,
+    VmNotInCloud,
 )
 from cnpg_nstance.nstance.shard import Shard
-from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.nstance.sighting import DELETED, MISSING, Seen, Sighting
 from cnpg_nstance.nstance.types import Group, GroupSettings
+
+_NOT_RUNNING = frozenset({"stopping", "stopped", "suspending", "suspended", "repairing", "deleting"})
 
 
 @dataclass(frozen=True)
@@ -69,11 +73,20 @@ class OnDemandVms:
                 return _trouble(refusal)  # deleted under us: the next try makes it again
             # An earlier try, whose reply we lost, may have made the VM all the same.
             found = await self.observe(vm)
-            failed_row = found.seen is Seen.STARTING and isinstance(refusal, ProviderFailed)
-            return Sighting(Seen.REFUSED, str(refusal)) if failed_row or found.seen is Seen.ABSENT else found
+            in_cloud = isinstance(refusal, ProviderFailed)
+            if found.seen is not Seen.ABSENT and not (in_cloud and found.seen is Seen.STARTING):
+                return found
+            unknown = in_cloud and not isinstance(refusal, NoCapacity)
+            return Sighting(Seen.FAILED if unknown else Seen.REFUSED, str(refusal))
         except ShardError as error:
             return _trouble(error)
-        return await self.observe(vm)
+        found = await self.observe(vm)
+        if vm.own_group and vm.instance_type and found.provider_ids:
+            # A shard deals with a sick VM only after launching one of its group's type. So the group gets
+            # the type, but only now that it is known to work.
+            typed = replace(vm.own_group, instance_type=vm.instance_type)
+            return await attempt(self._shard.upsert_group(vm.group, typed)) or found
+        return found
 
     async def observe(self, vm: Vm) -> Sighting:
         try:
@@ -82,11 +95,14 @@ class OnDemandVms:
             return Sighting(Seen.ABSENT)
         except NoProviderId as error:
             return Sighting(Seen.STARTING, str(error))
+        except VmNotInCloud:
+            return Sighting(Seen.OFF, MISSING)
         except ShardError as error:
             return _trouble(error)
-        if status.status == "deleted":
-            return Sighting(Seen.ABSENT)
-        return Sighting(Seen.ALIVE, status.status, (status.provider_id,) if status.provider_id else ())
+        if status.status == DELETED:
+            return Sighting(Seen.ABSENT, DELETED)
+        seen = Seen.OFF if status.status in _NOT_RUNNING else Seen.ALIVE
+        return Sighting(seen, status.status, (status.provider_id,) if status.provider_id else ())
 
     async def destroy(self, vm: Vm) -> Sighting:
         try:
@@ -97,7 +113,12 @@ class OnDemandVms:
         except ShardError as error:
             return _trouble(error)
         # "unknown" covers both a missing VM and a cloud error, and nothing was deleted.
-        return await self.observe(vm)
+        found = await self.observe(vm)
+        return await self.force(vm) if found.seen is Seen.OFF else found
+
+    async def force(self, vm: Vm) -> Sighting:
+        """Has the shard delete the VM without looking it up first. Only a later not-found confirms it."""
+        return await attempt(self._shard.acknowledge_drained(vm.instance_id)) or await self.observe(vm)
 
 
 class GroupVms:

@@ -16,8 +16,10 @@ from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.kube.nodes import Node, provider_keys, read_node
-from cnpg_nstance.kube.volumes import read_storage_class, read_volume
+from cnpg_nstance.kube.nodes import Node, read_node
+from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, is_extended
+from cnpg_nstance.kube.volumes import read_attachment, read_node_drivers, read_storage_class, read_volume
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.placement import place
 from cnpg_nstance.postgres.plan.vms.strays import looks_stray
@@ -51,9 +53,9 @@ def _is_live(record: Record) -> bool:
 
 
 def _is_a_failed_move(record: Record) -> bool:
-    """Its VM never joined, or the instance did not start there, whether or not it could be sent back."""
+    """It cost a VM that never joined, or its instance did not start, whether or not that could go back."""
     reason = record.spec.failure.reason if record.spec.failure else record.status.reason
-    failed = reason in (Reason.NEVER_JOINED, Reason.NEVER_READY)
+    failed = reason in (Reason.NEVER_JOINED, Reason.NEVER_READY) or record.notes.unaccounted
     counts = record.notes.planned and not record.notes.blameless
     return failed and counts and record.genuine and not record.meta.deleting
 
@@ -87,7 +89,7 @@ class Caches:
             indexes={
                 "cluster": _of_cluster,
                 "id": lambda record: [record.spec.instance_id],
-                "provider": lambda record: {record.spec.provider_id} - {""},
+                "vm": lambda record: record.spec.ids,
                 "host": lambda record: record.spec.hosts,
                 "group": lambda record: [(record.spec.shard, record.spec.group)],
                 "shard": lambda record: [record.spec.shard] if _is_live(record) else [],
@@ -122,14 +124,27 @@ class Caches:
             resources.NODES,
             read_node,
             indexes={
-                "provider": provider_keys,
+                "vm": node_keys,
+                "zone id": lambda n: [(n.zone, n.labels[ZONE_ID_LABEL])] if ZONE_ID_LABEL in n.labels else [],
+                "resource": lambda node: filter(is_extended, node.allocatable),
                 "ready": lambda node: [] if node.ready else [False],
                 "stray": lambda node: [True] if looks_stray(node) else [],
             },
         )
         self.volumes = Cache(
-            api, resources.VOLUMES, read_volume, indexes={"host": lambda volume: volume.hosts}
+            api,
+            resources.VOLUMES,
+            read_volume,
+            indexes={"host": lambda volume: volume.hosts, "driver": lambda volume: volume.roaming_drivers},
         )
+        self.attachments = Cache(
+            api,
+            resources.VOLUME_ATTACHMENTS,
+            read_attachment,
+            indexes={"node": lambda attachment: [attachment.node]},
+            optional=True,
+        )
+        self.drivers = Cache(api, resources.CSI_NODES, read_node_drivers, optional=True)
         self.storage_classes = Cache(api, resources.STORAGE_CLASSES, read_storage_class)
         self._all: list[Cache[Any]] = []
 
@@ -148,6 +163,8 @@ class Caches:
                 *(key for host in volume.hosts for key in self._clusters_on(host)),
             ],
         )
+        self._route(self.attachments, lambda attachment: self._clusters_on(attachment.node))
+        self._route(self.drivers, lambda found: self._clusters_on(found.node))
         self._route(self.storage_classes, lambda _: self.keys())
 
     async def run(self) -> None:
@@ -200,7 +217,7 @@ class Caches:
         return [key for record in self.records.by("host", host) for key in _of_cluster(record)]
 
     def _clusters_of_node(self, node: Node) -> list[Key]:
-        records = [record for each in provider_keys(node) for record in self.records.by("provider", each)]
+        records = [record for each in node_keys(node) for record in self.records.by("vm", each)]
         members: list[Member | Record] = [*records, *self.pods.by("node", node.meta.name)]
         return [key for member in members for key in _of_cluster(member)] + self._clusters_on(node.meta.name)
 

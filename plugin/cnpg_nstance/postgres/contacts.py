@@ -8,14 +8,14 @@ from msgspec import structs
 
 from cnpg_nstance import names
 from cnpg_nstance.nstance.shard import Shard
-from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.nstance.sighting import DELETED, Seen, Sighting
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.nstance.vms import GroupVms, Vm, attempt, vms_of
+from cnpg_nstance.nstance.vms import GroupVms, OnDemandVms, Vm, attempt, vms_of
 from cnpg_nstance.postgres.caches import Key
 from cnpg_nstance.postgres.plan.model.actions import DELETING_CALLS, Call
 from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine
 from cnpg_nstance.postgres.plan.observe.notices import supersedes
-from cnpg_nstance.postgres.record import Record, Spec, StoredNotice
+from cnpg_nstance.postgres.record import Record, StoredNotice
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,11 @@ class Contacts:
             self._update(record, notice=notice)
 
     def note_replacement(self, records: list[Record]) -> None:
-        """The shard has replaced one of these. Unless a notice explains that, it has found a VM dead."""
+        """The shard has set out to replace one of these. Without a notice, it has found a VM dead."""
         if not any(record.spec.notice or self.of(record).notice for record in records):
             for record in records:
                 self._update(record, replaced_at=self._clock())
+                self._answered((record.meta.namespace, record.cluster))
 
     def keep_only(self, has_record: Callable[[str], bool]) -> None:
         self._contacts = {id_: c for id_, c in self._contacts.items() if c.busy or has_record(id_)}
@@ -84,6 +85,8 @@ class Contacts:
             self._update(record, denied=True)
         elif sighting.seen is Seen.ALIVE and self.of(record).denied:
             self._update(record, denied=False, recanted_at=self._clock())
+        if call is Call.PURGE or sighting.seen in (Seen.ABSENT, Seen.ALIVE):
+            self._update(record, has_remains=sighting.detail == DELETED and call is not Call.PURGE)
         self._update(record, busy=False, sighting=self.of(record).sighting.then(sighting, self._clock()))
         self._answered((record.meta.namespace, record.cluster))
 
@@ -94,7 +97,7 @@ class Contacts:
             return Sighting(
                 Seen.UNREACHABLE, f"Shard {spec.shard} is not in the plugin's config: put it back"
             )
-        vms, vm = vms_of(shard, spec.mode), _vm(spec)
+        vms, vm = vms_of(shard, spec.mode), _vm(record)
         match call:
             case Call.LAUNCH:
                 if drop := self._group_drops.get((spec.shard, spec.group)):
@@ -109,6 +112,8 @@ class Contacts:
                 if (trouble := await attempt(shard.acknowledge_drained(drain_id))) is None:
                     return await vms.observe(vm)
                 return trouble
+            case Call.PURGE:
+                return await OnDemandVms(shard).force(vm)
             case Call.SHRINK_GROUP:
                 return await GroupVms(shard).shrink(vm)
             case Call.DROP_GROUP:
@@ -120,16 +125,17 @@ class Contacts:
         self._contacts[record.spec.instance_id] = structs.replace(self.of(record), **changes)
 
 
-def _vm(spec: Spec) -> Vm:
-    settings = spec.settings
+def _vm(record: Record) -> Vm:
+    spec, settings = record.spec, record.spec.settings
+    owner = {names.NAMESPACE_VARIABLE: record.meta.namespace, names.CLUSTER_VARIABLE: record.cluster}
     return Vm(
         spec.instance_id,
         spec.group,
         settings.template,
         settings.instance_type,
         settings.subnet_pool,
-        {**settings.vars, **TAINT_VARS},
+        {**owner, names.ROLE_VARIABLE: record.notes.role, **settings.vars, **TAINT_VARS},
         spec.provider_id,
-        # Nothing more: a group's values can never be unset, and would leak into later VMs.
-        own_group=GroupSettings(settings.template, 0, subnet_pool=settings.subnet_pool, vars=TAINT_VARS),
+        # A group's values can never be unset, so it gets only those that all of its VMs share.
+        own_group=GroupSettings(settings.template, 0, "", settings.subnet_pool, owner | TAINT_VARS),
     )

@@ -36,7 +36,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
-from cnpg_nstance.postgres.plan.observe.notices import by_our_clock
+from cnpg_nstance.postgres.plan.observe.notices import by_our_clock, spot_seconds
 from cnpg_nstance.postgres.plan.planner import plan as make_plan
 from cnpg_nstance.postgres.plan.report import event_for
 from cnpg_nstance.postgres.snapshots import Objects, Reader
@@ -105,19 +105,24 @@ class Controller:
         if not self._caches.synced.is_set():
             self._early_notices.append(notice)
             return
-        stored = by_our_clock(notice, self._clock())
         for record in self._caches.records.by("group", (notice.shard, notice.group)):
             spec = record.spec
             by_provider = (
                 spec.mode == "groups" and spec.provider_id and spec.provider_id == notice.provider_id
             )
             if record.genuine and (spec.instance_id == notice.instance_id or by_provider):
-                self._contacts.hear(record, stored)
+                known = bool(spec.notice or self._contacts.of(record).notice)
+                spot = spot_seconds(self._config, spec, notice, is_known=known)
+                self._contacts.hear(record, by_our_clock(notice, self._clock(), spot))
                 self._queue.add((record.meta.namespace, record.cluster), urgent=True)
                 self._strays.alert(notice.shard)
 
     def on_fault(self, fault: ShardFault) -> None:
-        for record in self._caches.records.by("group", (fault.shard, fault.group))[:1]:
+        records = self._caches.records.by("group", (fault.shard, fault.group))
+        # In a group of size 0, a shard creates nothing but replacements.
+        if fault.error.startswith("Failed to create") and all(r.spec.mode == "instances" for r in records):
+            self._contacts.note_replacement(records)
+        for record in records[:1]:
             if cluster := self._caches.clusters.get(record.meta.namespace, record.cluster):
                 message = f"Shard {fault.shard} reports: {fault.error}"
                 self._events.emit(CLUSTERS, cluster.meta, "ShardError", message, warning=True)

@@ -77,6 +77,8 @@ class Executor:
                 await self._evict_from(node, is_guest)
             case do.DeleteNode(node):
                 await self._delete(caches.nodes, node.meta)
+            case do.DeleteAttachment(attachment):
+                await self._delete(caches.attachments, attachment.meta)
             case do.LiftGate(pod):
                 others = [{"name": gate} for gate in pod.gates if gate != names.GATE]
                 await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others}})

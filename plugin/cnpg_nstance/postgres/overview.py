@@ -105,9 +105,7 @@ async def _zones(api: KubeApi) -> dict[str, str]:
 
 
 def _role(cluster: Cluster | None, instance: str) -> str:
-    if cluster is None:
-        return ""
-    return "spare" if not instance else "primary" if cluster.is_primary(instance) else "replica"
+    return cluster.role_of(instance) if cluster else ""
 
 
 def _without_vm(cluster: Cluster) -> Row:

@@ -14,6 +14,7 @@ from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
 from cnpg_nstance.config import ShardMode
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
+from cnpg_nstance.nstance.clouds import Cloud, cloud_of
 from cnpg_nstance.values import parse_time
 
 
@@ -82,6 +83,15 @@ class Spec(_Stored, frozen=True):
     gone: bool = False  # the shard has confirmed that there is no VM
 
     @property
+    def ids(self) -> set[str]:
+        """Those by which a Node may name its VM."""
+        return {self.provider_id, self.instance_id} - {""}
+
+    @property
+    def cloud(self) -> Cloud:
+        return cloud_of(self.provider_id)
+
+    @property
     def hosts(self) -> set[str]:
         return {self.node_name, *self.node_aliases} - {""}
 
@@ -97,6 +107,9 @@ class Notes(_Stored, frozen=True):
     fallback_node: str = ""
     blameless: bool = False  # its instance did not start here, and no better where it came from
     disowned: float = 0  # since when its shard has denied it while its Node was Ready
+    role: str = ""  # of its instance when it was ordered, for the template
+    unaccounted: bool = False  # its create failed in a way that may have left a VM in the cloud
+    ending: float = 0  # on Proxmox, the latest sign that it was off or being deleted
     timers: Mapping[str, float] = {}  # by name, when each began
 
 

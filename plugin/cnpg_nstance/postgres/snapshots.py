@@ -16,11 +16,12 @@ from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.eviction import leaves_on_drain
 from cnpg_nstance.kube.meta import labels_of
-from cnpg_nstance.kube.nodes import Node, provider_keys, read_node
+from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import add_requests, read_requests
-from cnpg_nstance.kube.volumes import Volume, read_volume
+from cnpg_nstance.kube.volumes import Attachment, Volume, read_attachment, read_volume
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.matching import is_node_of
@@ -45,21 +46,25 @@ class Objects:
     volumes: dict[str, Volume] = field(default_factory=dict)  # those of the claims
     nodes: dict[str, Node] = field(default_factory=dict)
     local_volumes: list[Volume] = field(default_factory=list)
+    drivers_with_data: set[str] = field(default_factory=set)  # in any namespace, on no Node in particular
     # By Node name.
     database_pods: dict[str, list[Pod]] = field(default_factory=dict)
     reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
     guests: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    attached_to: set[str] | None = field(default_factory=set)
+    # These two are None without the right to know.
+    attachments: dict[str, list[Attachment]] | None = field(default_factory=dict)
+    drivers: dict[str, frozenset[str]] | None = None
     neighbours: dict[PodRule, Neighbours] = field(default_factory=dict)
     being_removed: bool = False
 
     def machines(self, config: Config, contact_of: Callable[[Record], Contact]) -> tuple[Machine, ...]:
         records = sorted(self.records, key=lambda record: record.meta.name)
-        return tuple(self._machine(r, contact_of(r), config.zone_of(r.spec.shard)) for r in records)
+        return tuple(self._machine(r, contact_of(r), config) for r in records)
 
-    def _machine(self, record: Record, contact: Contact, zone: str) -> Machine:
+    def _machine(self, record: Record, contact: Contact, config: Config) -> Machine:
         if not record.genuine:
             return Machine(record)
+        zone = config.zone_of(record.spec.shard)
         node = next((node for node in self.nodes.values() if is_node_of(node, record, zone)), None)
         name = (
             node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
@@ -67,6 +72,7 @@ class Objects:
         hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
         held = [volume for volume in self.local_volumes if volume.holds_data_on(hosts)]
         pods = self.database_pods.get(name, ())
+        drivers = None if self.drivers is None else self.drivers.get(name, frozenset())
         return Machine(
             record,
             contact,
@@ -78,8 +84,22 @@ class Objects:
             keeps_released=any(volume.released for volume in held),
             reserved=self.reserved.get(name, {}),
             guests=self.guests.get(name, ()),
-            has_attachments=None if self.attached_to is None else name in self.attached_to,
+            drivers=drivers,
+            storage_systems=tuple(
+                sorted(filter(config.storage.is_on_vms, self._may_have_run(record, node, drivers)))
+            ),
+            attachments=None if self.attachments is None else tuple(self.attachments.get(name, ())),
         )
+
+    def _may_have_run(self, record: Record, node: Node | None, drivers: frozenset[str] | None) -> set[str]:
+        """Of the drivers that have data somewhere, those that could have put some on this VM."""
+        if not record.spec.node_name or record.spec.gone or (node and node.carries_no_storage):
+            return set()
+        if drivers is None or node is None:
+            return self.drivers_with_data
+        # A driver that restarts is unlisted for a moment.
+        own = set() if record.notes.untried else {volume.driver for volume in self.volumes.values()}
+        return self.drivers_with_data & (drivers | own)
 
 
 class Reader:
@@ -89,7 +109,7 @@ class Reader:
         self._listing_volumes = asyncio.Lock()
         self._lists_begun = 0
         self._latest_list = 0
-        self._local_volumes: list[Volume] = []
+        self._volumes: list[Volume] = []
 
     def snapshot(
         self,
@@ -119,6 +139,8 @@ class Reader:
             backups=tuple(found.backups),
             neighbours=found.neighbours,
             being_removed=found.being_removed,
+            zone_ids=dict(caches.nodes.indexed("zone id")),
+            resources=frozenset(caches.nodes.indexed("resource")),
             witnesses={shard: witness_of(shard, caches, contact_of, now) for shard in doubtful},
             silences=silences(caches) if doubtful else (),
         )
@@ -139,7 +161,17 @@ class Reader:
             found.database_pods[name] = caches.pods.by("node", name)
         found.volumes.update((v.name, v) for c in found.claims if (v := caches.volumes.get("", c.volume)))
         found.local_volumes.extend(self._cached_local_volumes(found.records, found.nodes.values()))
-        return found
+        return self._with_cached_storage(found)
+
+    def _with_cached_storage(self, found: Objects) -> Objects:
+        caches, nodes = self._caches, self._node_names(found) | found.nodes.keys()
+        drivers = {name: each.drivers for name in nodes if (each := caches.drivers.get("", name))}
+        return replace(
+            found,
+            drivers_with_data=set(caches.volumes.indexed("driver")),
+            attachments={name: caches.attachments.by("node", name) for name in nodes},
+            drivers=None if caches.drivers.refused else drivers,
+        )
 
     async def fresh(self, key: Key, *, deletes_vm: bool) -> Objects:
         """Any failed read raises. Only a VM's deletion is worth listing every PersistentVolume."""
@@ -162,9 +194,8 @@ class Reader:
         found = Objects(None, records, pods, jobs, claims, running)
         ours = {node for record in records for node in self._node_names_of(record)}
         if deletes_vm:
-            ours |= await self._find_nodes(
-                {r.spec.provider_id for r in records if not self._node_names_of(r)}
-            )
+            unmatched = (r.spec for r in records if r.spec.provider_id and not self._node_names_of(r))
+            ours |= await self._find_nodes({each for spec in unmatched for each in spec.ids})
         nodes, volumes, _, being_removed = await asyncio.gather(
             self._get_each(caches.nodes, ours | self._node_names(found)),
             self._get_each(caches.volumes, {claim.volume for claim in claims} - {""}),
@@ -172,9 +203,14 @@ class Reader:
             self._is_being_removed(namespace) if records or pods else asyncio.sleep(0, False),
         )
         # After the pods: a volume is bound before its pod runs, and stays bound after it has gone.
+        found = self._with_cached_storage(replace(found, nodes=nodes))
         if deletes_vm:
-            local = await self._list_local_volumes()
-            found = replace(found, attached_to=await self._nodes_with_attachments())
+            local = await self._list_volumes()
+            found = replace(
+                found,
+                drivers_with_data={driver for volume in local for driver in volume.roaming_drivers},
+                attachments=await self._list_attachments(ours),
+            )
         else:
             local = self._cached_local_volumes(records, nodes.values())
         if (known := caches.clusters.get(*key)) and known.pod_rules:
@@ -186,7 +222,6 @@ class Reader:
         return replace(
             found,
             cluster=read_cluster(cluster) if cluster else None,
-            nodes=nodes,
             volumes=volumes,
             local_volumes=[*local, *volumes.values()],
             being_removed=being_removed,
@@ -203,14 +238,14 @@ class Reader:
     def _node_names_of(self, record: Record) -> list[str]:
         if record.spec.node_name:
             return [record.spec.node_name]
-        return [node.meta.name for node in self._caches.nodes.by("provider", record.spec.provider_id)]
+        return [node.meta.name for each in record.spec.ids for node in self._caches.nodes.by("vm", each)]
 
-    async def _find_nodes(self, provider_ids: set[str]) -> set[str]:
+    async def _find_nodes(self, ids: set[str]) -> set[str]:
         """The cache may have missed a Node: only a list of them all proves that a VM has none."""
         found = set()
-        if any(provider_ids):
+        if ids:
             async for page in self._api.pages(resources.NODES):
-                found |= {n.meta.name for n in map(read_node, page) if provider_keys(n) & provider_ids}
+                found |= {n.meta.name for n in map(read_node, page) if node_keys(n) & ids}
         return found
 
     async def _list(self, cache: Cache[T], namespace: str, labels: str) -> list[T]:
@@ -244,25 +279,34 @@ class Reader:
         )
         return any(obj is not None and "deletionTimestamp" in obj["metadata"] for obj in found)
 
-    async def _nodes_with_attachments(self) -> set[str] | None:
+    async def _list_attachments(self, nodes: set[str]) -> dict[str, list[Attachment]] | None:
         """None without the right to list them."""
-        pages = self._api.pages(resources.VOLUME_ATTACHMENTS)
+        found: dict[str, list[Attachment]] = {name: [] for name in nodes}
         try:
-            return {attachment["spec"]["nodeName"] async for page in pages for attachment in page}
+            async for page in self._api.pages(resources.VOLUME_ATTACHMENTS):
+                for attachment in map(read_attachment, page):
+                    if attachment.node in nodes:
+                        found[attachment.node].append(attachment)
         except Refused:
             return None
+        return found
 
-    async def _list_local_volumes(self) -> list[Volume]:
-        """Callers that wait together share one list, but never one that began before they asked."""
+    async def _list_volumes(self) -> list[Volume]:
+        """The local ones, and one with data for each other driver.
+
+        Callers that wait together share one list, but never one that began before they asked.
+        """
         asked_at = self._lists_begun
         async with self._listing_volumes:
             if self._latest_list <= asked_at:
                 self._lists_begun += 1
-                local = []
+                kept: dict[tuple[str, str], Volume] = {}
                 async for page in self._api.pages(resources.VOLUMES):
-                    local += [volume for volume in map(read_volume, page) if volume.hosts]
-                self._local_volumes, self._latest_list = local, self._lists_begun
-            return self._local_volumes
+                    for volume in map(read_volume, page):
+                        if volume.hosts or volume.roaming_drivers:
+                            kept[volume.driver, volume.name if volume.hosts else ""] = volume
+                self._volumes, self._latest_list = list(kept.values()), self._lists_begun
+            return self._volumes
 
 
 def is_guest(pod: Json) -> bool:

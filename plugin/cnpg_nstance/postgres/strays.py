@@ -7,9 +7,11 @@ from contextlib import suppress
 
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.kube.nodes import provider_keys
+from cnpg_nstance.kube.nodes import Node, provider_keys
 from cnpg_nstance.kube.resources import NODES
-from cnpg_nstance.nstance.errors import ShardError
+from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
+from cnpg_nstance.nstance.ids import named_after
+from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.postgres.caches import Caches
@@ -75,6 +77,9 @@ class Strays:
                     await asyncio.wait_for(alerted.wait(), ALERT_LOOK_SECONDS)
                 if _now() >= due or _now() < self._alert_until[shard.name] or not shard.reachable:
                     break
+                nodes = self._caches.nodes.by("stray", True)
+                if any(not node.ready and node.meta.uid not in self._silent_since for node in nodes):
+                    due = 0  # one has just gone silent
 
     async def _remove_vms(self, shard: Shard) -> None:
         self._managed.pop(shard.name, None)
@@ -101,16 +106,29 @@ class Strays:
             n.meta.uid: self._silent_since.get(n.meta.uid, now) for n in nodes if not n.ready
         }
         for node in nodes:
-            ids = provider_keys(node)
-            claimed = any(self._caches.records.count("provider", each) for each in ids)
-            if not ids or claimed or any(ids & managed for managed in self._managed.values()):
-                continue
-            # For a Node that we know nothing of, every shard has to have answered.
-            all_answered = len(self._managed) == len(self._shards)
-            silent = now - self._silent_since.get(node.meta.uid, now) if all_answered else 0
-            if strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent):
+            claimed = any(self._caches.records.count("vm", each) for each in node_keys(node))
+            if not claimed and await self._is_dead(node, now):
                 log.info("deleting Node %s, whose VM no record names", node.meta.name)
                 await self._api.delete(NODES, "", node.meta.name, uid=node.meta.uid)
+
+    async def _is_dead(self, node: Node, now: float) -> bool:
+        ids = provider_keys(node)
+        if not ids:
+            # On Proxmox only its name tells whose it is, and no group lists those.
+            name = named_after(node.meta.name)
+            return bool(name) and not node.ready and await self._is_unknown(name)
+        if any(ids & managed for managed in self._managed.values()):
+            return False
+        # For a Node that we know nothing of, every shard has to have answered.
+        all_answered = len(self._managed) == len(self._shards)
+        silent = now - self._silent_since.get(node.meta.uid, now) if all_answered else 0
+        return strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent)
+
+    async def _is_unknown(self, instance_id: str) -> bool:
+        """To every shard, each by its own word."""
+        asking = (shard.instance_status(instance_id) for shard in self._shards.values())
+        answers = await asyncio.gather(*asking, return_exceptions=True)
+        return all(isinstance(answer, InstanceNotFound) for answer in answers)
 
 
 def _now() -> float:

@@ -21,6 +21,7 @@ class Fault(StrEnum):
     NEVER_JOIN = "never_join"  # a VM launched now never becomes a Node, even once this is off
     BAD_IMAGE = "bad_image"  # PostgreSQL never starts on a VM launched now, even once this is off
     HOLD_BOOT = "hold_boot"  # a VM does not become a Node
+    HOLD_DRIVER = "hold_driver"  # the storage driver does not start on a new Node
     HOLD_JOB = "hold_job"  # a Job's pod keeps running
     HOLD_SHUTDOWN = "hold_shutdown"  # a deleted pod stays
     HOLD_DETACH = "hold_detach"  # a volume stays attached

@@ -10,7 +10,14 @@ from cnpg_nstance.sandbox.simulated.cloud import INSTANCE_TYPES, ZONES
 from cnpg_nstance.wording import listed, nearest, quoted
 
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
-_VM_FAULTS = (Fault.SOLD_OUT, Fault.STATUS_ERROR, Fault.NEVER_JOIN, Fault.BAD_IMAGE, Fault.HOLD_BOOT)
+_VM_FAULTS = (
+    Fault.SOLD_OUT,
+    Fault.STATUS_ERROR,
+    Fault.NEVER_JOIN,
+    Fault.BAD_IMAGE,
+    Fault.HOLD_BOOT,
+    Fault.HOLD_DRIVER,
+)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, Json
 from cnpg_nstance.nstance.types import Generation
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from cnpg_nstance.sandbox.faults import Fault, Faults
-from cnpg_nstance.sandbox.simulated.cloud import ZONES, Cloud, Vm
+from cnpg_nstance.sandbox.simulated.cloud import TEMPLATES, ZONES, Cloud, Vm
+from cnpg_nstance.sandbox.simulated.providers import Habits
 from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.embedded import EmbeddedShard
 from cnpg_nstance.shardserver.pki import Authority
@@ -22,6 +23,10 @@ CLUSTER_ID = "sandbox"
 TENANT = "default"
 _DISCONNECT_SECONDS = 1
 _NONCE_SECONDS = 30 * 24 * 3600
+
+
+def templates() -> dict[str, Template]:
+    return {name: Template(instance_type=kind) for name, kind in TEMPLATES.items()}
 
 
 def heed_amnesia(faults: Faults, cores: Mapping[str, ShardCore]) -> None:
@@ -44,6 +49,8 @@ class Shards:
     def __init__(self, cloud: Cloud, generation: Generation) -> None:
         self._authority = Authority.create(CLUSTER_ID)
         self._generation = generation
+        # The sandbox's own cloud, which the plugin takes for AWS, waits for the shard's deadline.
+        self._keeps_deadlines = type(cloud.habits) is Habits
         self._losses: set[asyncio.Task[None]] = set()
         self._stack = AsyncExitStack()
         self.by_name: dict[str, EmbeddedShard] = {}
@@ -53,7 +60,7 @@ class Shards:
                 cluster_id=CLUSTER_ID,
                 generation=generation,
                 cluster_leader=zone == ZONES[0],
-                templates={"postgres": Template(instance_type="small")},
+                templates=templates(),
             )
             self.by_name[zone] = EmbeddedShard(settings, cloud, self._authority)
         cloud.on_loss = self._on_loss
@@ -71,7 +78,9 @@ class Shards:
         await self._stack.aclose()
 
     def plugin_config(self) -> Json:
-        mode = {"mode": "groups"} if self._generation == "old" else {}
+        optional = {"mode": "groups"} if self._generation == "old" else {}
+        if self._keeps_deadlines:
+            optional["spot_notice"] = "24h"
         return {
             "cluster_id": CLUSTER_ID,
             "tenant": TENANT,
@@ -79,7 +88,7 @@ class Shards:
                 name: {
                     "registration_addr": shard.registration_addr,
                     "operator_addr": shard.operator_addr,
-                    **mode,
+                    **optional,
                 }
                 for name, shard in self.by_name.items()
             },

@@ -46,6 +46,8 @@ class World:
         self.ended: set[str] = set()
         # Nodes on which PostgreSQL does not start.
         self.bad_images: set[str] = set()
+        # Nodes on which the storage driver does not run yet.
+        self.driverless: set[str] = set()
         self._node_listeners: list[Callable[[str], None]] = []
         self.nodes = self._cache(resources.NODES)
         self.classes = self._cache(resources.STORAGE_CLASSES)
@@ -90,8 +92,15 @@ class World:
         if (silent, ended) != (node in self.silent, node in self.ended):
             (self.silent.add if silent else self.silent.discard)(node)
             (self.ended.add if ended else self.ended.discard)(node)
-            for listener in self._node_listeners:
-                listener(node)
+            self._tell_of(node)
+
+    def add_driver(self, node: str) -> None:
+        self.driverless.discard(node)
+        self._tell_of(node)
+
+    def _tell_of(self, node: str) -> None:
+        for listener in self._node_listeners:
+            listener(node)
 
     async def create(self, cache: Cache[Json], body: Json) -> None:
         cache.observe(await self.api.create(cache.resource, body))

@@ -68,8 +68,10 @@ class Groups:
     def upsert(self, tenant: str, key: str, change: GroupSettings) -> None:
         name = (tenant, key)
         stored = self._poisoned.get(name) or self._loaded.get(name)
-        if self.static(tenant, key):
-            for what, value in (("template", change.template), ("subnet pool", change.subnet_pool)):
+        if static := self.static(tenant, key):
+            repeated = self.settings.generation == "new" and change.template == static.template
+            template = "" if repeated else change.template
+            for what, value in (("template", template), ("subnet pool", change.subnet_pool)):
                 if value:
                     raise Failure(f"cannot override {what} for static group {key} in tenant {tenant}")
         elif stored is None:

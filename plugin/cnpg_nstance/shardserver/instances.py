@@ -63,6 +63,10 @@ class Instances:
 
     async def delete(self, instance: Instance) -> None:
         if instance.provider_id:
+            if self._groups.settings.generation == "new" and instance.delete_at is None:
+                # Until the cloud has answered, a subscriber hears of this as a notice.
+                now, timeout = self._clock(), self._groups.drain_timeout(instance.tenant, instance.group)
+                self._store.update(instance.id, drain_started_at=now, delete_at=now + timeout)
             with contextlib.suppress(VmMissing):
                 await self._provider.terminate(instance.provider_id)
         self._store.update(instance.id, deleted_at=self._clock())

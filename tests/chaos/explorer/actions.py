@@ -22,7 +22,10 @@ _WRITES_AHEAD = 7
 
 
 async def resize(db, step):
-    db.set_parameters(instanceType="small" if db.parameters.get("instanceType") == "large" else "large")
+    name, small, large = ("instanceType", "small", "large")
+    if not db.stage.cloud.habits.has_instance_types:
+        name, small, large = ("template", "postgres", "postgres-large")
+    db.set_parameters(**{name: small if db.parameters.get(name) == large else large})
 
 
 async def revision(db, step):
@@ -138,7 +141,9 @@ async def notice(db, step):
     stage = db.stage
     for vm in _vms(db, step):
         owner = stage.referee.owner(vm)
-        if owner and (owner.local or step.value < FAIR_NOTICE_SECONDS):
+        # Of 120 s on AWS we may hear a minute late, and that is fair too. GCP never gives so long.
+        short = step.value < FAIR_NOTICE_SECONDS or stage.cloud.habits.spot_seconds < FAIR_NOTICE_SECONDS / 2
+        if owner and (owner.local or short):
             stage.referee.commits[owner.name].blow()
         heard = vm.shard not in stage.shards_down and vm.number not in stage.referee.forgotten
         if heard and not stage.process.dead:
@@ -150,7 +155,7 @@ async def loss(db, step):
     for vm in _vms(db, step):
         if owner := db.stage.referee.owner(vm):
             db.stage.referee.commits[owner.name].blow()
-        db.stage.cloud.kill(vm)
+        db.stage.cloud.kill(vm, state={"stopped": "stopped", "vanished": ""}.get(step.value))
 
 
 async def hang(db, step):

@@ -102,6 +102,8 @@ def _unmet_wishes(db):
             yield f"{name} is on no VM of its own"
         elif vm.instance_type != db.parameters.get("instanceType", "small"):
             yield f"{name} is on the wrong type"
+        elif vm.template != db.parameters.get("template", "postgres"):
+            yield f"{name} is on the wrong template"
         elif record["spec"]["settings"].get("revision") != db.parameters.get("revision"):
             yield f"{name} is on the wrong revision"
         elif vm in db.unwanted:

@@ -30,6 +30,7 @@ _WHO = {
 }
 _VALUES = {
     "notice": (120, 120, 120, 120, 30, 300),
+    "loss": ("", "", "", "stopped", "vanished"),
     "scale": (1, 2, 2, 3, 3, 5),
     "sold_out": ("large", "zone", "everything"),
     "limit": (0, 1),
@@ -62,13 +63,15 @@ def sequence(seed, number):
 
 
 def _fleet(dice):
-    return Fleet(
+    fleet = Fleet(
         tuple(_shape(dice, name) for name in "abc"[: dice.choice((2, 2, 3))]),
         mode=_pick(dice, {"instances": 3, "groups": 1}),
-        cloud=_pick(dice, {None: 4, "aws": 1, "gcp": 1}),
+        cloud=_pick(dice, {None: 4, "aws": 1, "gcp": 1, "proxmox": 1}),
         boot_seconds=_pick(dice, {20: 3, 60: 1}),
         concurrent_moves=dice.choice((1, 3)),
     )
+    # In groups mode nothing tells which Node is a Proxmox VM's.
+    return replace(fleet, mode="instances") if fleet.cloud == "proxmox" else fleet
 
 
 def _shape(dice, name):

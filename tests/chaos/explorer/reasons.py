@@ -21,19 +21,28 @@ def _never_joined(db, row):
     return any(not vm.node and (vm.ended_by or not vm.joins) for vm in db.launched)
 
 
+def _left_a_clone(db, row):
+    ids = {record["spec"]["instanceID"] for record in db.records()}
+    return any(vm.instance_id in ids and vm not in db.launched for vm in db.stage.cloud.undeleted())
+
+
+def _wasted_a_vm(db, row):
+    return _never_joined(db, row) or _left_a_clone(db, row)
+
+
 def _had_a_bad_image(db, row):
     """Or a VM that hung, which looks the same from outside."""
     return any(vm.bad_image or vm.number in db.stage.referee.hung for vm in db.launched)
 
 
 def _anyone_failed(db, row):
-    return any(_had_a_bad_image(each, row) or _never_joined(each, row) for each in db.stage.subjects)
+    return any(_had_a_bad_image(each, row) or _wasted_a_vm(each, row) for each in db.stage.subjects)
 
 
 def _cannot_be_sure(db, row):
-    """Its shard has forgotten VMs, or more than one of them is down."""
+    """Its shard has forgotten VMs, or may have, or more than one of them is down."""
     lost = [vm for vm in db.stage.cloud.ledger() if vm.node and not db.stage.world.alive(vm.node)]
-    return bool(db.stage.referee.forgotten) or len(lost) > 1
+    return bool(db.stage.referee.forgotten) or len(lost) > 1 or "on Proxmox" in row.message
 
 
 def _booting(db, row):
@@ -55,9 +64,12 @@ REASONS = {
     "BadParameters": _ending("typo"),
     "LimitReached": _ending("limit"),
     "ShardUnavailable": _ending("shard_down"),
-    "CreateFailed": _ending("sold_out"),
+    "CreateFailed": (
+        lambda db, row: db.stage.is_in_effect("sold_out", db) or _left_a_clone(db, row),
+        lambda db, row: db.stage.end("sold_out", db),
+    ),
     "NeverJoined": (_never_joined, None),
-    "GaveUp": (_never_joined, fix.mend_template),
+    "GaveUp": (_wasted_a_vm, fix.mend_template),
     # Placing a pod
     "NodeCordoned": (lambda db, row: row.node in db.stage.referee.persons_cordons, None),
     "NodeNotReady": (lambda db, row: row.node and not db.stage.world.reads_ready(row.node), fix.give_up_node),

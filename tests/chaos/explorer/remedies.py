@@ -8,7 +8,8 @@ from tests.chaos.explorer.actions import ask_to_replace, set_limits
 
 def mend_template(db, row):
     """The image is fixed, and the Failed records are deleted."""
-    mended = [db.stage.end(action, db) for action in ("never_join", "bad_image")]
+    causes = ["never_join", "bad_image", *["sold_out"] * db.stage.cloud.habits.sold_out_leaves_a_vm]
+    mended = [db.stage.end(action, db) for action in causes]
     failed = [each for each in db.records() if each.get("status", {}).get("phase") == "Failed"]
     for record in failed:
         db.store.delete(POSTGRES_MACHINES, *key_of(record))

@@ -37,7 +37,7 @@ class Shape(_Part, frozen=True):
 class Fleet(_Part, frozen=True):
     clusters: tuple[Shape, ...]
     mode: Literal["instances", "groups"] = "instances"
-    cloud: Literal["aws", "gcp"] | None = None
+    cloud: Literal["aws", "gcp", "proxmox"] | None = None
     boot_seconds: int = 20
     concurrent_moves: int = 3
 

@@ -160,4 +160,6 @@ def covers(copy, other):
 
 def names_vm(record, vm):
     spec = record["spec"]
-    return vm.instance_id == spec["instanceID"] or vm.provider_id == spec.get("providerID")
+    # Proxmox hands provider ids out again. In groups mode they are all that a record has.
+    by_provider = spec.get("mode") == "groups" and vm.provider_id == spec.get("providerID")
+    return vm.instance_id == spec["instanceID"] or by_provider

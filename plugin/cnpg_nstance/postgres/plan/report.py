@@ -112,7 +112,8 @@ def _wait_of(
             "See its pod's Events and log. If the VM is at fault, mend the template and use `replace`",
         )
     if instance.ready or cluster.hibernating:
-        return None
+        ignored = view.wanted.ignored_by(vm.spec, if_changed=True)
+        return Wait(Reason.IGNORED, ignored) if ignored else None
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
     return Wait(

@@ -67,7 +67,7 @@ class Attachments:
             left = await self._advance(current, wanted=current.node in nodes)
             if name in self._by_volume:
                 return left
-        node = next(filter(self._world.alive, nodes), None)
+        node = next((n for n in nodes if self._world.alive(n) and n not in self._world.driverless), None)
         if not (node and volume and "csi" in volume["spec"]):
             return None
         csi, claim = volume["spec"]["csi"], volume["spec"]["claimRef"]

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.errors import Conflict
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import STORAGE_CLASSES
+from cnpg_nstance.kube.resources import CSI_NODES, STORAGE_CLASSES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL
 from cnpg_nstance.sandbox.simulated.nodes import readiness
@@ -20,8 +21,9 @@ ZONES = ("zone-a", "zone-b", "zone-c")
 # CPUs and GiB.
 INSTANCE_TYPES = {"small": (2, 8), "large": (8, 32)}
 _ORDINARY_SIZE = (16, 64)
-# What every VM is, in a cloud that has no instance types.
-_TEMPLATE_TYPE = "small"
+# Each template's instance type. In a cloud without types, that is what all of its VMs are.
+TEMPLATES = {"postgres": "small", "postgres-large": "large"}
+ZONAL_DRIVER = "zonal.sandbox.cnpg.nstance.dev"
 
 # By its shard; suddenly; or because its notice ran out.
 Ending = Literal["terminated", "killed", "deadline"]
@@ -42,6 +44,8 @@ class Vm:
     instance_type: str = ""
     on_demand: bool = False
     tainted: bool = False
+    subnet_pool: str = ""
+    vars: dict[str, str] = field(default_factory=dict)
 
     joins: bool = True
     bad_image: bool = False
@@ -49,6 +53,8 @@ class Vm:
     deadline: float | None = None
     ended_at: float | None = None
     ended_by: Ending | None = None
+    ended_state: str = ""  # what the cloud has called it since, if it still knows it
+    has_driver: bool = False
     # Kubernetes' resourceVersion just then, which places the end among the changes to its objects.
     ended_version: int | None = None
 
@@ -95,6 +101,11 @@ class Cloud:
     def live(self) -> list[Vm]:
         return [vm for vm in self.ledger() if not vm.ended_by]
 
+    def undeleted(self) -> list[Vm]:
+        """Those that still cost money, running or not."""
+        gone = ("", self.habits.deleted_state)
+        return [vm for vm in self.ledger() if not vm.ended_by or vm.ended_state not in gone]
+
     def nodes(self) -> list[str]:
         """Of the live VMs, ordinary ones included."""
         return list(self._by_node)
@@ -111,6 +122,7 @@ class Cloud:
             vm.hostname = f"worker-{zone}"
             self._add(vm)
             await self._join(vm)
+            await self._register_driver(vm)
 
     async def launch(self, request: Launch) -> Launched:
         kind = request.instance_type
@@ -119,8 +131,12 @@ class Cloud:
         vm = self._new_vm(request.shard, request.instance_id)
         vm.instance_id, vm.group, vm.template = request.instance_id, request.group, request.template
         vm.instance_type, vm.on_demand = kind, request.on_demand
+        vm.subnet_pool, vm.vars = request.subnet_pool, dict(request.vars)
         if self.faults.hits(Fault.SOLD_OUT, vm.scopes):
-            raise ProviderError(f"InsufficientInstanceCapacity: {request.shard} has no {kind} left")
+            if self.habits.sold_out_leaves_a_vm:
+                self._add(vm)
+                self._end(vm, "killed", "stopped")
+            raise ProviderError(self.habits.sold_out.format(zone=request.shard, kind=kind))
         if vm.provider_id in self._taken:
             raise ProviderError(f"alreadyExists: there is a VM named {vm.provider_id}")
         vm.tainted = bool(request.vars.get(names.TAINT_VARIABLE))
@@ -133,24 +149,27 @@ class Cloud:
 
     async def status(self, provider_id: str) -> str:
         vm = self._known(provider_id)
-        if self.faults.hits(Fault.STATUS_ERROR, vm.scopes):
-            # As misleading as a real provider's words for any failed call.
+        failing = self.faults.hits(Fault.STATUS_ERROR, vm.scopes)
+        if failing and not self.habits.calls_any_error_not_found:
             raise ProviderError("instance not found: 503 backend unavailable")
-        return "deleted" if vm.ended_by else "pending" if vm.number in self._boots_at else "running"
+        if failing or (vm.ended_by and not vm.ended_state):
+            raise VmMissing(f"instance not found: {provider_id}")
+        return vm.ended_state or ("pending" if vm.number in self._boots_at else "running")
 
     async def terminate(self, provider_id: str) -> None:
         vm = self._known(provider_id)
         overdue = vm.deadline is not None and vm.deadline <= self._world.clock()
-        self._end(vm, "deadline" if overdue else "terminated")
+        self._end(vm, "deadline" if overdue else "terminated", self.habits.deleted_state)
         self._taken.discard(provider_id)
 
-    def kill(self, vm: Vm, why: Ending = "killed") -> None:
-        self._end(vm, why)
+    def kill(self, vm: Vm, why: Ending = "killed", state: str | None = None) -> None:
+        """`state` is what the cloud then calls it, in place of its habit. Empty is that it has vanished."""
+        self._end(vm, why, self.habits.killed_state if state is None else state)
         self.on_loss(vm)
 
     def reclaim_in(self, vm: Vm, seconds: float) -> None:
-        """Takes the VM away then, whatever its shard does. A second notice cannot buy time."""
-        deadline = self._world.clock() + seconds
+        """Takes the VM away by then, whatever its shard does. A second notice cannot buy time."""
+        deadline = self._world.clock() + min(seconds, self.habits.spot_seconds)
         vm.deadline = min(deadline, vm.deadline or deadline)
         self._queue.add(vm.number)
 
@@ -175,7 +194,8 @@ class Cloud:
             raise VmMissing
         return vm
 
-    def _end(self, vm: Vm, why: Ending) -> None:
+    def _end(self, vm: Vm, why: Ending, state: str) -> None:
+        vm.ended_state = state
         if not vm.ended_by:
             vm.ended_by, vm.ended_at = why, self._world.clock()
             self._boots_at.pop(vm.number, None)
@@ -191,6 +211,8 @@ class Cloud:
             self._queue.add(number)
         for node, vm in self._by_node.items():
             self._world.set_vm_state(node, silent=self._hangs(vm))
+            if not vm.has_driver:
+                self._queue.add(vm.number)
 
     async def _sync(self, number: int) -> float | None:
         vm = self._vms[number]
@@ -207,6 +229,7 @@ class Cloud:
             if vm.joins:
                 await self._join(vm)
             self._boots_at.pop(number, None)
+        await self._register_driver(vm)
         if vm.deadline is not None and not vm.ended_by:
             if (left := vm.deadline - self._world.clock()) > 0.001:
                 return left
@@ -219,7 +242,7 @@ class Cloud:
         if self.habits.has_instance_types:
             labels["node.kubernetes.io/instance-type"] = kind or "ordinary"
         elif vm.instance_id:
-            kind = _TEMPLATE_TYPE
+            kind = TEMPLATES.get(vm.template, "small")
         cpus, gib = INSTANCE_TYPES.get(kind, _ORDINARY_SIZE)
         fixed = {"pods": "110", "ephemeral-storage": "100Gi"}
         node = {
@@ -240,7 +263,21 @@ class Cloud:
         if vm.bad_image:
             self._world.bad_images.add(vm.node)
         self._world.set_vm_state(vm.node, silent=False)
-        try:
+        self._world.driverless.add(vm.node)
+        with suppress(Conflict):  # an earlier try got through
             await self._world.create(self._world.nodes, node)
-        except Conflict:
-            return  # an earlier try got through
+
+    async def _register_driver(self, vm: Vm) -> None:
+        """As the kubelet does once the storage driver's pod runs there."""
+        node = self._world.nodes.get("", vm.node)
+        if vm.has_driver or not node or self.faults.hits(Fault.HOLD_DRIVER, vm.scopes):
+            return
+        owner = {"apiVersion": "v1", "kind": "Node", "name": vm.node, "uid": node["metadata"]["uid"]}
+        body = {
+            "metadata": {"name": vm.node, "ownerReferences": [owner]},
+            "spec": {"drivers": [{"name": ZONAL_DRIVER, "nodeID": vm.provider_id}]},
+        }
+        with suppress(Conflict):
+            await self._world.api.create(CSI_NODES, body)
+        vm.has_driver = True
+        self._world.add_driver(vm.node)

@@ -20,10 +20,9 @@ from cnpg_nstance.sandbox.objects import (
     phase,
 )
 from cnpg_nstance.sandbox.simulated.attachments import Attachments
-from cnpg_nstance.sandbox.simulated.cloud import ZONES
+from cnpg_nstance.sandbox.simulated.cloud import ZONAL_DRIVER, ZONES
 from cnpg_nstance.sandbox.world import World, claim_keys, on_event
 
-ZONAL_DRIVER = "zonal.sandbox.cnpg.nstance.dev"
 LOCAL_DRIVER = "local.sandbox.cnpg.nstance.dev"
 
 _PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"

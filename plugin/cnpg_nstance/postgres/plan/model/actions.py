@@ -11,6 +11,7 @@ from cnpg_nstance.cnpg.fences import Fences
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.scheduling import Taint
+from cnpg_nstance.kube.volumes import Attachment
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.record import Notes, Record, Spec, Status
 
@@ -142,11 +143,12 @@ class Call(Enum):
     OBSERVE = "look up the VM"
     DESTROY = "delete the VM"
     ACKNOWLEDGE = "finish the drain"
+    PURGE = "delete what is left"
     SHRINK_GROUP = "shrink the group"
     DROP_GROUP = "delete the group"
 
 
-DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.SHRINK_GROUP})
+DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.PURGE, Call.SHRINK_GROUP})
 
 
 class AskShard(_Action, frozen=True):
@@ -211,6 +213,17 @@ class DeleteNode(_Action, frozen=True):
 
     def __str__(self) -> str:
         return f"delete Node {self.node.meta.name}"
+
+
+class DeleteAttachment(_Action, frozen=True):
+    attachment: Attachment
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"delete VolumeAttachment {self.attachment.meta.name}"
 
 
 class LiftGate(_Action, frozen=True):
@@ -308,6 +321,7 @@ Action = (
     | EvictIntruders
     | EvictGuests
     | DeleteNode
+    | DeleteAttachment
     | LiftGate
     | AnnotatePod
     | SetFences

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     CREATE_FAILED = "CreateFailed"
     NEVER_JOINED = "NeverJoined"
     GAVE_UP = "GaveUp"
+    IGNORED = "Ignored"
     # Placing a pod
     CLAIM_UNBOUND = "ClaimUnbound"
     DOES_NOT_FIT = "DoesNotFit"
@@ -55,6 +56,7 @@ class Reason(StrEnum):
     PODS_RUNNING = "PodsRunning"
     VOLUME_ATTACHED = "VolumeAttached"
     VOLUME_RETAINED = "VolumeRetained"
+    STORAGE_ON_VM = "StorageOnVM"
     UNCONFIRMED = "Unconfirmed"
     FOREIGN_RECORD = "ForeignRecord"
 
@@ -73,6 +75,8 @@ WARNINGS = frozenset(
         Reason.CREATE_FAILED,
         Reason.NEVER_JOINED,
         Reason.GAVE_UP,
+        Reason.IGNORED,
+        Reason.STORAGE_ON_VM,
         Reason.DOES_NOT_FIT,
         Reason.NODE_CORDONED,
         Reason.NODE_NOT_READY,

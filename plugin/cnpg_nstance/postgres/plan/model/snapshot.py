@@ -9,7 +9,7 @@ from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE, Node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
-from cnpg_nstance.kube.volumes import StorageClass, Volume
+from cnpg_nstance.kube.volumes import Attachment, StorageClass, Volume
 from cnpg_nstance.nstance.sighting import Sighting
 from cnpg_nstance.postgres.record import Notes, Record, Settings, Spec, StoredNotice
 
@@ -22,8 +22,9 @@ class Contact(Struct, frozen=True):
     launched: bool = False  # we have asked for the VM ourselves
     disposal_began: float = 0  # our latest delete or acknowledgement
     group_dropped: bool = False
+    has_remains: bool = False  # the cloud calls the VM deleted, and the shard still has it
     notice: StoredNotice | None = None  # heard, and maybe not stored yet
-    replaced_at: float = 0  # when the shard last replaced a VM of this one's group without a notice
+    replaced_at: float = 0  # when the shard last tried to replace a VM of this one's group with no notice
     denied: bool = False  # the shard has said not-found of the started VM, and has not found it since
     recanted_at: float = 0  # when it last found the VM after all
 
@@ -39,12 +40,14 @@ class Machine(Struct, frozen=True, eq=False):
     pods: tuple[str, ...] = ()  # unfinished database pods on the Node, of any Cluster
     local_volumes: tuple[str, ...] = ()  # those that are bound, or have the policy Retain
     keeps_released: bool = False  # one of its local volumes has outlived its claim
+    drivers: frozenset[str] | None = None  # the storage drivers on the Node; None without the right to know
+    storage_systems: tuple[str, ...] = ()  # drivers that may keep volumes' data on this VM's own disks
+    # The Node stops listing a volume when its detach begins, and this goes when it ends.
+    # None without the right to know.
+    attachments: tuple[Attachment, ...] | None = ()
     # These two are known only on a fresh read.
     reserved: Mapping[str, int] = {}  # requests of other pods on the Node
     guests: tuple[str, ...] = ()  # pods that are no database's, and that a drain would evict
-    # Known only on the read before a VM's deletion. The Node stops listing a volume when its detach begins.
-    # None without the right to know.
-    has_attachments: bool | None = False
 
     @property
     def name(self) -> str:
@@ -78,6 +81,10 @@ class Machine(Struct, frozen=True, eq=False):
     def silent(self) -> bool:
         """It was a Ready Node once and is not now, and nothing proves that it is gone."""
         return self.joined and not self.ready and not self.spec.gone
+
+    @property
+    def holds_data(self) -> bool:
+        return bool(self.local_volumes or self.storage_systems)
 
     @property
     def drain_id(self) -> str:
@@ -133,6 +140,8 @@ class Snapshot(Struct, frozen=True):
     being_removed: bool = False  # the namespace or our CRD
 
     # Of the whole fleet.
+    zone_ids: Mapping[str, str] = {}  # by zone, as the Nodes have them
+    resources: frozenset[str] = frozenset()  # the extended ones that some Node lists
     shards_down: Mapping[str, str] = {}  # and why
     witnesses: Mapping[str, Witness] = {}  # by shard, where a VM is silent or denied
     silences: tuple[float, ...] = ()  # when each Node went silent that we did not expect to

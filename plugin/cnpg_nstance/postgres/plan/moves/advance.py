@@ -59,7 +59,8 @@ def _is_finishing(view: View, moves: list[Move]) -> bool:
     arriving = next(
         (m for m in view.usable if m.notes.planned and m not in targets and not view.why_leave(m)), None
     )
-    if arriving and any(job_pod.node for each in view.instances for job_pod in each.job_pods):
+    clones = (pod for each in view.instances for pod in (each.pods if each.joining else each.job_pods))
+    if arriving and any(pod.node for pod in clones):
         return True  # a clone takes as long as it takes
     last = arriving or holds.old_vm_going(view)
     return last is not None and not view.clock.waited(

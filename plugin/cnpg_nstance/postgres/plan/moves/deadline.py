@@ -107,6 +107,8 @@ def _turn(view: View, move: Move, before: list[Step]) -> Wait | None:
     others = view.others(instance)
     if instance.unfinished_jobs:
         return Wait(Reason.JOB_RUNNING, f"Job {instance.unfinished_jobs[0].meta.name} is not finished")
+    if instance.joining and instance.running:
+        return Wait(Reason.JOB_RUNNING, f"{instance.name} has not finished joining")
     if others and not copies.healthy_primary(view, instance):
         return Wait(Reason.NO_HEALTHY_PRIMARY, f"{instance.name} stops once another is a healthy primary")
     if not instance.ready:

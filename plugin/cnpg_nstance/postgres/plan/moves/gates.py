@@ -38,11 +38,14 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
     has_a_place = machine is not None and obstacle is None
     if cause := _why_abandon_join(view, instance, has_a_place):
         why = Why("Unblocking", f"Abandoning the join of {instance.name}: {cause}", warning=True)
-        # The Job goes last: it is what brings us back here after a crash.
-        yield from map(DeleteClaim, instance.claims)
+        # The Job goes last: it is what brings us back here after a crash. A pod goes once its claims have.
+        yield from (DeleteClaim(claim, why=why if instance.joining else None) for claim in instance.claims)
         yield from (DeleteJob(job, why=why) for job in instance.unfinished_jobs)
         return
-    for pod in instance.pending:
+    # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
+    own = instance.pod
+    abandoned = [own] if own and own.initialising and instance.departing and not own.meta.deleting else []
+    for pod in (*instance.pending, *abandoned):
         if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
             yield StopPod(
                 pod, Stop.DELETE, why=Why("Unblocking", f"Deleting waiting pod {pod.meta.name}: {cause}")
@@ -71,8 +74,10 @@ def _admit(view: View, machine: Machine, pod: Pod) -> Iterator[Action | Wait]:
 
 def _is_open(view: View, machine: Machine, instance: Instance) -> bool:
     node = machine.node
-    ours = node is not None and node.labels.get(names.NODE_CLUSTER_LABEL) == view.cluster.meta.uid
-    return node is not None and ours and not node.cordoned and fit.is_labelled(machine, instance)
+    labels = {**view.config.node_labels, names.NODE_CLUSTER_LABEL: view.cluster.meta.uid}
+    if node is None or not labels.items() <= node.labels.items():
+        return False
+    return not node.cordoned and fit.is_labelled(machine, instance)
 
 
 def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> str:
@@ -111,7 +116,7 @@ def _primary_is_shut_out(view: View) -> bool:
 
 def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
     """Its claims are empty, and CloudNativePG starts the join again when it has nothing better to do."""
-    joining = any(job.role in _REPLICA_JOBS for job in instance.unfinished_jobs)
+    joining = instance.joining or any(job.role in _REPLICA_JOBS for job in instance.unfinished_jobs)
     if not joining or view.is_primary(instance) or any(claim.initialised for claim in instance.claims):
         return ""
     if _primary_is_shut_out(view):

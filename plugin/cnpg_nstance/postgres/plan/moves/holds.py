@@ -74,7 +74,7 @@ def old_vm_going(view: View) -> Machine | None:
     in_use = {instance.vm.name for instance in view.instances if instance.vm}
     for machine in view.usable:
         waits = (
-            machine.pods or machine.local_volumes or "drain" in machine.notes.timers or machine.notes.disowned
+            machine.pods or machine.holds_data or "drain" in machine.notes.timers or machine.notes.disowned
         )
         going = machine.name not in in_use and machine.ready and view.why_leave(machine)
         if going and not waits and machine.spec.shard not in view.snapshot.shards_down:
@@ -155,6 +155,8 @@ def _busy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
         return Wait(Reason.MAJOR_UPGRADE, "A major upgrade is under way")
     if jobs := [job.meta.name for instance in view.instances for job in instance.unfinished_jobs]:
         return Wait(Reason.JOB_RUNNING, f"Job {jobs[0]} is not finished")
+    if joining := [instance.name for instance in view.instances if instance.joining]:
+        return Wait(Reason.JOB_RUNNING, f"{joining[0]} has not finished joining")
     if view.snapshot.backups:
         return Wait(Reason.BACKUP_RUNNING, f"Backup {min(view.snapshot.backups)} is not finished")
     return None

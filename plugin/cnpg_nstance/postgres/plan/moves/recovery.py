@@ -4,10 +4,9 @@ from msgspec.structs import replace
 
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Call, Stop, StopPod, Why
-from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import steps, stop
+from cnpg_nstance.postgres.plan.moves import ending, steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
 from cnpg_nstance.postgres.plan.observe import copies, liveness
 from cnpg_nstance.postgres.plan.observe.instances import Instance
@@ -62,7 +61,7 @@ def end_hung_vm(view: View, move: Move) -> Step:
     step = steps.prepare_target(view, Step(move, phase=Phase.MOVING))
     if step.wait:
         return step
-    if (count := liveness.silent_together(view.snapshot, source)) > 2:
+    if (count := liveness.silent_together(view.snapshot, source)) >= liveness.MANY:
         message = (
             f"{count} Nodes went silent together, so {instance.name} may still be serving. "
             f"If its VM is off, use `replace {instance.name} --assume-lost`"
@@ -78,19 +77,17 @@ def end_hung_vm(view: View, move: Move) -> Step:
         return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
     if instance.hosts and (waiting := steps.await_safe_primary(view, step)):
         return waiting
-    if wait := _someone_elses(instance, source):
+    if wait := _someone_elses(instance, source) or ending.storage_on(view, source):
         return replace(step, wait=wait)
     if source.spec.mode == "groups" and any(
         m.spec.group == source.spec.group and m is not source and not m.spec.gone for m in view.machines
     ):
         return step  # deleting the group would take the other VM too, and the shard is ending this one
-    if source.contact.sighting.seen is not Seen.ALIVE or not long_enough:
+    if source.contact.sighting.seen not in (Seen.ALIVE, Seen.OFF) or not long_enough:
         return step  # the shard's answer is shown instead
     why = Why("EndingHungVM", f"Deleting the VM of {source.name}: {move.why}", warning=True)
-    ending = ask(view.clock, source, Call.DESTROY, at_once=not source.contact.disposal_began, why=why)
-    return replace(
-        step, effects=ending, wait=Wait(Reason.STOPPING, f"Deleting the hung VM of {instance.name}")
-    )
+    wait = Wait(Reason.STOPPING, f"Deleting the hung VM of {instance.name}")
+    return replace(step, effects=ending.end_vm(view, source, Call.DESTROY, why), wait=wait)
 
 
 def _someone_elses(instance: Instance, hung: Machine) -> Wait | None:

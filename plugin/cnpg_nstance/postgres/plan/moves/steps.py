@@ -21,7 +21,7 @@ def prepare_target(view: View, step: Step) -> Step:
     if target is None:
         demand = Demand(instance, planned=step.move.cause in PLANNED)
         return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
-    if obstacle := fit.obstacle(view, instance, target):
+    if obstacle := fit.obstacle(view, instance, target) or fit.still_starting(view, instance, target):
         view.clock.look_again(10)  # nothing tells us when other pods leave that Node
         return replace(step, wait=obstacle)
     labelled = fit.is_labelled(target, instance)

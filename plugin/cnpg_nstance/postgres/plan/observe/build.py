@@ -7,11 +7,12 @@ from msgspec import structs
 
 from cnpg_nstance.cnpg.cluster import Cluster, Stanza
 from cnpg_nstance.kube.meta import Meta
+from cnpg_nstance.kube.scheduling import with_zone_names
 from cnpg_nstance.postgres.plan.model.actions import Edit, Effect, Reissue, Why
 from cnpg_nstance.postgres.plan.model.clock import Clock
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.plan.observe import fit, records
-from cnpg_nstance.postgres.plan.observe.instances import Instance, gather
+from cnpg_nstance.postgres.plan.observe.instances import Instance, gather, zone_ids
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import wanted_by
 from cnpg_nstance.postgres.record import sealed
@@ -24,6 +25,7 @@ def observe(snapshot: Snapshot) -> View:
         nothing = Cluster(Meta(snapshot.name, snapshot.namespace), Stanza.ABSENT, instances=0)
         return View(snapshot, clock, nothing, False, wanted, tuple(machines), effects=tuple(effects))
 
+    cluster = structs.replace(cluster, node_terms=with_zone_names(cluster.node_terms, zone_ids(snapshot)))
     instances = gather(snapshot, cluster, machines)
     # Orphans are ours, and so are an earlier Cluster's VMs that hold this one's data.
     holders = {instance.home.name for instance in instances if instance.home and instance.hosts}

@@ -8,7 +8,8 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.objects import Pod
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, is_met
-from cnpg_nstance.kube.scheduling import Taint, admits, admits_zone, is_zone_key
+from cnpg_nstance.kube.scheduling import Taint, admits_zone, is_extended, is_zone_key, unmet
+from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe.instances import Instance
@@ -20,6 +21,8 @@ _CHECKED_ELSEWHERE = (names.TAINT, "node.kubernetes.io/unschedulable")
 _STARTUP_TAINT = re.compile(r"^node\.(cloudprovider\.)?kubernetes\.io/|(not-?|un)ready|uninitiali|startup")
 # Any other taint may be such a one too, for this long.
 UNKNOWN_TAINT_SECONDS = 45
+# For the DaemonSets that waited for a start-up taint to take their room.
+SETTLE_SECONDS = 3
 
 
 def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
@@ -32,25 +35,72 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
     name = node.meta.name
     if node.cordoned and not node.cordoned_by_us:
         return Wait(Reason.NODE_CORDONED, f"Someone cordoned Node {name}. Uncordon it, or use `replace`")
-    if not all(admits(terms, name, node.labels) for terms in instance.network_terms):
-        return Wait(Reason.DOES_NOT_FIT, f"The volumes of {instance.name} cannot be used on Node {name}")
+    labels = {**node.labels, **view.config.node_labels}  # as they are about to be
+    if lacking := [need for terms in instance.network_terms for need in unmet(terms, name, labels)]:
+        message = f"The volumes of {instance.name} need the label {lacking[0]}, which Node {name} lacks"
+        # A storage driver puts its own labels on once it runs there.
+        if lacking[0].key not in labels and (coming := _awaited_driver(view, instance, machine)):
+            return coming
+        return Wait(Reason.DOES_NOT_FIT, f"{message}. Check shards.<id>.zone, and the template's labels")
     if broken := broken_rule(view, instance, machine):
         return broken
     pod = next_pod(instance)
     if pod is None:
         return None
-    if too_small := _lack_of_room(instance, machine, node, pod):
+    if too_small := _lack_of_room(view, instance, machine, node, pod):
         return too_small
-    if not admits(pod.needs.terms, name, node.labels):
-        return Wait(Reason.DOES_NOT_FIT, f"The selector or affinity of {instance.name} excludes Node {name}")
+    if lacking := unmet(pod.needs.terms, name, labels):
+        return Wait(
+            Reason.DOES_NOT_FIT,
+            f"The selector or affinity of {instance.name} needs the label {lacking[0]}, which excludes Node "
+            f"{name}. Drop that rule, or have the template or node_labels in the plugin's config meet it",
+        )
     if taint := untolerated_taint(instance, machine):
-        limit = view.config.timeouts.node_join if _STARTUP_TAINT.search(taint.key) else UNKNOWN_TAINT_SECONDS
-        if view.clock.waited(machine, "taint", limit):
-            return Wait(
-                Reason.DOES_NOT_FIT, f"{instance.name} does not tolerate the taint {taint.key} of Node {name}"
-            )
-        return Wait(Reason.NEW_VM, f"Waiting for the taint {taint.key} of Node {name} to be lifted")
+        return _awaited_taint(view, machine, taint) or Wait(
+            Reason.DOES_NOT_FIT,
+            f"{instance.name} does not tolerate the taint {taint.key} of Node {name}. Add it to the "
+            "Cluster's affinity.tolerations, or mend what sets it or should lift it",
+        )
     return None
+
+
+def still_starting(view: View, instance: Instance, machine: Machine) -> Wait | None:
+    """Why a Node that would take the pod is not yet worth stopping a running instance for."""
+    if not instance.ready or machine.node is None:
+        return None
+    # Even one that the pod tolerates: it says that the network or the storage is not up.
+    taint = next((each for each in machine.node.taints if _is_startup_taint(each)), None)
+    if wait := (taint and _awaited_taint(view, machine, taint)) or _awaited_driver(view, instance, machine):
+        return wait
+    settling = not taint and {"taint", "settling"} & machine.notes.timers.keys()
+    if settling and not view.clock.waited(machine, "settling", SETTLE_SECONDS):
+        return Wait(Reason.NEW_VM, f"Waiting for the DaemonSets of Node {machine.node_name}")
+    return None
+
+
+def _is_startup_taint(taint: Taint) -> bool:
+    return taint.key not in _CHECKED_ELSEWHERE and _STARTUP_TAINT.search(taint.key) is not None
+
+
+def _awaited_taint(view: View, machine: Machine, taint: Taint) -> Wait | None:
+    """None once it has had its time."""
+    limit = view.config.timeouts.node_join if _is_startup_taint(taint) else UNKNOWN_TAINT_SECONDS
+    if view.clock.waited(machine, "taint", limit):
+        return None
+    return Wait(Reason.NEW_VM, f"Waiting for the taint {taint.key} of Node {machine.node_name} to be lifted")
+
+
+def _awaited_driver(view: View, instance: Instance, machine: Machine) -> Wait | None:
+    if machine.drivers is None or not (missing := instance.drivers - machine.drivers):
+        return None
+    what = f"storage driver {min(missing)} on Node {machine.node_name}"
+    if not view.clock.waited(machine, "driver", view.config.timeouts.node_join):
+        return Wait(Reason.NEW_VM, f"Waiting for the {what}")
+    return Wait(
+        Reason.DOES_NOT_FIT,
+        f"{instance.name} needs the {what}, where it does not run. "
+        f"Its DaemonSet has to tolerate the taint {names.TAINT}",
+    )
 
 
 def misfits(view: View, instance: Instance, machine: Machine) -> bool:
@@ -136,19 +186,33 @@ def _sibling_domains(view: View, instance: Instance, rule: PodRule) -> list[str]
     return [node.labels[rule.key] for node in nodes if node and rule.key in node.labels]
 
 
-def _lack_of_room(instance: Instance, machine: Machine, node: Node, pod: Pod) -> Wait | None:
+def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, pod: Pod) -> Wait | None:
+    # If we are wrong to leave a request to the scheduler, such a Cluster would lose the instance's volumes.
+    at_stake = view.cluster.discards_unschedulable and instance.complete and not instance.running
     for resource, amount in pod.needs.requests:
+        if is_extended(resource) and resource not in view.snapshot.resources and not at_stake:
+            continue  # no Node lists it, so a scheduler extender may manage it
         free = node.allocatable.get(resource, 0) - machine.reserved.get(resource, 0)
         if amount > free:
-            kind = machine.spec.settings.instance_type or "the template's"
-            huge = resource.startswith("hugepages-")
+            settings = machine.spec.settings
+            typed = settings.instance_type and machine.spec.cloud is not Cloud.PROXMOX
+            kind = f"instance type {settings.instance_type}" if typed else f"template {settings.template}"
             return Wait(
                 Reason.DOES_NOT_FIT,
                 f"{instance.name} requests {_amount(resource, amount)} of {resource}, but Node "
-                f"{node.meta.name} (instance type {kind}) offers {_amount(resource, free)}. "
-                + ("The template has to reserve the huge pages" if huge else "Choose a larger instanceType"),
+                f"{node.meta.name} ({kind}) offers {_amount(resource, free)}. {_remedy(resource, machine)}",
             )
     return None
+
+
+def _remedy(resource: str, machine: Machine) -> str:
+    if resource.startswith("hugepages-"):
+        return "The template has to reserve the huge pages"
+    if resource == "ephemeral-storage":
+        return "Choose a template with a larger disk"
+    if is_extended(resource):
+        return "It needs a VM that has it, and a device plugin that tolerates our taint"
+    return "Choose a larger " + ("template" if machine.spec.cloud is Cloud.PROXMOX else "instanceType")
 
 
 def _amount(resource: str, thousandths: int) -> str:

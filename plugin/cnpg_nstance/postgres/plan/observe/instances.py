@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Member, Pod
-from cnpg_nstance.kube.scheduling import Terms, admits_zone
+from cnpg_nstance.kube.scheduling import Terms, admits_zone, with_zone_names
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 
@@ -25,6 +25,7 @@ class Instance(Struct, frozen=True):
     local_claims: tuple[str, ...] = ()
     hosts: frozenset[str] = frozenset()  # of their volumes
     data_is_local: bool = False  # one of them is more than a temporary tablespace
+    drivers: frozenset[str] = frozenset()  # of all its volumes
     network_terms: tuple[Terms, ...] = ()  # where its other volumes can go
     bound_to_zone: bool = False  # one of those exists already
 
@@ -60,8 +61,14 @@ class Instance(Struct, frozen=True):
     @property
     def complete(self) -> bool:
         """Its volumes were filled, so it is, or was, a whole copy of the database."""
-        filled = any(job.finished and not job.failed for job in self.jobs) or self.pod is not None
+        joined = any(job.finished and not job.failed for job in self.jobs)
+        filled = joined or (self.pod is not None and self.pod.ready)
         return bool(self.claims) and (filled or any(claim.initialised for claim in self.claims))
+
+    @property
+    def joining(self) -> bool:
+        """Its own pod is filling its volumes, where CloudNativePG uses no Job for that."""
+        return self.pod is not None and bool(self.claims) and not self.complete
 
     @property
     def lacks_a_pod(self) -> bool:
@@ -115,6 +122,12 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     return [_located(snapshot, _with_volumes(snapshot, cluster, each), machines) for each in found]
 
 
+def zone_ids(snapshot: Snapshot) -> dict[str, str]:
+    """Of every shard's zone. Empty where neither the config nor a Node tells it."""
+    shards = snapshot.config.shards.values()
+    return {shard.zone: shard.zone_id or snapshot.zone_ids.get(shard.zone, "") for shard in shards}
+
+
 def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> Instance:
     users: list[Pod | Job] = [*instance.pods, *instance.unfinished_jobs]
     # A replica's Job comes before its claims. Ephemeral and other claims are not labelled as the instance's.
@@ -139,7 +152,8 @@ def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> I
         local_claims=tuple(sorted(local)),
         hosts=frozenset[str]().union(*local.values()),
         data_is_local=any(not name.endswith(cluster.scratch_suffixes) for name in local),
-        network_terms=(*bound, *unbound),
+        drivers=frozenset(v.driver for c in instance.claims if (v := snapshot.volumes.get(c.volume))) - {""},
+        network_terms=tuple(with_zone_names(terms, zone_ids(snapshot)) for terms in (*bound, *unbound)),
         bound_to_zone=any(bound),
     )
 

@@ -1,11 +1,13 @@
 """Whether a VM is gone. That takes a silent Node, repeated not-founds, and a shard that is believable.
 
 A shard that has lost its rows says not-found of running VMs too. So before we believe it, we ask it about
-a VM whose Node is Ready: the canary.
+a VM whose Node is Ready: the canary. A Proxmox shard also forgets the VMs of a host that does not answer,
+so there it takes some other sign that the VM has ended.
 """
 
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
-from cnpg_nstance.nstance.sighting import PROOF_SECONDS, Seen
+from cnpg_nstance.nstance.clouds import Cloud
+from cnpg_nstance.nstance.sighting import DELETED, MISSING, PROOF_SECONDS, Seen
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot, Witness
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
@@ -18,6 +20,8 @@ DISOWNED_SECONDS = 90
 TOGETHER_SECONDS = 60
 # How long before the first not-found the shard may have replaced the VM.
 REPLACEMENT_SECONDS = 120
+# With this many Nodes silent together, we end none of their VMs on less than the cloud's word that it is off.
+MANY = 3
 
 
 def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
@@ -34,6 +38,33 @@ def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
     if is_denied(machine) and sighting.at - sighting.since >= DISOWNED_SECONDS:
         return Edit(machine.name, notes={"disowned": round(sighting.since)})
     return None
+
+
+def note_ending(machine: Machine, when: float) -> list[Edit]:
+    """Stores a sign that the VM was off, or being deleted, at that time. Only Proxmox needs one."""
+    stale = when > machine.notes.ending + REPLACEMENT_SECONDS / 2
+    needed = machine.spec.cloud is Cloud.PROXMOX and not machine.spec.gone
+    return [Edit(machine.name, notes={"ending": round(when)})] if needed and stale else []
+
+
+def latest_sign_of_ending(machine: Machine) -> float:
+    """The cloud has called it off, or its shard has set out to replace a VM of its group."""
+    sighting = machine.contact.sighting
+    off = sighting.seen is Seen.OFF and machine.notes.ending < sighting.since - REPLACEMENT_SECONDS / 2
+    return max(machine.contact.replaced_at, sighting.at if off else 0)
+
+
+def is_off(snapshot: Snapshot, machine: Machine) -> bool:
+    """Its Node is silent, and the cloud keeps saying that it does not run. Its shard may never delete it."""
+    sighting = machine.contact.sighting
+    if not (machine.silent and sighting.seen is Seen.OFF and sighting.is_steady):
+        return False
+    if sighting.detail == MISSING:
+        # On GCP any failed call reads so, but the cloud's controller also deletes the Node.
+        unconfirmed = machine.spec.cloud is Cloud.GCP and machine.node is not None
+        if unconfirmed or silent_together(snapshot, machine) >= MANY:
+            return False
+    return sighting.is_recent(snapshot.now)
 
 
 def is_denied(machine: Machine) -> bool:
@@ -62,6 +93,8 @@ def doubt(snapshot: Snapshot, machine: Machine) -> str:
         return ""
     if machine.notes.disowned:
         return "it denied this VM while its Node was Ready"
+    if spec.cloud is Cloud.PROXMOX and machine.joined and not _was_ending(machine):
+        return "on Proxmox it also forgets the VMs of a host that does not answer"
     if witness.denied and machine.record.meta.created <= witness.denied_since:
         return f"it also denies {witness.denied}, whose Node is Ready"
     if (count := silent_together(snapshot, machine)) > 1 and not _has_its_rows(machine, witness):
@@ -83,6 +116,14 @@ def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
         return None
     answer = canary.contact.sighting
     return canary if answer.at < sighting.since or answer.seen is Seen.UNREACHABLE else None
+
+
+def _was_ending(machine: Machine) -> bool:
+    if machine.contact.sighting.detail == DELETED:
+        return True
+    silent_since = machine.node.unready_since if machine.node else 0
+    began = min(filter(None, (silent_since, machine.contact.sighting.since)), default=0)
+    return max(machine.notes.ending, machine.contact.replaced_at) >= began - REPLACEMENT_SECONDS
 
 
 def _has_joined_after_all(machine: Machine) -> bool:

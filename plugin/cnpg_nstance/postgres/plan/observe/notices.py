@@ -1,23 +1,43 @@
 """Notices: taking them in from a shard or a cordon, and letting them lapse."""
 
-from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice
+from cnpg_nstance.config import Config
+from cnpg_nstance.nstance.clouds import SPOT_SECONDS
+from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, SPOT_REASON, Notice
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.clock import SKEW_SECONDS, Clock
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
-from cnpg_nstance.postgres.record import StoredNotice
+from cnpg_nstance.postgres.record import Spec, StoredNotice
 from cnpg_nstance.values import format_time, parse_time
 
 # A notice that is no repeat reaches us well within this time, so a larger gap is between the clocks.
 DELIVERY_SECONDS = 30
+# An agent reports this often, so a spot VM may have that much longer than we assume.
+REPORT_SECONDS = 60
+# Enough to begin a switchover, for a spot notice that we hear of late.
+LAST_SECONDS = 10
 
 
-def by_our_clock(notice: Notice, now: float) -> StoredNotice:
-    """Where the shard's deadline cannot be right by our clock, the notice's length counts from now."""
-    deadline = notice.delete_at or now + DEFAULT_NOTICE_SECONDS
+def spot_seconds(config: Config, spec: Spec, notice: Notice, *, is_known: bool) -> float | None:
+    """How long the cloud leaves the VM, if this is a spot notice, or the repeat of one that we missed."""
+    if notice.reason != SPOT_REASON and (is_known or not notice.replayed):
+        return None
+    shard = config.shards.get(spec.shard)
+    return (shard and shard.spot_notice) or SPOT_SECONDS.get(spec.cloud)
+
+
+def by_our_clock(notice: Notice, now: float, spot: float | None = None) -> StoredNotice:
+    """Where the shard's deadline cannot be right by our clock, the notice's length counts from now.
+
+    That deadline is only the shard's drain timeout. The cloud takes a spot VM after `spot` seconds.
+    """
+    deadline, age = notice.delete_at or now + DEFAULT_NOTICE_SECONDS, 0.0
     if notice.delete_at and notice.given_at:
         age, may_be_repeat = now - notice.given_at, notice.reason == "unhealthy"
         if age < -SKEW_SECONDS or (deadline < now if may_be_repeat else age > DELIVERY_SECONDS):
-            deadline += age
+            deadline, age = deadline + age, 0
+    # A VM that has outlived the cloud's whole notice had none.
+    if spot and age < spot + REPORT_SECONDS:
+        deadline = min(deadline, now + max(spot - age, min(spot, LAST_SECONDS)))
     reason = notice.reason or notice.status
     return StoredNotice(format_time(now), format_time(deadline), reason, notice.instance_id)
 
@@ -35,7 +55,8 @@ def supersedes(new: StoredNotice, old: StoredNotice | None, now: float) -> bool:
     """A replayed notice must not put a running deadline off."""
     if old is None or is_guess(old):
         return True
-    return deadline_of(new) < deadline_of(old) or deadline_of(old) < min(now, deadline_of(new))
+    begins_anew = old.reason != SPOT_REASON and deadline_of(old) < min(now, deadline_of(new))
+    return deadline_of(new) < deadline_of(old) or begins_anew
 
 
 def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
@@ -47,7 +68,7 @@ def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
     if stored and is_guess(stored) and node and not drained:
         why = Why("NoticeWithdrawn", f"No drain is under way on Node {node.meta.name}")
         return Edit(machine.name, {"notice": None}, why=why)
-    if heard and now < _lapses_at(heard) and supersedes(heard, stored, now):
+    if heard and now < _lapses_at(heard) and supersedes(heard, stored, now) and not _is_our_delete(machine):
         return _store(machine, heard)
     # A shard forgets its drains in a failover, and the VM then lives on.
     lives_on = machine.ready and not machine.deleting
@@ -59,6 +80,12 @@ def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
         deadline = format_time(now + DEFAULT_NOTICE_SECONDS)
         return _store(machine, StoredNotice(format_time(now), deadline, "cordoned"))
     return None
+
+
+def _is_our_delete(machine: Machine) -> bool:
+    """A shard marks a VM as draining before it deletes it, and replays that as a notice."""
+    given_up = (machine.deleting or machine.spec.failure) and not (machine.pods or machine.holds_data)
+    return machine.spec.mode == "instances" and bool(machine.contact.disposal_began or given_up)
 
 
 def _has_shard_replacement(snapshot: Snapshot, machine: Machine) -> bool:

@@ -63,3 +63,4 @@ def _edits(
             yield Edit(machine.name, {"provider_id": free[0]})
     yield notices.track(snapshot, clock, machine)
     yield liveness.track(snapshot, machine)
+    yield from liveness.note_ending(machine, liveness.latest_sign_of_ending(machine))

@@ -20,7 +20,7 @@ def is_arriving(view: View, instance: Instance) -> bool:
 def is_late(view: View, instance: Instance) -> bool:
     """It has had its time to become Ready on an untried VM, and nothing else is to blame."""
     vm, pod, cluster = instance.vm, instance.pod, view.cluster
-    if vm is None or pod is None or instance.ready or pod.meta.deleting or not vm.joined:
+    if vm is None or pod is None or instance.ready or pod.meta.deleting or not vm.joined or instance.joining:
         return False
     arriving = is_arriving(view, instance)
     if not arriving and (pod.gated or not vm.notes.untried):

@@ -1,13 +1,17 @@
 """The wish: what a Cluster's VMs should be made from, apart from what any of them is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.parameters import ParameterError, parse_parameters
+from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.record import Settings, Spec
+
+# Proxmox takes a VM's size and network from its template alone. By field, with the parameter's name.
+_IGNORED_ON_PROXMOX = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
 
 
 class Candidate(Struct, frozen=True):
@@ -35,9 +39,19 @@ class Wanted(Struct, frozen=True):
         if (spec.settings, spec.requested) == (self.best.settings, self.best.requested):
             return True
         has, wants = _flat(spec.settings), _flat(self.best.settings)
-        return all(
-            has.get(key) == wants.get(key) for key in _flat(spec.requested) | _flat(self.best.requested)
-        )
+        said = (_flat(spec.requested) | _flat(self.best.requested)).keys() - _ignored(spec)
+        return all(has.get(key) == wants.get(key) for key in said)
+
+    def ignored_by(self, spec: Spec, *, if_changed: bool = False) -> str:
+        """In words, a parameter that the VM's cloud ignores. Or only one that has changed since."""
+        asked = _flat(self.best.requested) if self.best and self.from_parameters else {}
+        for key, parameter in _ignored(spec).items():
+            if key in asked and not (if_changed and asked[key] == getattr(spec.settings, key)):
+                return (
+                    f"Proxmox ignores {parameter}, so that moves nothing. Remove it, and name a "
+                    "`template` that has the size and network that you want"
+                )
+        return ""
 
     def earlier(self, machines: Sequence[Machine], instance: str) -> Candidate | None:
         """The kind of VM that the instance, or else its Cluster, ran on before the wish changed."""
@@ -81,6 +95,10 @@ def _as_before(snapshot: Snapshot, problem: str = "") -> Wanted:
     newest = max(records, key=lambda r: (bool(r.spec.node_name), not r.notes.untried, r.meta.created)).spec
     shards = tuple(sorted({record.spec.shard for record in records} & snapshot.config.shards.keys()))
     return Wanted(Candidate(newest.settings, newest.requested), shards, problem=problem)
+
+
+def _ignored(spec: Spec) -> Mapping[str, str]:
+    return _IGNORED_ON_PROXMOX if spec.cloud is Cloud.PROXMOX else {}
 
 
 def _flat(settings: Settings) -> dict[str, str]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
@@ -27,7 +30,9 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         if node and not node.hosts <= machine.spec.hosts:
             yield Edit(machine.name, {"node_aliases": _aliases(machine, node)})
     elif node and node.ready:
-        why = Why("NodeJoined", f"{machine.name} joined as Node {node.meta.name}")
+        ignored = view.wanted.ignored_by(machine.spec)
+        message = f"{machine.name} joined as Node {node.meta.name}" + (f". {ignored}" if ignored else "")
+        why = Why("NodeJoined", message)
         yield Edit(
             machine.name, {"node_name": node.meta.name, "node_aliases": _aliases(machine, node)}, why=why
         )
@@ -35,6 +40,8 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         yield _waiting_for_shard(machine)
     elif sighting.seen is Seen.REFUSED:
         yield _fail(view, machine, Reason.CREATE_FAILED, sighting.detail, gone=True)
+    elif sighting.seen is Seen.FAILED:
+        yield _fail_unaccounted(view, machine, sighting.detail, gone=True)
     elif liveness.is_proved_gone(view.snapshot, machine):
         yield _fail(
             view, machine, Reason.NEVER_JOINED, "The VM was deleted before it became a Node", gone=True
@@ -56,10 +63,15 @@ def _launch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         Seen.STARTING: CUT_SHORT_SECONDS if machine.spec.mode == "instances" else None,
     }.get(sighting.seen) or view.config.timeouts.node_join
     if sighting.at - sighting.since >= patience:
-        reason = Reason.SHARD_UNAVAILABLE if sighting.seen is Seen.UNREACHABLE else Reason.CREATE_FAILED
-        yield _fail(view, machine, reason, sighting.detail or "The shard started no VM")
+        detail = sighting.detail or "The shard started no VM"
+        if sighting.seen is Seen.UNREACHABLE:
+            yield _fail(view, machine, Reason.SHARD_UNAVAILABLE, detail)
+        elif machine.spec.mode == "instances":
+            yield _fail_unaccounted(view, machine, detail)
+        else:
+            yield _fail(view, machine, Reason.CREATE_FAILED, detail)
         return
-    reached_shard = sighting.seen in (Seen.STARTING, Seen.ALIVE)
+    reached_shard = sighting.seen in (Seen.STARTING, Seen.ALIVE, Seen.OFF)
     # A group's VM follows its upsert within moments.
     at_once = reached_shard and sighting.count < 6 and view.clock.reached(sighting.at + 0.3)
     yield from ask(view.clock, machine, Call.OBSERVE if reached_shard else Call.LAUNCH, at_once=at_once)
@@ -74,18 +86,25 @@ def _waiting_for_shard(machine: Machine) -> Wait:
 
 
 def _await_node(view: View, machine: Machine) -> Iterator[Effect | Wait]:
-    timeout, sighting, provider_id = (
-        view.config.timeouts.node_join,
-        machine.contact.sighting,
-        machine.spec.provider_id,
-    )
+    timeout, sighting, spec = view.config.timeouts.node_join, machine.contact.sighting, machine.spec
+    by_name = spec.cloud is Cloud.PROXMOX and spec.mode == "instances"
+    mark = f"named {spec.instance_id}" if by_name else f"with provider id {spec.provider_id}"
     if view.clock.waited(machine, "join", timeout):
-        message = f"No Node with provider id {provider_id} became Ready within {timeout:g} s"
+        message = f"No Node {mark} became Ready within {timeout:g} s"
         yield _fail(view, machine, Reason.NEVER_JOINED, message)
         return
-    yield Wait(Reason.JOINING, f"Waiting for a Ready Node with provider id {provider_id}")
+    yield Wait(Reason.JOINING, f"Waiting for a Ready Node {mark}")
     if sighting.seen is Seen.ABSENT or view.clock.reached(sighting.at + JOIN_POLL_SECONDS):
         yield from ask(view.clock, machine, Call.OBSERVE)
+
+
+def _fail_unaccounted(view: View, machine: Machine, detail: str, *, gone: bool = False) -> Edit:
+    message = (
+        f"{detail.rstrip('.')}. That can leave a VM which the shard does not know: "
+        f"look in the cloud for the name or tag {machine.spec.instance_id}, and delete it"
+    )
+    edit = _fail(view, machine, Reason.CREATE_FAILED, message, gone=gone)
+    return replace(edit, notes={"unaccounted": True}, why=Why(Reason.CREATE_FAILED, message, warning=True))
 
 
 def _fail(view: View, machine: Machine, reason: Reason, message: str, *, gone: bool = False) -> Edit:

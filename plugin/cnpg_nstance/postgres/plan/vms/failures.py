@@ -11,19 +11,23 @@ from cnpg_nstance.postgres.record import Settings
 from cnpg_nstance.values import parse_time
 
 BACKOFF = Backoff(10, 300)
-# VMs that may fail to join, for each one wanted, before we stop buying.
+# Tries that may cost a VM in vain, for each one wanted, before we stop buying.
 JOIN_ATTEMPTS = 3
 
 
 def gave_up(view: View, settings: Settings, wanted: int, bought: int) -> Wait | None:
     """`bought` is how many of the `wanted` VMs this plan has already asked for."""
-    count = sum(_reason(machine) == Reason.NEVER_JOINED for machine in _failed(view, settings))
-    if count + bought < JOIN_ATTEMPTS * wanted:
+    wasted = list(filter(_cost_a_vm, _failed(view, settings)))
+    if len(wasted) + bought < JOIN_ATTEMPTS * wanted:
         return None
+    cause = (
+        "creates failed or never led to a Node. The Failed PostgresMachines name the VMs to look for. "
+        "Remove the cause"
+        if any(machine.notes.unaccounted for machine in wasted)
+        else "VMs never became a Node. Fix the template"
+    )
     return Wait(
-        Reason.GAVE_UP,
-        f"{count} VMs never became a Node. Fix the template, then delete the Failed PostgresMachines or "
-        "change `revision`",
+        Reason.GAVE_UP, f"{len(wasted)} {cause}, then delete the Failed PostgresMachines or change `revision`"
     )
 
 
@@ -63,7 +67,7 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
     if _reason(failed) == Reason.NEVER_READY:
         return True  # until a person dismisses it
     retries = [m for m in alike if m.spec.shard == spec.shard and m.spec.attempt > spec.attempt]
-    if _reason(failed) == Reason.NEVER_JOINED:
+    if _cost_a_vm(failed):
         # These add up to the cap, until one that came after them has joined.
         return not any(m.joined and m.record.meta.created >= failed.record.meta.created for m in retries)
     return not any(m.record.meta.created >= failed.record.meta.created for m in retries)
@@ -80,6 +84,10 @@ def reconsider(view: View, failed: Machine) -> Iterator[Edit]:
         yield Edit(failed.name, notes={"fallback_vm": ""})  # it is back, which settles the matter
     elif instance.running and view.clock.waited(failed, "return", view.config.timeouts.instance_start):
         yield Edit(failed.name, notes={"blameless": True})
+
+
+def _cost_a_vm(failed: Machine) -> bool:
+    return _reason(failed) == Reason.NEVER_JOINED or failed.notes.unaccounted
 
 
 def _reason(machine: Machine) -> str:

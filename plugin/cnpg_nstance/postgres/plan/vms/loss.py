@@ -2,19 +2,32 @@
 
 from collections.abc import Generator, Iterator
 
+from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
 from cnpg_nstance.nstance.sighting import Seen
-from cnpg_nstance.postgres.plan.model.actions import Call, DeleteNode, EditNode, Effect, Stop, StopPod
+from cnpg_nstance.postgres.plan.model.actions import (
+    Call,
+    DeleteAttachment,
+    DeleteNode,
+    EditNode,
+    Effect,
+    Stop,
+    StopPod,
+    Why,
+)
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import liveness
+from cnpg_nstance.postgres.plan.moves import ending
+from cnpg_nstance.postgres.plan.observe import copies, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # Without the right to list VolumeAttachments, a detach is taken to last this long.
 UNSEEN_DETACH_SECONDS = 20
-# No watch tells us when a VolumeAttachment goes.
+# For a role that may list VolumeAttachments, but not watch them.
 DETACH_POLL_SECONDS = 2
+# These delete the claims of a Node that is deleted, the primary's too.
+_DELETE_CLAIMS_WITH_NODE = ("topolvm.io", "topolvm.cybozu.com")
 
 
 def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
@@ -38,13 +51,42 @@ def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
             f"Shard {spec.shard} says that it has no VM {spec.provider_id}, which proves nothing: {doubt}. "
             f"The shard may have lost its records, so look for the VM in the cloud. {remedy}",
         )
+    elif liveness.is_off(view.snapshot, machine) and not machine.lost:
+        yield from _end_if_dispensable(view, machine, remedy=f"`replace {name} --assume-lost`")
     elif machine.silent:
         message = f"Node {spec.node_name} is not Ready, and its VM is not proved gone"
         if sighting.seen in (Seen.UNREACHABLE, Seen.UNCLEAR):
             message += f". {sighting.detail}. {remedy}"
-        elif sighting.seen is Seen.ALIVE and name != machine.name:
+        elif sighting.seen in (Seen.ALIVE, Seen.OFF) and name != machine.name:
             message += f". If it hangs, `replace {spec.instance}` ends it"
         yield Wait(Reason.NODE_NOT_READY, message)
+
+
+def _end_if_dispensable(view: View, machine: Machine, remedy: str) -> Iterator[Effect | Wait]:
+    """A VM that is off can be started again, so it counts as lost only once it is deleted."""
+    state = f"The cloud says that the VM of {machine.name} is {machine.contact.sighting.detail}"
+    if kept := _why_keep_disks(view, machine):
+        yield Wait(Reason.NODE_NOT_READY, f"{state}, and {kept}. Start it, or give it up with {remedy}")
+        return
+    host = view.primary.home if view.primary else None
+    if machine.local_volumes and host and not copies.is_seen_running(view, host, 0):
+        yield from ask(view.clock, host, Call.OBSERVE)
+    else:
+        yield from ending.end_vm(view, machine, Call.DESTROY, Why("VMOff", f"{state}: deleting it", True))
+    yield Wait(Reason.NODE_NOT_READY, f"{state}, so it is being deleted")
+
+
+def _why_keep_disks(view: View, machine: Machine) -> str:
+    if view.cluster.stanza is Stanza.DISABLED:
+        return "the stanza has enabled: false"
+    if machine.storage_systems:
+        return f"{machine.storage_systems[0]} may keep the only copy of a volume on it"
+    instance = next((each for each in view.instances if each.home is machine), None)
+    spare = instance and not copies.why_keep(view, instance)
+    dispensable = {claim.volume for claim in instance.claims} if instance and spare else set()
+    if volumes := set(machine.local_volumes) - dispensable:
+        return f"its node-local volume {min(volumes)} has no safe copy elsewhere"
+    return ""
 
 
 def clear_away(view: View, machine: Machine) -> Generator[Effect | Wait, None, bool]:
@@ -52,26 +94,39 @@ def clear_away(view: View, machine: Machine) -> Generator[Effect | Wait, None, b
     node = machine.node
     pods = [pod for pod in view.snapshot.pods if pod.node and pod.node == machine.node_name]
     unplanned = not machine.deleting and not machine.spec.failure
-    if node and (unplanned or machine.pods or node.attached_volumes) and not node.has_taint(OUT_OF_SERVICE):
+    in_use = machine.pods or machine.attachments or (node and node.attached_volumes)
+    if node and (unplanned or in_use) and not node.has_taint(OUT_OF_SERVICE):
         yield EditNode(node, taints=(*node.taints, OUT_OF_SERVICE), disturbs=True)
         return False
     # CloudNativePG makes no new pod while the old one is Terminating.
     running = [pod for pod in pods if not (pod.of_job and pod.finished)]
     yield from (StopPod(pod, Stop.FORCE) for pod in running)
     # Kubernetes reads the taint from the Node, so the Node stays until the volumes are free.
-    if wait := awaited_detach(view, machine):
+    wait = awaited_detach(view, machine)
+    if wait:
         yield wait
-    elif node:
+    if node and not wait and not _takes_claims_along(view, machine):
         yield DeleteNode(node)
-    return node is None and not running
+    elif wait and not node and not running:
+        # A cloud's controller has deleted it first, and Kubernetes would now wait six minutes.
+        yield from (DeleteAttachment(each) for each in machine.attachments or () if not each.meta.deleting)
+    return node is None and not running and not wait
+
+
+def _takes_claims_along(view: View, machine: Machine) -> bool:
+    """Then the Node stays until we have decided about those claims, or a person has."""
+    claims = (claim for each in view.instances if each.stranded_on is machine for claim in each.claims)
+    volumes = filter(None, (view.snapshot.volumes.get(claim.volume) for claim in claims))
+    return any(volume.driver in _DELETE_CLAIMS_WITH_NODE for volume in volumes)
 
 
 def awaited_detach(view: View, machine: Machine) -> Wait | None:
     # A VM that was ended with a volume attached gets the time again, for the forced detach.
     timer = "forced-detach" if machine.lost else "detach"
-    detaching = machine.has_attachments and not machine.lost
+    # Once a lost VM's detach has begun, nothing that we do can harm it.
+    detaching = any(not (machine.lost and each.meta.deleting) for each in machine.attachments or ())
     attached = detaching or (machine.node is not None and machine.node.attached_volumes)
-    unseen = machine.has_attachments is None and machine.ready and not machine.contact.disposal_began
+    unseen = machine.attachments is None and machine.ready and not machine.contact.disposal_began
     if unseen and not attached and not view.clock.waited(machine, "unseen-detach", UNSEEN_DETACH_SECONDS):
         return Wait(Reason.VOLUME_ATTACHED, f"A volume may still be detaching from Node {machine.node_name}")
     if not attached or view.clock.waited(machine, timer, view.config.timeouts.volume_detach):

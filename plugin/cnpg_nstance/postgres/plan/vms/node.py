@@ -28,7 +28,7 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
         return
     labels: dict[str, str | None] = {}
     if machine in view.usable:
-        labels[names.NODE_CLUSTER_LABEL] = view.cluster.meta.uid
+        labels |= {**view.config.node_labels, names.NODE_CLUSTER_LABEL: view.cluster.meta.uid}
     if wanted.open_to or not machine.pods:
         labels[names.NODE_INSTANCE_LABEL] = wanted.open_to
     annotations: dict[str, str | None] = {names.NODE_RECORD_ANNOTATION: stamp(machine.record, wanted.spec)}

@@ -19,6 +19,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 from cnpg_nstance.postgres.plan.model.calls import LONGEST_POLL, ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import ending
 from cnpg_nstance.postgres.plan.observe import liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failures, loss
@@ -42,7 +43,7 @@ def retire(
             assert spec.failure is not None
             yield Wait(spec.failure.reason, spec.failure.message)
             yield from failures.reconsider(view, machine)
-            if not (spec.gone or machine.pods or machine.local_volumes):
+            if not (spec.gone or machine.pods or machine.holds_data):
                 yield from _delete_vm(view, machine, roles)
             yield from _drop_idle_group(view, machine, supply)
         case Role.FROZEN:
@@ -51,10 +52,10 @@ def retire(
             yield Wait(Reason.PODS_RUNNING, f"Pod {min(machine.pods)} is still on the VM")
             yield from _abandoned_pods(view, machine)
         case Role.KEEPS_DATA:
-            volume = min(machine.local_volumes)
-            yield Wait(
+            yield ending.storage_on(view, machine) or Wait(
                 Reason.VOLUME_RETAINED,
-                f"The VM holds the node-local volume {volume}, and goes when that is deleted",
+                f"The VM holds the node-local volume {min(machine.local_volumes)}, "
+                "and goes when that is deleted",
             )
             if view.exists and not machine.deleting:
                 yield Edit(machine.name, {"instance": ""})
@@ -106,14 +107,13 @@ def _delete_vm(view: View, machine: Machine, roles: Mapping[str, Role]) -> Itera
         yield Wait(Reason.SHARD_UNAVAILABLE, contact.sighting.detail)
     else:
         yield Wait(Reason.UNCONFIRMED, f"Waiting for shard {spec.shard} to confirm that the VM is gone")
-    # Once: a call that changed nothing is repeated at the usual pace.
-    first = not contact.disposal_began
-    if seen is Seen.ABSENT or (spec.mode == "instances" and not spec.provider_id and seen is not Seen.ALIVE):
+    exists = spec.provider_id or seen in (Seen.ALIVE, Seen.OFF)
+    if seen is Seen.ABSENT or (spec.mode == "instances" and not exists):
         yield from ask(clock, machine, Call.OBSERVE)
     elif machine.drain_id:
-        if first or clock.reached(contact.disposal_began + ACKNOWLEDGE_AGAIN_SECONDS):
+        if not contact.disposal_began or clock.reached(contact.disposal_began + ACKNOWLEDGE_AGAIN_SECONDS):
             why = Why("Drained", f"Telling shard {spec.shard} that {machine.name} is drained")
-            yield from ask(clock, machine, Call.ACKNOWLEDGE, at_once=first, why=why)
+            yield from ending.end_vm(view, machine, Call.ACKNOWLEDGE, why)
         else:
             yield from ask(clock, machine, Call.OBSERVE)
     elif spec.mode == "groups" and not all(_may_end(view, m, roles) for m in _group_mates(view, machine)):
@@ -124,7 +124,7 @@ def _delete_vm(view: View, machine: Machine, roles: Mapping[str, Role]) -> Itera
         # Deleting a group succeeds even if the shard has forgotten its VM, which then runs on.
         yield from ask(clock, machine, Call.OBSERVE, at_once=seen in (Seen.UNASKED, Seen.ALIVE))
     else:
-        yield from ask(clock, machine, Call.DESTROY, at_once=first)
+        yield from ending.end_vm(view, machine, Call.DESTROY)
 
 
 def _is_replaced_by(machine: Machine, mate: Machine) -> bool:
@@ -160,6 +160,9 @@ def _may_end(view: View, machine: Machine, roles: Mapping[str, Role]) -> bool:
 def _remove_record(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     if not machine.deleting:
         yield Release(machine.record)
+    elif machine.contact.has_remains:
+        # On GCP such a VM is only powered off. It has had its time, so a failure here holds nothing up.
+        yield from ask(view.clock, machine, Call.PURGE, at_once=True)
     elif _is_last_of_group(view, machine):
         yield from _drop_group(view, machine)
     else:
@@ -167,10 +170,10 @@ def _remove_record(view: View, machine: Machine) -> Iterator[Effect | Wait]:
 
 
 def _drop_idle_group(view: View, machine: Machine, supply: Supply) -> Iterator[Effect | Wait]:
-    """For a record that stays. Its shard would keep a VM running in a size-1 group all that time."""
+    """For a record that stays. A size-1 group would keep a VM running, and any group pins its template."""
     spec = machine.spec
     inherited = any(isinstance(each, Buy) and each.spec.group == spec.group for each in supply.effects)
-    if spec.mode == "groups" and spec.gone and not inherited and _is_last_of_group(view, machine):
+    if spec.gone and not inherited and _is_last_of_group(view, machine):
         yield from _drop_group(view, machine)
 
 

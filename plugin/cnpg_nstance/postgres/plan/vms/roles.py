@@ -21,7 +21,7 @@ class Role(Enum):
     BACKOFF = auto()  # it failed, and its record keeps that in mind
     FROZEN = auto()  # the stanza has enabled: false
     OCCUPIED = auto()  # a database pod is still on it
-    KEEPS_DATA = auto()  # it holds a local volume that someone may want
+    KEEPS_DATA = auto()  # it holds, or may hold, a volume that someone may want
     SURPLUS = auto()
 
 
@@ -65,7 +65,7 @@ def _when_unused(view: View, machine: Machine, *, outstanding: bool) -> Role:
         return Role.FROZEN
     if machine.pods:
         return Role.OCCUPIED
-    return Role.KEEPS_DATA if machine.local_volumes else Role.SURPLUS
+    return Role.KEEPS_DATA if machine.holds_data else Role.SURPLUS
 
 
 def _is_missed(view: View, machine: Machine) -> bool:

@@ -162,12 +162,15 @@ def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Cand
 
 
 def _spec(view: View, shard: str, candidate: Candidate) -> Spec:
-    snapshot, mode = view.snapshot, view.config.shards[shard].mode
+    snapshot, mode, settings = view.snapshot, view.config.shards[shard].mode, candidate.settings
+    # A VM inherits from its group whatever it leaves open, and the files of the group's template.
+    kind = (settings.template, settings.subnet_pool, "typed" if settings.instance_type else "")
+    group = group_key(snapshot.installation, snapshot.namespace, snapshot.name, *kind)
     return Spec(
         shard,
         instance_id="",
         # In groups mode the key follows from the id, once that is minted.
-        group="" if mode == "groups" else group_key(snapshot.installation, snapshot.namespace, snapshot.name),
+        group="" if mode == "groups" else group,
         mode=mode,
         settings=candidate.settings,
         requested=candidate.requested,
@@ -194,7 +197,10 @@ def _shard_replacement(view: View, instance: Instance) -> Spec | None:
 
 def _buy(view: View, name: str, spec: Spec, demand: Demand | None, *, counts: bool) -> Buy:
     notes = Notes(
-        untried=True, planned=bool(demand and demand.planned), stopgap=not view.wanted.accepts(spec)
+        untried=True,
+        planned=bool(demand and demand.planned),
+        stopgap=not view.wanted.accepts(spec),
+        role=view.cluster.role_of(spec.instance),
     )
     message = f"Asking shard {spec.shard} for {name}" + (f", for {spec.instance}" if spec.instance else "")
     return Buy(name, spec, counts, notes, why=Why("VMRequested", message))
