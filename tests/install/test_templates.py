@@ -32,7 +32,7 @@ FIELDS = {
 MODULE_IMAGES = {".Image.debian_13_arm64", ".Image.debian_13_amd64"}
 
 # Those that every VM gets, a shard's own replacement too.
-PLUGIN_VARIABLES = {names.TAINT_VARIABLE, "CNPG_NSTANCE_NAMESPACE", "CNPG_NSTANCE_CLUSTER"}
+PLUGIN_VARIABLES = {names.TAINT_VARIABLE, names.NAMESPACE_VARIABLE, names.CLUSTER_VARIABLE}
 ACTION = re.compile(r"\{\{(.*?)\}\}", re.DOTALL)
 
 

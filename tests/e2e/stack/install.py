@@ -68,7 +68,11 @@ def without_plugin(stack):
 def config_file(stack):
     """Writes the plugin's config for this stack's shards."""
     shards = {
-        name: {"registration_addr": shard.registration_addr, "operator_addr": shard.operator_addr}
+        name: {
+            "registration_addr": shard.registration_addr,
+            "operator_addr": shard.operator_addr,
+            "spot_notice": "120s",
+        }
         for name, shard in stack.cloud.shards.items()
     }
     defaults = {"template": "postgres", "instanceType": "small"}
