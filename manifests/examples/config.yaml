@@ -1,7 +1,8 @@
 # The plugin's config: the content of config.yaml in the ConfigMap cnpg-nstance-config. See docs/configure.md.
 cluster_id: prod
-tenant: databases
+tenant: databases   # a new tenant needs NAT: see docs/install.md
 shards:
+  # Each host must be in its shard's certificate. For a shard made by Terraform, that is its leader IP.
   us-west-2a:
     registration_addr: a.nstance.example:8992
     operator_addr: a.nstance.example:8993
@@ -16,6 +17,7 @@ shards:
 defaults:
   template: postgres
   instanceType: r7g.large
+  # subnetPool: private   # needed where the template has none, as under Terraform
 allow:
   templates: [postgres]
   instance_types: [r7g.large, r7g.xlarge, r7g.2xlarge]

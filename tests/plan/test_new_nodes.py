@@ -74,7 +74,7 @@ def test_a_move_waits_for_a_start_up_taint_that_its_pod_tolerates_and_then_for_t
     scene.with_("nodes", 2, taints=(DEDICATED, Taint("ebs.csi.aws.com/agent-not-ready", "NoExecute")))
     assert not cordons()
     scene.with_("records", 2, notes=Notes(timers={"taint": NOW - 300}))
-    scene.with_("records", 1, notes=Notes(timers={"new-vm": NOW - 300}))
+    scene.with_("records", 1, notes=Notes(timers={"hand-over": NOW - 300}))
     assert "agent-not-ready" in said(scene)["NewVM"]
     scene.with_("nodes", 2, taints=(DEDICATED,)).with_("records", 2, notes=Notes(timers={"taint": NOW - 30}))
     assert not cordons()

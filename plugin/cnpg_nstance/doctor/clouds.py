@@ -73,7 +73,7 @@ def _proxmox(live: list[Record]) -> Iterator[Finding]:
         if count > 1:
             yield warning(
                 f"{count} instances of Cluster {cluster} are in shard {shard}, and may share a hypervisor.",
-                "Run one shard for each hypervisor.",
+                "Run one shard for each hypervisor (docs/templates.md).",
             )
     asking = {_cluster(r) for r in records if r.spec.requested.instance_type or r.spec.requested.subnet_pool}
     if asking:

@@ -84,7 +84,7 @@ def plugin():
         for compiled in list(folder.glob("usr/local/lib/**/__pycache__")):
             shutil.rmtree(compiled)
 
-    base, wheels = once("base-python", [debian, prefix, _RECIPE], build_base), _wheels(python)
+    base, wheels = once("base-python", [debian, prefix, _RECIPE], build_base), wheels_for(python)
 
     def build(folder):
         stage = dockerfile.build(PROJECT, folder, base, wheels)
@@ -115,7 +115,7 @@ def store(node_root, images):
     return once("image-store", [node_root, *images], build)
 
 
-def _wheels(python):
+def wheels_for(python):
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
     constraints = PROJECT / "constraints.txt"

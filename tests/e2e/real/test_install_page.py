@@ -58,7 +58,7 @@ def follow(stack, clone):
     # The oldest Python that the page allows, and no `cnpg-nstance` but the one that the page installs.
     path = (fetch("python=3.11"), stack.assets.kubernetes, "/usr/bin", "/bin")
     env = {"PATH": os.pathsep.join(map(str, path)), "HOME": stack.state, "TMPDIR": stack.state}
-    env |= {"KUBECONFIG": stack.kubeconfig, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": images._wheels("3.11")}
+    env |= {"KUBECONFIG": stack.kubeconfig, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": images.wheels_for("3.11")}
     script = script_of((clone / "docs/install.md").read_text())
     log = stack.logs / "shell.log"
     with log.open("w") as output:
