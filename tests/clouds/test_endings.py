@@ -5,18 +5,27 @@ from dataclasses import replace
 
 import pytest
 
-from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES
+from cnpg_nstance import names
+from cnpg_nstance.kube.resources import CLUSTERS, NODES, POSTGRES_MACHINES
+from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import name_of
 from cnpg_nstance.sandbox.simulated.clients import Clients
+from cnpg_nstance.shardserver.provider import ProviderError
 from tests.chaos.faults import Fault as WireFault
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until
 from tests.clouds.test_life import leftovers
 from tests.overlaps.story import Database, set_config, story
 
-OFF = pytest.mark.parametrize("state", ["stopped", "stopping", "suspended", "deleting", "deleted", ""])
+# What each cloud can call a VM that does not run. Empty is that it has none.
+STATES = {
+    "aws": ("stopping", "stopped", "deleting", "deleted", ""),
+    "gcp": ("stopping", "suspended", "repairing", "deleted", ""),
+    "proxmox": ("stopped", "suspended", ""),
+    None: ("stopped", ""),
+}
 
 
 def die_unnoticed(stage, vm, state):
@@ -30,8 +39,7 @@ def is_on_record(stage, vm):
     return stage.cores[vm.shard].store.instance(vm.instance_id) is not None
 
 
-@OFF
-@pytest.mark.parametrize("cloud", [None, "gcp", "proxmox"])
+@pytest.mark.parametrize(("cloud", "state"), [(cloud, each) for cloud in STATES for each in STATES[cloud]])
 @story()
 async def test_a_vm_that_is_off_or_has_vanished_is_replaced_and_deleted(stage, cloud, state):
     db = await Database(stage).start(1, WRITERS)
@@ -54,13 +62,14 @@ async def test_a_vanished_vm_is_released_though_its_shard_cannot_replace_it(stag
     assert (is_on_record(stage, vm), leftovers(stage)) == (False, [])
 
 
+@pytest.mark.parametrize(("cloud", "state"), [(None, "stopped"), ("gcp", "deleted")])
 @story()
-async def test_a_stopped_vm_with_the_only_copy_is_kept(stage):
+async def test_a_stopped_vm_with_the_only_copy_is_kept(stage, cloud, state):
     db = await Database(stage).start(1, storage="local")
-    vm, claims = die_unnoticed(stage, db.vm("db-1"), "stopped"), db.claims()
+    vm, claims = die_unnoticed(stage, db.vm("db-1"), state), db.claims()
     await asyncio.sleep(900)
     assert "is stopped, and its node-local volume" in await db.shows("NodeNotReady")
-    assert (vm.ended_state, db.claims()) == ("stopped", claims)
+    assert (vm.ended_state, db.claims()) == (state, claims)
 
 
 @story()
@@ -98,6 +107,84 @@ async def test_on_proxmox_not_found_alone_proves_nothing(stage):
     await until(
         lambda: db.is_healthy() and not stage.store.get(POSTGRES_MACHINES, db.key[0], "db-vm1"), "the repair"
     )
+
+
+@pytest.mark.parametrize("later", [20, 3600])
+@story(cloud="proxmox")
+async def test_on_proxmox_the_death_of_another_vm_in_its_group_is_no_sign(stage, later):
+    set_config(stage, shards={"zone-a": stage.config.shards["zone-a"]})
+    db = await Database(stage).start(3)
+    cut_off, dead = db.vm("db-2"), db.vm("db-3")
+    stage.faults.switch(Fault.HANG, cut_off.node, on=True)
+    stage.cores["zone-a"].store.purge(cut_off.instance_id)
+    await asyncio.sleep(later)
+    stage.cloud.kill(dead)
+    await asyncio.sleep(900)
+    assert stage.referee.violations == []
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+@story(cloud="proxmox")
+async def test_on_proxmox_a_deadline_is_a_sign_only_for_a_vm_that_was_in_reach(stage, forgotten):
+    db = await Database(stage).start(2)
+    vm = db.vm("db-2")
+    stage.faults.switch(Fault.HANG, vm.node, on=True)
+    await asyncio.sleep(180)
+    await stage.cores[vm.shard].agent_silent(vm.instance_id)
+    await asyncio.sleep(60)
+    stage.faults.switch(Fault.SHARD_AMNESIA, vm.shard, on=forgotten)
+    await asyncio.sleep(900)
+    assert (bool(stage.store.get(NODES, "", vm.node)), db.is_healthy()) == (forgotten, not forgotten)
+
+
+@story(cloud="proxmox")
+async def test_on_proxmox_someone_elses_node_gets_time_to_register(stage):
+    await Database(stage).start(1)
+    name = new_instance_id("pgm", stage.clock())
+    spec = {"taints": [{"key": names.TAINT, "effect": "NoSchedule"}]}
+    stage.store.create(NODES, {"metadata": {"name": name}, "spec": spec})
+    assert await holds_for(240, lambda: stage.store.get(NODES, "", name))
+
+
+@story()
+async def test_a_vm_that_outlives_our_delete_still_hears_its_notices(stage):
+    db = await Database(stage).start(1, WRITERS)
+    vm, provider = db.vm("db-1"), stage.provider
+    working = provider.status, provider.terminate
+
+    async def suspended(provider_id):
+        return "suspended"
+
+    async def locked(provider_id):
+        raise ProviderError("the VM is locked")
+
+    provider.status, provider.terminate = suspended, locked
+    stage.faults.switch(Fault.HANG, vm.node, on=True)
+    await until(lambda: db.events("VMOff"), "our delete")
+    await asyncio.sleep(1)
+    stage.cores[vm.shard].forget_local_state()
+    provider.status, provider.terminate = working
+    stage.faults.switch(Fault.HANG, vm.node, on=False)
+    await asyncio.sleep(1800)
+    assert await db.give_notice("db-1") is vm
+    assert await db.gone("db-1") < 100
+
+
+@pytest.mark.parametrize(
+    "error", ["failed to create EC2 instance: api error Unavailable", "failed to select node: none is online"]
+)
+@story()
+async def test_a_clouds_outage_before_any_vm_is_made_is_waited_out(stage, error):
+    launch = stage.provider.launch
+
+    async def failing(request):
+        raise ProviderError(error)
+
+    stage.provider.launch = failing
+    db = Database(stage).create(1)
+    await asyncio.sleep(1800)
+    stage.provider.launch = launch
+    await db.settled()
 
 
 @pytest.mark.parametrize("sold_out", [False, True])

@@ -7,12 +7,15 @@ import pytest
 from cnpg_nstance import names
 from cnpg_nstance.config import Storage
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, CSI_NODES, EVENTS, NODES, VOLUMES
+from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import name_of
 from cnpg_nstance.sandbox.simulated.cloud import ZONAL_DRIVER
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until
 from tests.chaos.store import kind_of
+from tests.clouds.test_endings import die_unnoticed
+from tests.clouds.test_life import leftovers
 from tests.overlaps.story import Database, set_config, story
 
 LONGHORN = "driver.longhorn.io"
@@ -71,6 +74,9 @@ async def test_a_vm_may_hold_another_clusters_data_and_goes_with_the_drivers_las
     as_longhorn(stage)
     db, other = await asyncio.gather(Database(stage).start(1), Database(stage, "other").start(1))
     stage.store.delete(CLUSTERS, *db.key)
+    await asyncio.sleep(60)
+    for each in stage.store.all(CSI_NODES):  # as while the driver restarts
+        stage.store.patch(CSI_NODES, "", name_of(each), {"spec": {"drivers": []}})
     assert await holds_for(600, lambda: len(stage.cloud.live()) == 2)
     stage.store.delete(CLUSTERS, *other.key)
     await until(lambda: not stage.cloud.live(), "the VMs to go")
@@ -88,6 +94,27 @@ async def test_an_administrator_says_which_drivers_keep_data_on_our_vms(stage, s
     db = await Database(stage).start(1)
     await db.hibernate()
     assert len(stage.cloud.live()) == kept
+
+
+@pytest.mark.parametrize(("cloud", "state"), [("aws", "stopped"), ("gcp", "deleted")])
+@story()
+async def test_a_vm_that_is_off_keeps_its_storage_until_a_person_gives_it_up(stage, cloud, state):
+    as_longhorn(stage)
+    db = await Database(stage).start(1)
+    vm = die_unnoticed(stage, db.vm("db-1"), state)
+    assert await holds_for(900, lambda: vm in stage.cloud.undeleted())
+    assert LONGHORN in await db.shows("NodeNotReady")
+    await ask_for_replacement(stage.api, db.key[0], "db-1", assume_lost=True)
+    await db.settled()
+    assert leftovers(stage) == []
+
+
+@story(cloud="aws")
+async def test_a_vm_that_has_vanished_has_no_storage_to_keep(stage):
+    as_longhorn(stage)
+    db = await Database(stage).start(1)
+    vm = die_unnoticed(stage, db.vm("db-1"), "")
+    await until(lambda: db.vm("db-1") not in (None, vm) and db.is_healthy(), "the repair")
 
 
 @story()

@@ -11,6 +11,7 @@ from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, Taint, Toleration
 from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.postgres.plan.model.actions import Buy, DeleteClaim, EditNode, LiftGate, Report, StopPod
 from cnpg_nstance.postgres.record import Notes
+from cnpg_nstance.values import format_time
 from tests.support.snapshots import CONFIG, GIB, NOW, Scene, pinned_to
 
 ROLE = "node-role.kubernetes.io/postgres"
@@ -110,22 +111,27 @@ def test_anti_affinity_on_a_zones_id_is_one_on_the_zone():
 
 
 @pytest.mark.parametrize(
-    ("spec", "annotations", "keeps"),
+    ("annotations", "status", "keeps"),
     [
         ({}, {}, False),
-        ({"claimRef": {"name": "db-1"}}, {}, True),
-        ({}, {"pv.kubernetes.io/bound-by-controller": "yes"}, True),
+        ({"pv.kubernetes.io/provisioned-by": "local-volume-provisioner-node1"}, {}, False),
+        ({"pv.kubernetes.io/provisioned-by": "rancher.io/local-path"}, {}, True),
+        ({"pv.kubernetes.io/bound-by-controller": "yes"}, {}, True),
+        ({}, {"phase": "Released"}, True),
+        ({}, {"lastPhaseTransitionTime": format_time(NOW + 3600)}, True),
     ],
 )
-def test_a_retained_local_volume_keeps_its_vm_only_if_it_ever_had_a_claim(spec, annotations, keeps):
+def test_an_unclaimed_local_volume_keeps_its_vm_only_if_it_ever_had_a_claim(annotations, status, keeps):
     term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]}]}
-    spec = spec | {"persistentVolumeReclaimPolicy": "Retain"}
-    spec |= {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
-    metadata = {"name": "spare", "annotations": annotations}
-    volume = read_volume(
-        {"metadata": metadata, "spec": spec, "status": {"phase": "Released" if keeps else "Available"}}
+    spec = {
+        "persistentVolumeReclaimPolicy": "Retain",
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+    }
+    metadata = {"name": "disk", "annotations": annotations, "creationTimestamp": format_time(NOW)}
+    status = {"phase": "Available", "lastPhaseTransitionTime": format_time(NOW + 1), **status}
+    assert (
+        read_volume({"metadata": metadata, "spec": spec, "status": status}).holds_data_on(["node1"]) == keeps
     )
-    assert volume.holds_data_on(["node1"]) == keeps
 
 
 def joining(**options):
@@ -140,6 +146,10 @@ def test_a_joining_pod_makes_way_for_a_primary_that_it_shuts_out():
     assert [each.claim.meta.name for each in scene.actions(DeleteClaim)] == ["db-2"]
     scene.with_("claims", 2, deleting=True)
     assert [each.pod.meta.name for each in scene.actions(StopPod)] == ["db-2"]
+
+
+def test_a_pod_that_has_finished_its_clone_keeps_it():
+    assert joining().without("pods", 1).with_("pods", 2, initialising=False).actions(DeleteClaim) == []
 
 
 def test_a_joining_pod_is_no_copy_of_the_data():

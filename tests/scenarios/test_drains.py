@@ -122,10 +122,10 @@ def test_a_deadline_rebuilds_local_volumes_without_being_asked(db, sandbox):
     db.moved_from([nodes["db-2"]])
     assert db.uids(CLAIMS)["db-1"] == claims["db-1"]
 
-    mark = db.watcher.mark()
+    mark, rebuilt = db.watcher.mark(), db.replicas()
     sandbox.drain(nodes["db-1"], deadline=AMPLE)
     db.moved_from(nodes.values())
-    assert db.watcher.since(mark).primaries == ["db-2"]
+    assert db.watcher.since(mark).primaries == rebuilt
     assert endings(db, nodes.values()) == {"terminated"}
 
 

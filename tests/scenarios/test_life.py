@@ -218,8 +218,8 @@ def test_a_major_upgrade_reuses_the_replicas_vms(db):
     nodes = db.create(2, imageName="postgresql:17.2").settled(lambda: not db.all(JOBS)).nodes()
     claims = db.uids(CLAIMS)
     db.change(imageName="postgresql:18.1")
-    db.settled(lambda: db.uids(CLAIMS).get("db-2") not in (None, claims["db-2"]))
-    assert db.nodes() == nodes
+    db.settled(lambda: claims["db-2"] not in db.uids(CLAIMS).values())
+    assert db.nodes() == {"db-1": nodes["db-1"], db.replicas()[0]: nodes["db-2"]}
     assert len(db.watcher.ledger()) == 2
 
 

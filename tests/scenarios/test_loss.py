@@ -59,8 +59,8 @@ def test_a_dark_zone_needs_a_persons_word_and_the_record_stays(db, sandbox):
         db.wait(lambda: "--assume-lost" in db.waits().get("NodeNotReady", ""), "the hint")
         assert db.node(node)
         db.replace("db-2", "--assume-lost")
-        db.wait(lambda: db.nodes().get("db-2") not in (None, node) and db.is_healthy(), "a rebuild elsewhere")
-        assert db.zones()["db-2"] != zone
+        db.wait(lambda: node not in db.nodes().values() and db.is_healthy(), "a rebuild elsewhere")
+        assert db.zones()[db.replicas()[0]] != zone
         assert db.record_on(node)
     db.settled()
 
@@ -71,10 +71,10 @@ def test_lost_local_volumes_are_rebuilt_from_the_primary(db, sandbox):
     db.moved_from([nodes["db-2"]])
     assert db.uids(CLAIMS)["db-1"] == claims["db-1"]
 
-    claims = db.uids(CLAIMS)
+    claims, (rebuilt,) = db.uids(CLAIMS), db.replicas()
     sandbox.kill(nodes["db-1"])
     db.moved_from(nodes.values())
-    assert (db.primary(), db.uids(CLAIMS)["db-2"]) == ("db-2", claims["db-2"])
+    assert (db.primary(), db.uids(CLAIMS)[rebuilt]) == (rebuilt, claims[rebuilt])
 
 
 def test_the_lost_only_copy_keeps_its_claims_and_points_to_a_restore(db, sandbox):

@@ -140,7 +140,7 @@ def test_a_cluster_on_local_volumes_of_ordinary_nodes_keeps_running(db):
 
     db.ask_for(rebuildReplicas="true")
     db.waits_for("NeedsPromotion")
-    db.promote("db-2")
+    db.promote(db.replicas()[0])
     db.settled()
 
 
@@ -170,7 +170,7 @@ def test_local_volumes_block_a_move_until_replicas_may_be_rebuilt(db):
     db.ask_for(instanceType="large", rebuildReplicas="true")
     db.moved_from(nodes.values())
     story = db.watcher.since(mark)
-    assert (story.stopped, story.primaries, story.most_down) == (["db-2", "db-1"], ["db-2"], 1)
+    assert (story.stopped, story.primaries, story.most_down) == (["db-2", "db-1"], [db.primary()], 1)
     assert set(claims.values()).isdisjoint(db.uids(CLAIMS).values())
     assert len(db.watcher.ledger()) == 4
 

@@ -91,6 +91,7 @@ class Database:
         return self.cluster().get("status", {}).get("currentPrimary")
 
     def replicas(self):
+        """Before CloudNativePG 1.30, a replica that is rebuilt gets a new name."""
         return sorted(self.pods().keys() - {self.primary()})
 
     def all(self, resource):

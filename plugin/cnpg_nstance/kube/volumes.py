@@ -15,6 +15,11 @@ from cnpg_nstance.kube.scheduling import (
     names_a_node,
     read_terms,
 )
+from cnpg_nstance.values import parse_time
+
+_STATIC = "local-volume-provisioner"
+# A new volume is Available within this time.
+_FIRST_PHASE_SECONDS = 10
 
 
 class Volume(Struct, frozen=True, gc=False):
@@ -71,8 +76,6 @@ def read_volume(obj: Json) -> Volume:
     spec = obj["spec"]
     terms = read_terms(spec.get("nodeAffinity", {}).get("required"))
     released = obj.get("status", {}).get("phase") in ("Released", "Failed")
-    # A static provisioner's spare disk has never had a claim. One that a person has freed keeps the mark.
-    used = "claimRef" in spec or "pv.kubernetes.io/bound-by-controller" in annotations_of(obj)
     return Volume(
         name=obj["metadata"]["name"],
         terms=terms,
@@ -80,8 +83,24 @@ def read_volume(obj: Json) -> Volume:
         # The phase lags behind a new binding.
         bound="claimRef" in spec and not released,
         released=released,
-        retained=spec.get("persistentVolumeReclaimPolicy") == "Retain" and (used or "csi" in spec),
+        retained=spec.get("persistentVolumeReclaimPolicy") == "Retain" and not _is_spare_disk(obj, terms),
         driver=intern(spec.get("csi", {}).get("driver", "")),
+    )
+
+
+def _is_spare_disk(obj: Json, terms: Terms) -> bool:
+    """It has never had a claim. A volume that a person has freed to bind it again is Available too."""
+    annotations, status = annotations_of(obj), obj.get("status", {})
+    # A driver makes its volumes for a claim, and has its own words for them and for their Node.
+    plain = "csi" not in obj["spec"] and any(need.key == HOSTNAME_LABEL for term in terms for need in term)
+    static = plain and annotations.get("pv.kubernetes.io/provisioned-by", _STATIC).startswith(_STATIC)
+    idle_since = parse_time(status.get("lastPhaseTransitionTime")) or 0
+    return (
+        static
+        and "claimRef" not in obj["spec"]
+        and "pv.kubernetes.io/bound-by-controller" not in annotations
+        and status.get("phase") in (None, "Pending", "Available")
+        and idle_since < read_meta(obj).created + _FIRST_PHASE_SECONDS
     )
 
 

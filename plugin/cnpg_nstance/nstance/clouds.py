@@ -19,10 +19,10 @@ SPOT_SECONDS = {Cloud.AWS: 60.0, Cloud.GCP: 15.0}
 
 # A cloud that says one of these to a create has made nothing, and may say yes later.
 _NOTHING_MADE = re.compile(
-    r"Insufficient\w*Capacity|InsufficientFreeAddresses|LimitExceeded|Unsupported\b"  # AWS
+    r"failed to create EC2 instance|EC2: RunInstances|Insufficient\w*Capacity"  # AWS: a single call
     r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|QUOTA_EXCEEDED|Quota .* exceeded"  # GCP
-    r"|rateLimitExceeded"
-    r"|failed to (select node|allocate VMID)"  # Proxmox
+    r"|rateLimitExceeded|failed to get subnet|failed to create (Google Cloud|GCP) instance"
+    r"|invalid template args|failed to (select node|allocate VMID|resolve template|get template)"  # Proxmox
 )
 
 
@@ -34,5 +34,5 @@ def cloud_of(provider_id: str) -> Cloud:
     return Cloud.GCP if is_instance_id(provider_id) else Cloud.OTHER
 
 
-def is_lack_of_capacity(error: str) -> bool:
+def made_nothing(error: str) -> bool:
     return _NOTHING_MADE.search(error) is not None

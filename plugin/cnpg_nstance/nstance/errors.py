@@ -51,8 +51,8 @@ class ProviderFailed(ShardRefused):
     _sentence = "The cloud provider of shard {shard} failed: {message}"
 
 
-class NoCapacity(ProviderFailed):
-    """A create that the cloud turned down for lack of room or quota. No VM was made."""
+class NothingMade(ProviderFailed):
+    """A create that failed before there was a VM, as for lack of room or quota. Trying again is free."""
 
 
 class VmNotInCloud(ProviderFailed):

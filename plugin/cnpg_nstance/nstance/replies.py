@@ -6,7 +6,7 @@ import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from cnpg_nstance.nstance import errors
-from cnpg_nstance.nstance.clouds import is_lack_of_capacity
+from cnpg_nstance.nstance.clouds import made_nothing
 from cnpg_nstance.nstance.types import Group, GroupChange, Notice, ShardFault
 from cnpg_nstance.wire import nstance_pb2 as pb
 
@@ -60,9 +60,7 @@ def error_of(shard: str, code: grpc.StatusCode, text: str) -> errors.ShardError:
 def _provider_error(text: str) -> type[errors.ProviderFailed]:
     if text.startswith(_STATUS) and _NOT_IN_CLOUD.search(text):
         return errors.VmNotInCloud
-    return (
-        errors.NoCapacity if text.startswith(_CREATE) and is_lack_of_capacity(text) else errors.ProviderFailed
-    )
+    return errors.NothingMade if text.startswith(_CREATE) and made_nothing(text) else errors.ProviderFailed
 
 
 def seconds_of(moment: Timestamp) -> float | None:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from cnpg_nstance.config import ShardMode
+from cnpg_nstance.nstance.clouds import Cloud, cloud_of
 from cnpg_nstance.nstance.errors import (
     GroupNotFound,
     IdInUse,
     InstanceNotFound,
-    NoCapacity,
     NoProviderId,
+    NothingMade,
     OnDemandUnsupported,
     ProviderFailed,
     ShardError,
@@ -76,7 +77,7 @@ class OnDemandVms:
             in_cloud = isinstance(refusal, ProviderFailed)
             if found.seen is not Seen.ABSENT and not (in_cloud and found.seen is Seen.STARTING):
                 return found
-            unknown = in_cloud and not isinstance(refusal, NoCapacity)
+            unknown = in_cloud and not isinstance(refusal, NothingMade)
             return Sighting(Seen.FAILED if unknown else Seen.REFUSED, str(refusal))
         except ShardError as error:
             return _trouble(error)
@@ -99,25 +100,27 @@ class OnDemandVms:
             return Sighting(Seen.OFF, MISSING)
         except ShardError as error:
             return _trouble(error)
-        if status.status == DELETED:
-            return Sighting(Seen.ABSENT, DELETED)
-        seen = Seen.OFF if status.status in _NOT_RUNNING else Seen.ALIVE
-        return Sighting(seen, status.status, (status.provider_id,) if status.provider_id else ())
+        state = status.status
+        if state == DELETED:
+            if cloud_of(status.provider_id) is not Cloud.GCP:
+                return Sighting(Seen.ABSENT, DELETED)
+            state = "stopped"  # there it is only powered off, and keeps its disks
+        seen = Seen.OFF if state in _NOT_RUNNING else Seen.ALIVE
+        return Sighting(seen, state, (status.provider_id,) if status.provider_id else ())
 
     async def destroy(self, vm: Vm) -> Sighting:
         try:
-            if await self._shard.delete_instance(vm.instance_id) in ("deleting", "deleted"):
+            if await self._shard.delete_instance(vm.instance_id) == "deleting":
                 return Sighting(Seen.DESTROYED)
         except InstanceNotFound:
             return Sighting(Seen.ABSENT)
         except ShardError as error:
             return _trouble(error)
-        # "unknown" covers both a missing VM and a cloud error, and nothing was deleted.
+        # Nothing was deleted: the VM is gone already, or is off or missing, or the cloud has failed.
         found = await self.observe(vm)
-        return await self.force(vm) if found.seen is Seen.OFF else found
-
-    async def force(self, vm: Vm) -> Sighting:
-        """Has the shard delete the VM without looking it up first. Only a later not-found confirms it."""
+        if found.seen is not Seen.OFF:
+            return Sighting(Seen.DESTROYED) if found.detail == DELETED else found
+        # This deletes it without looking it up first. Only a later not-found confirms that.
         return await attempt(self._shard.acknowledge_drained(vm.instance_id)) or await self.observe(vm)
 
 

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from cnpg_nstance import names
 from cnpg_nstance.nstance.shard import Shard
-from cnpg_nstance.nstance.sighting import DELETED, Seen, Sighting
+from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.nstance.vms import GroupVms, OnDemandVms, Vm, attempt, vms_of
+from cnpg_nstance.nstance.vms import GroupVms, Vm, attempt, vms_of
 from cnpg_nstance.postgres.caches import Key
 from cnpg_nstance.postgres.plan.model.actions import DELETING_CALLS, Call
 from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine
@@ -85,8 +85,6 @@ class Contacts:
             self._update(record, denied=True)
         elif sighting.seen is Seen.ALIVE and self.of(record).denied:
             self._update(record, denied=False, recanted_at=self._clock())
-        if call is Call.PURGE or sighting.seen in (Seen.ABSENT, Seen.ALIVE):
-            self._update(record, has_remains=sighting.detail == DELETED and call is not Call.PURGE)
         self._update(record, busy=False, sighting=self.of(record).sighting.then(sighting, self._clock()))
         self._answered((record.meta.namespace, record.cluster))
 
@@ -112,8 +110,6 @@ class Contacts:
                 if (trouble := await attempt(shard.acknowledge_drained(drain_id))) is None:
                     return await vms.observe(vm)
                 return trouble
-            case Call.PURGE:
-                return await OnDemandVms(shard).force(vm)
             case Call.SHRINK_GROUP:
                 return await GroupVms(shard).shrink(vm)
             case Call.DROP_GROUP:

@@ -110,6 +110,8 @@ class Notes(_Stored, frozen=True):
     role: str = ""  # of its instance when it was ordered, for the template
     unaccounted: bool = False  # its create failed in a way that may have left a VM in the cloud
     ending: float = 0  # on Proxmox, the latest sign that it was off or being deleted
+    storage: tuple[str, ...] = ()  # the storage systems that have ever run on it
+    no_storage: bool = False  # the annotation of that name, kept since a cloud may delete the Node
     timers: Mapping[str, float] = {}  # by name, when each began
 
 

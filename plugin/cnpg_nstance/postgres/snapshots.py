@@ -93,13 +93,14 @@ class Objects:
 
     def _may_have_run(self, record: Record, node: Node | None, drivers: frozenset[str] | None) -> set[str]:
         """Of the drivers that have data somewhere, those that could have put some on this VM."""
-        if not record.spec.node_name or record.spec.gone or (node and node.carries_no_storage):
+        spec, notes = record.spec, record.notes
+        given_up = spec.gone or (spec.assume_lost and not (node and node.ready))
+        if not spec.node_name or given_up or (node.carries_no_storage if node else notes.no_storage):
             return set()
-        if drivers is None or node is None:
+        if drivers is None:
             return self.drivers_with_data
-        # A driver that restarts is unlisted for a moment.
-        own = set() if record.notes.untried else {volume.driver for volume in self.volumes.values()}
-        return self.drivers_with_data & (drivers | own)
+        own = set() if notes.untried else {volume.driver for volume in self.volumes.values()}
+        return self.drivers_with_data & {*drivers, *notes.storage, *own}
 
 
 class Reader:

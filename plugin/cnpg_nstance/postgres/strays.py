@@ -113,16 +113,20 @@ class Strays:
 
     async def _is_dead(self, node: Node, now: float) -> bool:
         ids = provider_keys(node)
-        if not ids:
-            # On Proxmox only its name tells whose it is, and no group lists those.
-            name = named_after(node.meta.name)
-            return bool(name) and not node.ready and await self._is_unknown(name)
         if any(ids & managed for managed in self._managed.values()):
             return False
         # For a Node that we know nothing of, every shard has to have answered.
         all_answered = len(self._managed) == len(self._shards)
         silent = now - self._silent_since.get(node.meta.uid, now) if all_answered else 0
-        return strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent)
+        if ids:
+            return strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent)
+        # On Proxmox only its name tells whose it is, and no group lists those.
+        name, likely = (
+            named_after(node.meta.name),
+            bool(self._seen) and node.unready_since > node.meta.created,
+        )
+        dead = strays.is_dead(node, was_stray=likely, silent_seconds=silent)
+        return bool(name) and dead and await self._is_unknown(name)
 
     async def _is_unknown(self, instance_id: str) -> bool:
         """To every shard, each by its own word."""

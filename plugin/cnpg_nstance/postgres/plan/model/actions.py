@@ -143,12 +143,11 @@ class Call(Enum):
     OBSERVE = "look up the VM"
     DESTROY = "delete the VM"
     ACKNOWLEDGE = "finish the drain"
-    PURGE = "delete what is left"
     SHRINK_GROUP = "shrink the group"
     DROP_GROUP = "delete the group"
 
 
-DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.PURGE, Call.SHRINK_GROUP})
+DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.SHRINK_GROUP})
 
 
 class AskShard(_Action, frozen=True):

@@ -22,7 +22,6 @@ class Contact(Struct, frozen=True):
     launched: bool = False  # we have asked for the VM ourselves
     disposal_began: float = 0  # our latest delete or acknowledgement
     group_dropped: bool = False
-    has_remains: bool = False  # the cloud calls the VM deleted, and the shard still has it
     notice: StoredNotice | None = None  # heard, and maybe not stored yet
     replaced_at: float = 0  # when the shard last tried to replace a VM of this one's group with no notice
     denied: bool = False  # the shard has said not-found of the started VM, and has not found it since

@@ -62,7 +62,8 @@ class Instance(Struct, frozen=True):
     def complete(self) -> bool:
         """Its volumes were filled, so it is, or was, a whole copy of the database."""
         joined = any(job.finished and not job.failed for job in self.jobs)
-        filled = joined or (self.pod is not None and self.pod.ready)
+        pod = self.pod
+        filled = joined or bool(pod and pod.node and not (pod.initialising or pod.finished))
         return bool(self.claims) and (filled or any(claim.initialised for claim in self.claims))
 
     @property

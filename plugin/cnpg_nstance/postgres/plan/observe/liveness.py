@@ -7,7 +7,7 @@ so there it takes some other sign that the VM has ended.
 
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
 from cnpg_nstance.nstance.clouds import Cloud
-from cnpg_nstance.nstance.sighting import DELETED, MISSING, PROOF_SECONDS, Seen
+from cnpg_nstance.nstance.sighting import MISSING, PROOF_SECONDS, Seen
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot, Witness
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
@@ -47,11 +47,26 @@ def note_ending(machine: Machine, when: float) -> list[Edit]:
     return [Edit(machine.name, notes={"ending": round(when)})] if needed and stale else []
 
 
-def latest_sign_of_ending(machine: Machine) -> float:
-    """The cloud has called it off, or its shard has set out to replace a VM of its group."""
-    sighting = machine.contact.sighting
-    off = sighting.seen is Seen.OFF and machine.notes.ending < sighting.since - REPLACEMENT_SECONDS / 2
-    return max(machine.contact.replaced_at, sighting.at if off else 0)
+def latest_sign_of_ending(snapshot: Snapshot, machine: Machine) -> float:
+    """The cloud has called it off, its shard has replaced it, or it was in reach as its deadline came."""
+    sighting, notice, now = machine.contact.sighting, machine.spec.notice, snapshot.now
+    if machine.spec.cloud is not Cloud.PROXMOX:
+        return 0
+    if sighting.seen is Seen.OFF:
+        return sighting.since
+    if sighting.seen is Seen.ABSENT:
+        return machine.contact.replaced_at if _is_the_one_replaced(snapshot, machine) else 0
+    in_reach = now if machine.ready else sighting.at if sighting.seen is Seen.ALIVE else 0
+    return in_reach if notice and abs(deadline_of(notice) - in_reach) <= REPLACEMENT_SECONDS / 2 else 0
+
+
+def _is_the_one_replaced(snapshot: Snapshot, machine: Machine) -> bool:
+    """A replacement names only its group, so every other VM there must have been seen running since."""
+    when, place = machine.contact.replaced_at, (machine.spec.shard, machine.spec.group)
+    mates = [m for m in snapshot.machines if (m.spec.shard, m.spec.group) == place and m.name != machine.name]
+    sightings = [mate.contact.sighting for mate in mates if mate.joined]
+    recent = snapshot.now - when <= PROOF_SECONDS
+    return recent and all(each.seen is Seen.ALIVE and each.at >= when for each in sightings)
 
 
 def is_off(snapshot: Snapshot, machine: Machine) -> bool:
@@ -89,7 +104,7 @@ def doubt(snapshot: Snapshot, machine: Machine) -> str:
     """Why the shard's not-found for this VM proves nothing. Empty if it is believable."""
     spec, witness = machine.spec, _witness(snapshot, machine)
     reclaimed = spec.notice and not is_guess(spec.notice) and deadline_of(spec.notice) <= snapshot.now
-    if spec.assume_lost or (reclaimed and not machine.ready):
+    if spec.assume_lost or (reclaimed and not machine.ready and spec.cloud is not Cloud.PROXMOX):
         return ""
     if machine.notes.disowned:
         return "it denied this VM while its Node was Ready"
@@ -119,11 +134,9 @@ def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
 
 
 def _was_ending(machine: Machine) -> bool:
-    if machine.contact.sighting.detail == DELETED:
-        return True
     silent_since = machine.node.unready_since if machine.node else 0
     began = min(filter(None, (silent_since, machine.contact.sighting.since)), default=0)
-    return max(machine.notes.ending, machine.contact.replaced_at) >= began - REPLACEMENT_SECONDS
+    return machine.notes.ending >= began - REPLACEMENT_SECONDS
 
 
 def _has_joined_after_all(machine: Machine) -> bool:

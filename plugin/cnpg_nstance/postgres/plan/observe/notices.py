@@ -53,7 +53,7 @@ def is_guess(notice: StoredNotice) -> bool:
 
 def supersedes(new: StoredNotice, old: StoredNotice | None, now: float) -> bool:
     """A replayed notice must not put a running deadline off."""
-    if old is None or is_guess(old):
+    if old is None or is_guess(old) or now >= _lapses_at(old):
         return True
     begins_anew = old.reason != SPOT_REASON and deadline_of(old) < min(now, deadline_of(new))
     return deadline_of(new) < deadline_of(old) or begins_anew
@@ -85,7 +85,9 @@ def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
 def _is_our_delete(machine: Machine) -> bool:
     """A shard marks a VM as draining before it deletes it, and replays that as a notice."""
     given_up = (machine.deleting or machine.spec.failure) and not (machine.pods or machine.holds_data)
-    return machine.spec.mode == "instances" and bool(machine.contact.disposal_began or given_up)
+    # After a delete that failed, the VM may have come back to life.
+    ending = machine.contact.disposal_began and not (machine.ready and machine.pods)
+    return machine.spec.mode == "instances" and bool(ending or given_up)
 
 
 def _has_shard_replacement(snapshot: Snapshot, machine: Machine) -> bool:

@@ -63,4 +63,17 @@ def _edits(
             yield Edit(machine.name, {"provider_id": free[0]})
     yield notices.track(snapshot, clock, machine)
     yield liveness.track(snapshot, machine)
-    yield from liveness.note_ending(machine, liveness.latest_sign_of_ending(machine))
+    yield from liveness.note_ending(machine, liveness.latest_sign_of_ending(snapshot, machine))
+    yield _note_storage(snapshot, machine)
+
+
+def _note_storage(snapshot: Snapshot, machine: Machine) -> Edit | None:
+    """A driver leaves the Node's list while it restarts, and its data stays."""
+    node, notes = machine.node, machine.notes
+    if node is None or machine.drivers is None:
+        return None
+    present = filter(snapshot.config.storage.is_on_vms, (*machine.drivers, *machine.storage_systems))
+    storage = tuple(sorted({*notes.storage, *present}))
+    if (storage, node.carries_no_storage) == (notes.storage, notes.no_storage):
+        return None
+    return Edit(machine.name, notes={"storage": storage, "no_storage": node.carries_no_storage})

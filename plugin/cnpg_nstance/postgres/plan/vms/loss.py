@@ -4,7 +4,8 @@ from collections.abc import Generator, Iterator
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
-from cnpg_nstance.nstance.sighting import Seen
+from cnpg_nstance.nstance.clouds import Cloud
+from cnpg_nstance.nstance.sighting import MISSING, Seen
 from cnpg_nstance.postgres.plan.model.actions import (
     Call,
     DeleteAttachment,
@@ -39,7 +40,9 @@ def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         yield from ask(
             view.clock, canary, Call.OBSERVE, at_once=canary.contact.sighting.seen is not Seen.UNREACHABLE
         )
-    if machine.silent or machine.notes.disowned or liveness.is_denied(machine):
+    if spec.cloud is Cloud.PROXMOX and machine.joined and machine.contact.replaced_at > sighting.at:
+        yield from ask(view.clock, machine, Call.OBSERVE, at_once=True)  # to learn which VM was replaced
+    elif machine.silent or machine.notes.disowned or liveness.is_denied(machine):
         yield from ask(view.clock, machine, Call.OBSERVE)
 
     name = next((each.name for each in view.instances if each.home is machine), machine.name)
@@ -69,16 +72,23 @@ def _end_if_dispensable(view: View, machine: Machine, remedy: str) -> Iterator[E
         yield Wait(Reason.NODE_NOT_READY, f"{state}, and {kept}. Start it, or give it up with {remedy}")
         return
     host = view.primary.home if view.primary else None
-    if machine.local_volumes and host and not copies.is_seen_running(view, host, 0):
+    if machine.local_volumes and _has_disks(machine) and host and not copies.is_seen_running(view, host, 0):
         yield from ask(view.clock, host, Call.OBSERVE)
     else:
         yield from ending.end_vm(view, machine, Call.DESTROY, Why("VMOff", f"{state}: deleting it", True))
     yield Wait(Reason.NODE_NOT_READY, f"{state}, so it is being deleted")
 
 
+def _has_disks(machine: Machine) -> bool:
+    """On Proxmox a VM that has only lost its tags reads as missing too."""
+    return machine.contact.sighting.detail != MISSING or machine.spec.cloud is Cloud.PROXMOX
+
+
 def _why_keep_disks(view: View, machine: Machine) -> str:
     if view.cluster.stanza is Stanza.DISABLED:
         return "the stanza has enabled: false"
+    if not _has_disks(machine):
+        return ""
     if machine.storage_systems:
         return f"{machine.storage_systems[0]} may keep the only copy of a volume on it"
     instance = next((each for each in view.instances if each.home is machine), None)

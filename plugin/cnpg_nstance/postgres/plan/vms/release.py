@@ -160,9 +160,6 @@ def _may_end(view: View, machine: Machine, roles: Mapping[str, Role]) -> bool:
 def _remove_record(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     if not machine.deleting:
         yield Release(machine.record)
-    elif machine.contact.has_remains:
-        # On GCP such a VM is only powered off. It has had its time, so a failure here holds nothing up.
-        yield from ask(view.clock, machine, Call.PURGE, at_once=True)
     elif _is_last_of_group(view, machine):
         yield from _drop_group(view, machine)
     else:
