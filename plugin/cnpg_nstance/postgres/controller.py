@@ -71,7 +71,7 @@ class Controller:
         self._contacts = Contacts(shards, self._clock, self._queue.add)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
-        self._strays = Strays(api, shards, caches, self._contacts.note_replacement)
+        self._strays = Strays(api, shards, caches, config.zone_of, self._contacts.note_replacement)
         self._budget = Budget(config.limits, caches)
         self._early_notices: list[Notice] = []
         self._woken: set[Key] = set()  # filled by the hook threads

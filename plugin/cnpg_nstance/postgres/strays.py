@@ -36,10 +36,12 @@ class Strays:
         api: KubeApi,
         shards: Mapping[str, Shard],
         caches: Caches,
+        zone_of: Callable[[str], str],
         on_replacement: Callable[[list[Record]], None],
     ) -> None:
         """`on_replacement` gets the records of a group in which the shard has replaced a VM."""
         self._api, self._shards, self._caches, self._on_replacement = api, shards, caches, on_replacement
+        self._zone_of = zone_of
         self._alerted = {name: asyncio.Event() for name in shards}
         self._alert_until = dict.fromkeys(shards, 0.0)
         self._tried = {name: asyncio.Event() for name in shards}
@@ -115,8 +117,9 @@ class Strays:
         ids = provider_keys(node)
         if any(ids & managed for managed in self._managed.values()):
             return False
-        # For a Node that we know nothing of, every shard has to have answered.
-        all_answered = len(self._managed) == len(self._shards)
+        # For a Node that we know nothing of, every shard that could have its VM has to have answered.
+        shards = [name for name in self._shards if self._zone_of(name) == node.zone] or list(self._shards)
+        all_answered = all(name in self._managed for name in shards)
         silent = now - self._silent_since.get(node.meta.uid, now) if all_answered else 0
         if ids:
             return strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent)
@@ -126,11 +129,10 @@ class Strays:
             bool(self._seen) and node.unready_since > node.meta.created,
         )
         dead = strays.is_dead(node, was_stray=likely, silent_seconds=silent)
-        return bool(name) and dead and await self._is_unknown(name)
+        return bool(name) and dead and await self._is_unknown(name, shards)
 
-    async def _is_unknown(self, instance_id: str) -> bool:
-        """To every shard, each by its own word."""
-        asking = (shard.instance_status(instance_id) for shard in self._shards.values())
+    async def _is_unknown(self, instance_id: str, shards: list[str]) -> bool:
+        asking = (self._shards[name].instance_status(instance_id) for name in shards)
         answers = await asyncio.gather(*asking, return_exceptions=True)
         return all(isinstance(answer, InstanceNotFound) for answer in answers)
 
