@@ -124,11 +124,8 @@ class Strays:
         if ids:
             return strays.is_dead(node, was_stray=not ids.isdisjoint(self._seen), silent_seconds=silent)
         # On Proxmox only its name tells whose it is, and no group lists those.
-        name, likely = (
-            named_after(node.meta.name),
-            bool(self._seen) and node.unready_since > node.meta.created,
-        )
-        dead = strays.is_dead(node, was_stray=likely, silent_seconds=silent)
+        name, was_ready = named_after(node.meta.name), node.unready_since > node.meta.created
+        dead = strays.is_dead(node, was_stray=was_ready and bool(self._seen), silent_seconds=silent)
         return bool(name) and dead and await self._is_unknown(name, shards)
 
     async def _is_unknown(self, instance_id: str, shards: list[str]) -> bool:
