@@ -91,3 +91,34 @@ async def test_a_fence_is_lifted_whatever_else_is_refused(stage, method, plural)
     await until(lambda: deleting(db.pod("db-1")), "the stop")
     broken.append(True)
     assert await within(1800, lambda: not db.fences())
+
+
+@pytest.mark.parametrize("seconds", [25, 45])
+@story(boot_seconds=60)
+async def test_a_fence_stands_on_a_pod_that_cannot_be_deleted_if_its_vm_goes_anyway(stage, seconds):
+    broken = []
+    refuse(stage, "DELETE", "pods", 500, lambda: broken)
+    db = await Database(stage).start(2, WRITERS)
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    await db.give_notice("db-1")
+    await until(db.fences, "the fence")
+    broken.append(True)
+    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
+    await asyncio.sleep(seconds)
+    broken.clear()
+    await db.settled()
+    assert (db.primary(), db.tally().lost, db.fences()) == ("db-1", 0, None)
+
+
+@pytest.mark.parametrize("trouble", [Fault.NEVER_JOIN, Fault.BAD_IMAGE])
+@story()
+async def test_a_new_pod_that_does_not_start_holds_no_failover_to_a_replica_with_every_commit(stage, trouble):
+    """db-3 is down, which bars a switchover to db-2."""
+    db = await Database(stage).start(3, WRITERS)
+    db.fault(Fault.POSTGRES_DOWN, "db-3")
+    await asyncio.sleep(60)
+    stage.faults.switch(trouble, "*", on=True)
+    await db.give_notice("db-1")
+    await asyncio.sleep(900)
+    assert (db.primary(), db.tally().lost) == ("db-2", 0)
+    assert db.tally().fresh_gap < 60

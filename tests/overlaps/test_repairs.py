@@ -8,7 +8,7 @@ from cnpg_nstance.kube.resources import JOBS, PODS
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.scenarios import WRITERS
-from tests.chaos.script import holds_for, until
+from tests.chaos.script import ANY_ONE, QUORUM, holds_for, until
 from tests.overlaps.story import Database, set_limits, story
 
 
@@ -109,3 +109,42 @@ async def test_a_new_instance_takes_the_spare_that_its_selector_admits(stage):
     db.label_node(spare, disk="fast")
     await until(lambda: db.serves("db-1"), "the first instance")
     assert (db.node("db-1"), len(stage.cloud.ledger())) == (spare, 2)
+
+
+async def move_a_replica_beside_one_without_a_vm(stage, lost, noticed):
+    db = await Database(stage).start(3, WRITERS, postgresql=ANY_ONE)
+    stage.faults.switch(Fault.SOLD_OUT, db.vm(lost).shard, on=True)
+    stage.cloud.kill(db.vm(lost))
+    await asyncio.sleep(200)
+    vm = await db.give_notice(noticed)
+    await until(lambda: vm.ended_by, "the VM to go")
+    return db
+
+
+@story()
+async def test_a_replica_without_a_vm_makes_way_for_one_that_has_its_own(stage):
+    db = await move_a_replica_beside_one_without_a_vm(stage, lost="db-3", noticed="db-2")
+    await until(lambda: db.serves("db-2"), "its return")
+    assert db.tally().fresh_gap < 60
+
+
+@story()
+async def test_a_replica_that_is_behind_one_without_a_vm_names_it(stage):
+    """CloudNativePG makes pods in the order of their names, so deleting that of db-2 would not help."""
+    db = await move_a_replica_beside_one_without_a_vm(stage, lost="db-2", noticed="db-3")
+    await asyncio.sleep(60)
+    assert "db-2 is Pending" in await db.shows("InstanceNotReady")
+    assert db.events("Unblocking") == []
+
+
+@story()
+async def test_replace_moves_a_hung_primary_that_no_replica_may_take_over_from(stage):
+    db = await Database(stage).start(3, WRITERS, postgresql=QUORUM)
+    db.fault(Fault.POSTGRES_DOWN, "db-3")
+    await asyncio.sleep(60)
+    vm = db.vm("db-1")
+    stage.faults.switch(Fault.HANG, vm.node, on=True)
+    await db.shows("NodeNotReady")
+    await ask_for_replacement(stage.api, "default", "db-1", assume_lost=False)
+    await until(lambda: vm.ended_by and db.serves("db-1"), "its return")
+    assert (db.primary(), db.tally().lost) == ("db-1", 0)

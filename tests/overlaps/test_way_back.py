@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import DISRUPTION_BUDGETS, PODS, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import DISRUPTION_BUDGETS, NODES, PODS, POSTGRES_MACHINES
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import key_of, phase
+from cnpg_nstance.sandbox.objects import key_of, phase, ready
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until
 from tests.overlaps.story import Database, break_image, set_limits, story
@@ -186,3 +186,65 @@ async def test_a_long_crash_recovery_on_a_stopgap_vm_is_not_cut_short(stage):
     uid = db.pod("db-1")["metadata"]["uid"]
     db.annotate(names.PAUSE_ANNOTATION, None)
     assert await holds_for(900, lambda: db.pod("db-1") and db.pod("db-1")["metadata"]["uid"] == uid)
+
+
+async def silence_the_way_back(stage, everywhere=False):
+    """A single instance is not starting on its new VM. Returns it, and the scope of the hang."""
+    db = await Database(stage).start(1, WRITERS)
+    old, hit = db.vm("db-1"), break_image(stage, "large")
+    db.resize()
+    await until(lambda: hit, "the move")
+    stage.faults.switch(Fault.HANG, scope := "*" if everywhere else old.node, on=True)
+    await until(lambda: not ready(stage.store.need(NODES, "", old.node)), "its old Node to go silent")
+    return db, old, scope
+
+
+@pytest.mark.parametrize("seconds", [5, 280])
+@pytest.mark.parametrize("everywhere", [False, True])
+@story()
+async def test_a_node_that_falters_is_still_the_way_back(stage, everywhere, seconds):
+    db, old, scope = await silence_the_way_back(stage, everywhere)
+    await asyncio.sleep(seconds)
+    stage.faults.switch(Fault.HANG, scope, on=False)
+    await until(lambda: db.serves("db-1"), "its return")
+    assert db.vm("db-1") is old
+
+
+@story()
+async def test_a_way_back_that_stays_silent_is_given_up(stage):
+    db, old, _ = await silence_the_way_back(stage)
+    await until(lambda: old.ended_by, "the old VM to go")
+    assert "replace" in await db.shows("NeverReady")
+
+
+@story()
+async def test_a_cluster_whose_rollout_was_stopped_wakes_on_its_earlier_type(stage):
+    db = await Database(stage).start(3, WRITERS)
+    types = db.types()
+    break_image(stage, "large")
+    db.resize()
+    await db.shows("RolloutStopped")
+    await db.settled()
+    await db.hibernate()
+    await until(lambda: not stage.cloud.live(), "every VM to go")
+    stage.process.crash()
+    db.wake()
+    await db.settled()
+    assert db.types() == types
+    await db.shows("RolloutStopped")
+
+
+@pytest.mark.parametrize("trouble", ["loss", "notice"])
+@story()
+async def test_a_resize_that_awaits_approval_does_not_come_with_a_loss_or_a_notice(stage, trouble):
+    db = await Database(stage).start(1, WRITERS, primaryUpdateStrategy="supervised")
+    types, old = db.types(), db.vm("db-1")
+    db.resize()
+    await db.shows("NeedsApproval")
+    if trouble == "loss":
+        stage.cloud.kill(old)
+    else:
+        await db.give_notice("db-1")
+    await until(lambda: db.serves("db-1") and db.vm("db-1") not in (None, old), "its return")
+    assert db.types() == types
+    await db.shows("NeedsApproval")

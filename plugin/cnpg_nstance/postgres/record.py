@@ -105,8 +105,11 @@ class Notes(_Stored, frozen=True):
     # Where the instance returns if it does not start here: a VM's instance id, or a Node that is not ours.
     fallback_vm: str = ""
     fallback_node: str = ""
+    # The `settings` and `requested` of that VM, once it has gone back there. Hibernation ends the VM itself.
+    earlier: tuple[Settings, Settings] | None = None
     blameless: bool = False  # its instance did not start here, and no better where it came from
     disowned: float = 0  # since when its shard has denied it while its Node was Ready
+    unreplicated: bool = False  # the primary was stopped here while no replica could take its last commits
     role: str = ""  # of its instance when it was ordered, for the template
     unaccounted: bool = False  # its create failed in a way that may have left a VM in the cloud
     ending: float = 0  # on Proxmox, the latest sign that it was off or being deleted

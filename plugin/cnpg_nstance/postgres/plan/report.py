@@ -116,6 +116,13 @@ def _wait_of(
         return Wait(Reason.IGNORED, ignored) if ignored else None
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
+    gated = [other.name for other in view.others(instance) if other.pod and other.pod.gated]
+    if gated and instance.lacks_a_pod:
+        return Wait(
+            Reason.INSTANCE_NOT_READY,
+            f"CloudNativePG makes no pod for {instance.name} while that of {gated[0]} is Pending. "
+            f"See why {gated[0]} waits",
+        )
     return Wait(
         Reason.INSTANCE_NOT_READY,
         f"Waiting for CloudNativePG to start {instance.name}. "

@@ -6,7 +6,7 @@ before then. Shortly before its VM's deadline an instance is stopped whatever el
 
 from msgspec.structs import replace
 
-from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
+from cnpg_nstance.postgres.plan.model.actions import Edit, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import holds, steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step, Strategy
@@ -135,7 +135,16 @@ def _stop_now(view: View, step: Step) -> Step:
     jobs = [
         StopPod(pod, Stop.DELETE, why=why) for pod in instance.job_pods if pod.node and not pod.meta.deleting
     ]
-    return stop.fence_and_delete(view, replace(step, effects=(*step.effects, *jobs)), overdue=True)
+    step = replace(step, effects=(*step.effects, *jobs, *_note_unreplicated(view, instance)))
+    return stop.fence_and_delete(view, step, overdue=True)
+
+
+def _note_unreplicated(view: View, instance: Instance) -> list[Edit]:
+    """A local temporary tablespace keeps such a primary from returning, but its PGDATA outlasts the VM."""
+    alone = view.is_primary(instance) and not any(other.ready for other in view.others(instance))
+    if alone and instance.home and instance.hosts and not instance.data_is_local:
+        return [Edit(instance.home.name, notes={"unreplicated": True})]
+    return []
 
 
 def _has_time_to_spare(view: View) -> bool:

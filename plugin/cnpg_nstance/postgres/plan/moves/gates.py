@@ -96,7 +96,21 @@ def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> 
         return f"it belongs on Node {instance.elsewhere}, which is not ours"
     if not has_a_place and _primary_is_shut_out(view) and not view.is_primary(instance):
         return "CloudNativePG makes no pod for the primary while another is Pending"
+    if not has_a_place and (first := _shuts_out(view, instance)):
+        return f"it has no VM, and keeps {first.name} from getting a pod"
     return ""
+
+
+def _shuts_out(view: View, instance: Instance) -> Instance | None:
+    """The replica that has its VM, and whose pod CloudNativePG would make before this one's."""
+    cluster = view.cluster
+    if cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled:
+        return None
+    lacking = [other for other in view.others(instance) if other.lacks_a_pod]
+    first = min([instance, *lacking], key=lambda each: each.name)
+    if first is instance or any(map(view.is_primary, (instance, *lacking))):
+        return None
+    return first if first.vm and first.vm.ready and not view.why_leave(first.vm) else None
 
 
 def _primary_is_shut_out(view: View) -> bool:

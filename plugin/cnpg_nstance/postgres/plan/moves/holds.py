@@ -9,6 +9,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.wording import listed
 
@@ -106,10 +107,11 @@ def rebuild_not_allowed(view: View, move: Move) -> Wait | None:
     )
 
 
-def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+def approval(view: View, instance: Instance) -> Wait | None:
     """A move that stops writes needs a person's word."""
-    instance, cluster = move.instance, view.cluster
-    if (move.source and move.source.spec.replace) or (instance.pod and instance.pod.replace_asked):
+    cluster = view.cluster
+    vms = [instance.vm] if instance.vm else [m for m in view.machines if m.spec.instance == instance.name]
+    if any(vm.spec.replace for vm in vms) or (instance.pod and instance.pod.replace_asked):
         return None
     others = len(view.others(instance))
     if cluster.supervised and view.is_primary(instance):
@@ -197,7 +199,7 @@ _AND_HUNG = PLANNED | {Cause.HUNG}
 HOLDS = (
     Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
     Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, needs_a_person=True),
-    Hold(_approval, needs_a_person=True),
+    Hold(lambda view, move, before: approval(view, move.instance), needs_a_person=True),
     Hold(_rollout, even_if_down=True, needs_a_person=True),
     Hold(_turn),
     Hold(lambda view, move, before: admin_hold(view), _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),

@@ -117,17 +117,18 @@ def _discard(view: View, step: Step) -> Step:
 
 
 def _start(view: View, step: Step) -> Step:
-    instance, target = step.move.instance, step.move.target
+    instance, source, target = step.move.instance, step.move.source, step.move.target
     assert target is not None
     step = replace(step, cordons_source=True)
-    if not starts.is_late(view, instance):
+    if not starts.is_late(view, instance) or (source and not source.ready):
         return _within_its_time(view, step, uses_slot=True)
     # The failure makes the next plan a rollback, and holds every later move to these settings.
     said = instance.pod.scheduler_says if instance.pod else ""
     message = f"{instance.name} did not become Ready on {target.name}" + (f": {said}" if said else " in time")
     failure = Failure(format_time(view.clock.now), Reason.NEVER_READY, message)
     why = Why("RollingBack", f"{message}. It goes back to where it ran", warning=True)
-    return replace(step, effects=(Edit(target.name, {"failure": failure}, why=why),), uses_slot=True)
+    notes = {"earlier": (source.spec.settings, source.spec.requested)} if source else {}
+    return replace(step, effects=(Edit(target.name, {"failure": failure}, notes, why=why),), uses_slot=True)
 
 
 def _within_its_time(view: View, step: Step, *, uses_slot: bool) -> Step:

@@ -15,6 +15,8 @@ from cnpg_nstance.postgres.record import Phase
 
 # A Node that falters for less than this keeps its VM, even after `replace`.
 HUNG_SECONDS = 30
+# If CloudNativePG has not failed over by then, as under `failoverQuorum`, a hung primary itself is moved.
+FAILOVER_SECONDS = 90
 
 
 def rebuild_stranded(view: View, move: Move) -> Step:
@@ -47,6 +49,10 @@ def rebuild_stranded(view: View, move: Move) -> Step:
         and (instance.data_is_local or not copies.why_keep(view, instance))
     ):
         return steps.discard(view, step)
+    if stuck and not instance.data_is_local:
+        return replace(step, wait=copies.tablespace_lost(instance))
+    if copies.healthy_primary(view, instance):
+        return replace(step, wait=copies.why_keep(view, instance))
     message = f"{instance.name} is rebuilt once another is a healthy primary"
     return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
 
@@ -72,7 +78,8 @@ def end_hung_vm(view: View, move: Move) -> Step:
     if asleep and instance.hosts:
         message = f"{instance.name} keeps its data until another is a healthy primary. Wake the Cluster first"
         return replace(step, wait=Wait(Reason.HIBERNATING, message))
-    if view.is_primary(instance) and any(other.ready for other in view.others(instance)) and not asleep:
+    has_heir = view.is_primary(instance) and any(each.ready for each in view.others(instance)) and not asleep
+    if has_heir and (instance.hosts or not view.clock.waited(source, "failover", FAILOVER_SECONDS)):
         message = f"Waiting for CloudNativePG to fail over from {instance.name}"
         return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
     if instance.hosts and (waiting := steps.await_safe_primary(view, step)):

@@ -21,7 +21,7 @@ FENCE_LEAD_SECONDS = 2
 # The longest that a fence holds off a failover while no VM is on its way for the primary.
 FENCE_WITHOUT_VM_SECONDS = 90
 # The longest that a fence stands on a pod that cannot be deleted, or holds off a failover to a replica
-# that was up all along while CloudNativePG makes no new pod.
+# that was up all along.
 STUCK_SECONDS = 40
 # A pod is killed this long before its VM's deadline, so that its volumes can detach.
 DETACH_SECONDS = 10
@@ -124,13 +124,13 @@ def _patience(view: View, instance: Instance, fence: OwnFence) -> float:
     """How long the fence may stand."""
     pod, limit = instance.pod, view.config.timeouts.instance_start
     old_pod = pod if pod and pod.meta.uid == fence.pod else None
-    if old_pod and not old_pod.meta.deleting:
+    # Without its fence a pod that cannot be deleted serves again, unless its VM goes by then.
+    ends = copies.deadline(instance)
+    outlives = instance.home is not None and (ends is None or ends > fence.since + STUCK_SECONDS)
+    if old_pod and not old_pod.meta.deleting and (outlives or instance.elsewhere):
         return STUCK_SECONDS
     # A fast shutdown sends all WAL to such a replica, so there is little to wait for.
     if any(each.ready and each.pod and each.pod.meta.uid in fence.standbys for each in view.others(instance)):
-        if old_pod and instance.home and not instance.home.ready:
-            return 0
-        if old_pod or pod is None:
-            return STUCK_SECONDS
+        return 0 if old_pod and instance.home and not instance.home.ready else STUCK_SECONDS
     vm_is_coming = any(machine.spec.provider_id for machine in view.assigned(instance))
     return limit if vm_is_coming else min(FENCE_WITHOUT_VM_SECONDS, limit)

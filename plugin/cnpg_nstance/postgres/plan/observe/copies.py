@@ -58,7 +58,21 @@ def why_keep(view: View, instance: Instance) -> Wait | None:
             Reason.NO_HEALTHY_PRIMARY,
             f"{instance.name} keeps its data while the VM of the primary, {primary.name}, is under notice",
         )
-    return None
+    return unreplicated(instance)
+
+
+def unreplicated(instance: Instance) -> Wait | None:
+    """For a former primary whose PGDATA may be all that holds its last commits."""
+    vm = instance.stranded_on or instance.home
+    # One that is Ready has been rewound to follow the new primary.
+    if vm is None or not vm.notes.unreplicated or instance.ready or not instance.complete:
+        return None
+    return Wait(
+        Reason.VOLUME_LOST,
+        f"{instance.name} was stopped as the primary while no replica was Ready, and cannot start without "
+        f"{listed(instance.local_claims)}. {_intact(instance)} It may have commits that the new primary "
+        "lacks. Copy what you need, then delete the instance's claims to have it rebuilt",
+    )
 
 
 def is_seen_running(view: View, machine: Machine, since: float) -> bool:
@@ -111,15 +125,19 @@ def total_loss(view: View, instance: Instance) -> Wait | None:
         return None
     survivor = next(filter(has_data, (instance, *view.others(instance))), None)
     if survivor:
-        return Wait(
-            Reason.VOLUME_LOST,
-            f"The temporary tablespace of {survivor.name} ({listed(survivor.local_claims)}) went with its "
-            f"VM. {_intact(survivor)} Delete the lost claim, and create it again, empty",
-        )
+        return tablespace_lost(survivor)
     return Wait(
         Reason.DATA_LOST,
         f"The node-local volume of {instance.name} ({listed(instance.local_claims)}) went with its VM, and "
         "no instance has a complete copy. Its claims are untouched. Restore the Cluster from a backup",
+    )
+
+
+def tablespace_lost(instance: Instance) -> Wait:
+    return Wait(
+        Reason.VOLUME_LOST,
+        f"The temporary tablespace of {instance.name} ({listed(instance.local_claims)}) went with its "
+        f"VM. {_intact(instance)} Delete the lost claim, and create it again, empty",
     )
 
 

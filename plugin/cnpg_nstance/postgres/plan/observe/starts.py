@@ -13,8 +13,11 @@ def is_arriving(view: View, instance: Instance) -> bool:
     vm = instance.vm
     if vm is None or vm.spec.failure or (vm.silent and (vm.spec.replace or vm.deleting)):
         return False
-    back = (m for m in view.assigned(instance) if m.spec.instance_id == vm.notes.fallback_vm and m.ready)
-    return bool(vm.notes.fallback_node or next(back, None))
+    back = next((m for m in view.assigned(instance) if m.spec.instance_id == vm.notes.fallback_vm), None)
+    if back is None:
+        return bool(vm.notes.fallback_node)
+    # A Node that falters for a while is still the way back.
+    return back.ready or not view.clock.waited(back, "way-back", view.config.timeouts.instance_start)
 
 
 def is_late(view: View, instance: Instance) -> bool:

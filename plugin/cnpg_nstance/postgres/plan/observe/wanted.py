@@ -57,7 +57,8 @@ class Wanted(Struct, frozen=True):
         """The kind of VM that the instance, or else its Cluster, ran on before the wish changed."""
         proven = [m for m in machines if m.joined and not m.spec.failure and not self.accepts(m.spec)]
         if not proven:
-            return None
+            noted = (m.notes.earlier for m in machines if m.notes.earlier and self.accepts(m.spec))
+            return next((Candidate(*each) for each in noted), None)
         spec = min(proven, key=lambda m: (m.notes.untried, m.spec.instance != instance)).spec
         return Candidate(spec.settings, spec.requested)
 

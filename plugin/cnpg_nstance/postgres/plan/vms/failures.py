@@ -59,7 +59,9 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
     spec = failed.spec
     if view.wanted.problem and view.wants_vms:
         return True  # parameters that cannot be read cancel nothing
-    if not outstanding and all(machine.joined for machine in view.usable):
+    # Or the whole Cluster would wake on the settings that failed.
+    asleep = view.cluster.hibernated and _reason(failed) == Reason.NEVER_READY
+    if not (outstanding or asleep) and all(machine.joined for machine in view.usable):
         return False
     alike = [machine for machine in view.machines if machine.spec.settings == spec.settings]
     if not view.wanted.accepts(spec) and not any(m.joined and not m.spec.failure for m in alike):

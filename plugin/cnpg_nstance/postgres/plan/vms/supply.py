@@ -157,8 +157,8 @@ def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Cand
         return [best]
     if holds.stopped_rollout(view):
         return [earlier]
-    held = demand.instance.complete and (holds.admin_hold(view) or holds.lacks_a_slot(view))
-    return [earlier, best] if held else [best, earlier]
+    held = holds.admin_hold(view) or holds.lacks_a_slot(view) or holds.approval(view, demand.instance)
+    return [earlier, best] if held and demand.instance.complete else [best, earlier]
 
 
 def _spec(view: View, shard: str, candidate: Candidate) -> Spec:
