@@ -115,7 +115,8 @@ class Contacts:
             case Call.DROP_GROUP:
                 trouble = await attempt(shard.delete_group(spec.group))
                 self._update(record, group_dropped=trouble is None)
-                return trouble or Sighting(Seen.DESTROYED)
+                # Success says nothing of the VM: one that the shard has forgotten runs on.
+                return trouble or Sighting()
 
     def _update(self, record: Record, **changes: object) -> None:
         self._contacts[record.spec.instance_id] = structs.replace(self.of(record), **changes)
