@@ -129,6 +129,21 @@ def test_the_stock_operators_machine_is_adopted_and_kept_through_cloud_errors(ri
     assert cloud.ids() == []
 
 
+def test_a_vanished_vm_is_released_once_its_node_is_gone(rig):
+    cloud = rig.add_shard()
+    rig.start()
+    rig.machine()
+    instance_id = rig.reaches(NSTANCE_MACHINES, "vm", "WaitingForNode")["status"]["instanceID"]
+    rig.node(instance_id, "")
+    cloud.vms.clear()
+    rig.kube.delete(NSTANCE_MACHINES, HOME, "vm")
+    assert "delete its Node" in str(rig.reaches(NSTANCE_MACHINES, "vm", "ProviderError")["status"])
+    assert rig.calls("AcknowledgeDrained") == []
+    rig.kube.delete(NODES, "", instance_id)
+    rig.gone(NSTANCE_MACHINES, "vm")
+    assert rig.calls("AcknowledgeDrained") == [instance_id]
+
+
 def test_only_what_is_proved_gone_is_cleared_away(rig):
     """One test for both proofs, since each takes ten seconds."""
     rig.add_shard()

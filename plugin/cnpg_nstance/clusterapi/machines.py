@@ -35,7 +35,7 @@ from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, Json
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.nstance.nodes import node_keys
-from cnpg_nstance.nstance.sighting import Seen, Sighting
+from cnpg_nstance.nstance.sighting import MISSING, Seen, Sighting
 from cnpg_nstance.nstance.types import Notice
 from cnpg_nstance.nstance.vms import OnDemandVms, Vm
 
@@ -216,9 +216,17 @@ class MachineController:
             reason = _WAIT_REASONS.get(sighting.seen, "ProviderError")
             message = sighting.detail or "The shard does not know the VM."
             return await self._wait(obj, reason, message, POLL if sighting.count == 1 else RETRY)
+        # On GCP any failed call reads like this. If it is true, the cloud's controller deletes the Node.
+        if sighting.detail == MISSING and not (is_deleting(obj) and await self._has_no_node(obj)):
+            advice = "The cloud cannot find the VM. If it is gone, delete its Node and this machine."
+            return await self._wait(obj, "ProviderError", advice)
         if is_deleting(obj):
             return await self._tear_down(obj, memory, vms, vm)
         return await self._publish(obj, sighting)
+
+    async def _has_no_node(self, obj: Json) -> bool:
+        status = status_of(obj)
+        return not await self._context.fresh_nodes(status["instanceID"], status.get("providerID", ""))
 
     def _launch(self, key: Key, memory: _Memory, vms: OnDemandVms, vm: Vm) -> None:
         """In the background: a create can take minutes, and must not use up the workers."""
