@@ -1,5 +1,6 @@
 """What a person does when a reason tells them to. Each returns whether it changed anything."""
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, POSTGRES_MACHINES
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.objects import key_of
@@ -65,7 +66,13 @@ def allow_more_moves(db, row):
 
 
 async def approve(db, row):
-    return db.home(row.instance) not in db.unwanted and await ask_to_replace(db, row.instance)
+    """Once for each VM of ours. Elsewhere the word stands on the pod, so a rollback asks for it again."""
+    vm, pod = db.home(row.instance), db.pod(row.instance)
+    if vm and pod and not db.record_of(vm):
+        asked = names.REPLACE_ANNOTATION in pod["metadata"].get("annotations", {})
+    else:
+        asked = vm in db.unwanted
+    return not asked and await ask_to_replace(db, row.instance)
 
 
 def promote(db, row):
@@ -103,6 +110,11 @@ def heal_instance(db, row):
         db.stage.world.bad_images.discard(vm.node)
         if db.pod(row.instance):
             db.delete_pod(row.instance)
+        return True
+    copy = db.copies().get(row.instance)
+    if "kubectl cnpg promote" in row.message and copy and copy.of_a_primary and db.target() == db.primary():
+        db.stage.referee.commits[db.name].blow()
+        db.store.patch(CLUSTERS, *db.key, {"status": {"targetPrimary": row.instance}}, "status")
         return True
     return clone_diverged_replicas(db, row)
 

@@ -9,7 +9,7 @@ from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, 
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import starts
+from cnpg_nstance.postgres.plan.observe import copies, starts
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -116,6 +116,15 @@ def _wait_of(
         return Wait(Reason.IGNORED, ignored) if ignored else None
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
+    if instance.running and copies.has_no_one_to_follow(view, instance):
+        # Deleting the pod would not do: CloudNativePG then takes the promotion back.
+        where = f"{instance.name} -n {cluster.meta.namespace}"
+        return Wait(
+            Reason.INSTANCE_NOT_READY,
+            f"The primary's data is lost, and {instance.name} has not started. If its log keeps waiting for "
+            f"the new primary, run `kubectl cnpg promote {cluster.meta.name} {where}`, then restart its "
+            f"container: `kubectl exec {where} -c postgres -- sh -c 'kill 1'`",
+        )
     gated = [other.name for other in view.others(instance) if other.pod and other.pod.gated]
     if gated and instance.lacks_a_pod:
         return Wait(

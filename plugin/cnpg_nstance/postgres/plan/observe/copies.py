@@ -41,6 +41,15 @@ def healthy_primary(view: View, besides: Instance) -> Instance | None:
     return primary if primary and primary.ready and primary.name != besides.name else None
 
 
+def has_no_one_to_follow(view: View, instance: Instance) -> bool:
+    """Then a former primary never starts: it waits to be rewound from the new one."""
+    if view.cluster.switching or not has_data(instance) or any(each.ready for each in view.instances):
+        return False
+    if view.primary is None:
+        return bool(view.cluster.current_primary)
+    return bool(view.primary.stranded_on) and view.primary.data_is_local
+
+
 def answers(view: View, primary: Instance) -> bool:
     """As CloudNativePG last found. It misses a hung primary long before Kubernetes does."""
     return primary.pod is not None and primary.pod.ip == view.cluster.primary_ip
