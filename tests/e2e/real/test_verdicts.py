@@ -1,7 +1,17 @@
 """The referee and the clients notice each kind of harm, when it is done on purpose to a real database."""
 
+import json
+
 from tests.e2e.database import Database
 from tests.e2e.stack import install
+
+
+def forbid_status_writes(db):
+    """Any change to the Cluster wakes the instance manager, which then shuts a second primary down."""
+    role = json.loads(db.stack.kubectl("get", "role", "db", "--output=json"))
+    rules = [rule for rule in role["rules"] if "clusters/status" not in rule["resources"]]
+    assert rules != role["rules"]
+    db.stack.kubectl("patch", "role", "db", "--type=merge", f"--patch={json.dumps({'rules': rules})}")
 
 
 def test_the_referee_can_fail(new_stack):
@@ -21,7 +31,9 @@ def test_the_referee_can_fail(new_stack):
     assert verdict.two_writers == ()
 
     db.step("promote the replica behind CloudNativePG's back")
-    db.stack.kubectl("--namespace", install.NAMESPACE, "delete", "deployment", install.OPERATOR)
+    operator = ("--namespace", install.NAMESPACE, "deployment", install.OPERATOR)
+    db.stack.kubectl("delete", *operator, "--cascade=foreground")
+    forbid_status_writes(db)
     db.psql(replica, "SELECT pg_promote()")
     for instance in (replica, primary):
         with db.clients(["held"], instance):

@@ -1,10 +1,14 @@
 """Live copies of the objects that the stack and its tests look at. Any thread may read them."""
 
 import asyncio
+import logging
 
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.sandbox.objects import INSTANCE_LABEL, finished, label, name_of, node_of
+
+# A stack without the plugin never gets its CRD, and the warnings about that would bury a failure's timeline.
+logging.getLogger(Cache.__module__).addFilter(lambda record: "HTTP 404" not in record.getMessage())
 
 
 class Watches:
