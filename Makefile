@@ -6,6 +6,8 @@ WIRE := plugin/cnpg_nstance/wire
 WORKERS ?= 5
 # Two cores carry three real stacks.
 STACKS ?= 3
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # One line, and before anything is installed.
 ifneq ($(filter e2e bench-outage,$(MAKECMDGOALS)),)
