@@ -101,3 +101,12 @@ def test_a_create_cut_off_in_the_shard_loses_that_vm_and_nothing_else():
     struck, result = replay(SCENARIOS["scale-up"], lambda case: case.fault is Fault.CUT_CREATE)
     assert struck
     assert (result.cut_off, result.problems) == (1, [])
+
+
+def test_a_rebuild_under_a_deadline_does_not_wait_for_a_pod_that_the_watch_missed():
+    def misses_the_next_pod(case):
+        return case.fault is Fault.DROP and case.what.endswith("ADDED pods db-1")
+
+    struck, result = replay(SCENARIOS["local-rebuild"], misses_the_next_pod)
+    assert struck
+    assert result.problems == []

@@ -31,6 +31,9 @@ from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import sealed
 
+# CloudNativePG makes an instance's next pod well within this time.
+NEXT_POD_SECONDS = 10
+
 
 def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) -> Plan:
     if reissues := [each for each in view.effects if isinstance(each, Reissue)]:
@@ -81,7 +84,7 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
             if not m.spec.failure
         )
         or bool(view.cluster.fences.own),
-        depends_on_other_pods=not first and _depends_on_other_pods(view, supply),
+        distrusts_caches=not first and (_depends_on_other_pods(view, supply) or _discard_is_overdue(view)),
     )
 
 
@@ -184,3 +187,9 @@ def _depends_on_other_pods(view: View, supply: Supply) -> bool:
         "drain" in m.notes.timers and m.ready and not m.contact.disposal_began for m in view.machines
     )
     return misfit or refused or draining or bool(view.cluster.pod_rules and supply.unmet)
+
+
+def _discard_is_overdue(view: View) -> bool:
+    """It waits for a new pod. If we have missed that, the next relist may come after the VM's deadline."""
+    began = [timers["discard"] for timers in view.clock.timers.values() if "discard" in timers]
+    return bool(began) and view.clock.reached(min(began) + NEXT_POD_SECONDS)

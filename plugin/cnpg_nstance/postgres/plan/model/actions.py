@@ -352,9 +352,9 @@ class Plan(Struct, frozen=True):
     recheck: float | None = None  # seconds until time alone could change the plan
     moving: bool = False  # it uses one of limits.concurrent_moves
     urgent: bool = False  # a deadline runs, or a VM is lost
-    # It depends on other people's pods, which only a fresh read shows.
-    depends_on_other_pods: bool = False
+    # It depends on what only a fresh read shows: other people's pods, or a pod that our watch has missed.
+    distrusts_caches: bool = False
 
     @property
     def needs_fresh_read(self) -> bool:
-        return self.depends_on_other_pods or any(action.needs_fresh_read for action in self.actions)
+        return self.distrusts_caches or any(action.needs_fresh_read for action in self.actions)
