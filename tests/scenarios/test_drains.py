@@ -109,7 +109,7 @@ def test_a_deadline_on_the_primary_during_a_join(db, sandbox):
             "the join",
         )
         join = db.uids(JOBS)["db-2-join"]
-        sandbox.drain(node, deadline=200)
+        sandbox.drain(node, deadline=120)
         db.wait(lambda: db.nodes().get("db-1") not in (None, node), "the primary to return despite the join")
         assert db.uids(JOBS).get("db-2-join") != join
     db.moved_from([node])
