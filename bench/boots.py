@@ -11,6 +11,7 @@ from bench.figures import Figure
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
+from cnpg_nstance.sandbox import control
 from tests.support.database import Database
 from tests.support.sandbox import Sandbox
 
@@ -54,6 +55,8 @@ def measure(folder: Path) -> tuple[list[Figure], Times]:
         Sandbox(folder, f"--boot-seconds={BOOT_SECONDS}", with_plugin=True) as sandbox,
         ThreadPoolExecutor() as pool,
     ):
+        # Only the boot is simulated: these made-up delays would add the same time to both sides.
+        control.ask(folder, "skip_delays", steps=["job", "clone", "readiness", "unmount", "detach"])
         ours, theirs = (Database(sandbox, sandbox.kube.new_namespace()) for _ in range(2))
         autoscaler = Autoscaler(theirs)
         pool.submit(autoscaler.run)

@@ -23,6 +23,7 @@ class Actions:
         self._api = simulation.world.api
         self._postgres = simulation.postgres
         self._faults = simulation.world.faults
+        self._timings = simulation.world.timings
         self._shards = shards.by_name
 
     async def vms(self) -> list[Json]:
@@ -76,6 +77,9 @@ class Actions:
 
     async def lag(self, namespace: str, cluster: str, instance: str, seconds: float) -> None:
         self._postgres.set_lag((namespace, cluster), instance, seconds)
+
+    async def skip_delays(self, steps: list[str]) -> None:
+        vars(self._timings).update(dict.fromkeys(steps, 0))
 
     async def tally(self, namespace: str, cluster: str) -> Json:
         return asdict(self._postgres.tally((namespace, cluster)))
