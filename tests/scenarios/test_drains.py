@@ -69,7 +69,7 @@ def test_a_quota_that_refuses_the_new_record_does_not_starve_the_drain(db, sandb
     full = {"count/postgresmachines.cnpg.nstance.dev": "2"}
     db.kube.create(QUOTAS, {"metadata": {"namespace": db.namespace, "name": "vms"}, "spec": {"hard": full}})
     db.kube.patch(QUOTAS, db.namespace, "vms", {"status": {"hard": full, "used": full}}, subresource="status")
-    sandbox.drain(node, deadline=120)
+    sandbox.drain(node, deadline=90)
     assert "exceeded quota" in db.wait(lambda: dict(db.events()).get("WriteRefused"), "the refusal to show")
     db.wait(lambda: acknowledged(db, node), "the acknowledgement")
     db.kube.delete(QUOTAS, db.namespace, "vms")
