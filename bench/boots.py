@@ -14,6 +14,7 @@ from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
 from cnpg_nstance.sandbox import control
 from tests.support.database import Database
 from tests.support.sandbox import Sandbox
+from tests.support.wait import wait_for
 
 BOOT_SECONDS = 20
 # Seconds to Ready, by situation and then by side.
@@ -89,7 +90,7 @@ def measure(folder: Path) -> tuple[list[Figure], Times]:
 def _seconds_to_ready(db: Database, start: Callable[[], object]) -> float:
     started = time.monotonic()
     start()
-    db.healthy()
+    wait_for(db.is_healthy, "a healthy Cluster", longest_pause=0.2)
     return time.monotonic() - started
 
 
