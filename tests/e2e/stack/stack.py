@@ -102,7 +102,7 @@ class Stack:
                 self._ended.result()  # a part of the stack has failed
             return condition()
 
-        return wait_for(checked, what, timeout)
+        return wait_for(checked, what, timeout, longest_pause=0.2)
 
     def happens_within(self, seconds, condition):
         """For what may never happen, where that is a result and no error."""
