@@ -11,7 +11,6 @@ from bench.figures import Figure
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
-from cnpg_nstance.sandbox import control
 from tests.support.database import Database
 from tests.support.sandbox import Sandbox
 from tests.support.wait import wait_for
@@ -57,7 +56,7 @@ def measure(folder: Path) -> tuple[list[Figure], Times]:
         ThreadPoolExecutor() as pool,
     ):
         # Only the boot is simulated: these made-up delays would add the same time to both sides.
-        control.ask(folder, "skip_delays", steps=["job", "clone", "readiness", "unmount", "detach"])
+        sandbox.skip_delays("job", "clone", "readiness", "unmount", "detach")
         ours, theirs = (Database(sandbox, sandbox.kube.new_namespace()) for _ in range(2))
         autoscaler = Autoscaler(theirs)
         pool.submit(autoscaler.run)

@@ -213,6 +213,9 @@ class Sandbox(Plane):
         finally:
             self.set_shard(name, "up")
 
+    def skip_delays(self, *steps):
+        self._ask("skip_delays", steps=steps)
+
     def _ask(self, action, **arguments):
         return control.ask(self.folder.root, action, **arguments)
 
