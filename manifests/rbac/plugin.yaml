@@ -15,13 +15,25 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgresmachines/status]
     verbs: [patch]
-  # `patch` only fences an instance while it is stopped. The plugin also works without it, less safely.
+  # `patch` only fences an instance while it is stopped, and notes a surge. Without it, stops are less safe.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]
     verbs: [get, list, watch, patch]
+  # For moveStrategy: surge.
+  - apiGroups: [postgresql.cnpg.io]
+    resources: [clusters/scale]
+    verbs: [patch]
+  # For pausePoolers.
+  - apiGroups: [postgresql.cnpg.io]
+    resources: [poolers]
+    verbs: [list, watch, patch]
   - apiGroups: [postgresql.cnpg.io]
     resources: [backups]
     verbs: [list, watch]
+  # No failover is hastened while the primary, or its kubelet, still renews its Lease.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
   # Label, taint and cordon our Nodes, and remove those whose VM is gone.
   - apiGroups: [""]
     resources: [nodes]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 ShardMode = Literal["instances", "groups"]
+MoveStrategy = Literal["restart", "surge"]
 Streams = Literal["auto", "always", "never"]
 
 # CSI drivers that keep their data on the Nodes where they run, and whose volumes do not say so.
@@ -32,6 +33,8 @@ class Defaults:
     instance_type: str = ""
     subnet_pool: str = ""
     vars: Mapping[str, str] = field(default_factory=dict)
+    move_strategy: MoveStrategy = "restart"
+    pause_poolers: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Timeouts:
     volume_detach: float = 120
     instance_start: float = 300
     drain: float = 600
+    pooler_pause: float = 60
+    node_hung: float | None = None  # None leaves a hung VM to a person
 
 
 @dataclass(frozen=True)

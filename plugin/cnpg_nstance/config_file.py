@@ -20,6 +20,7 @@ from cnpg_nstance.config import (
     Defaults,
     Environment,
     Limits,
+    MoveStrategy,
     ShardConfig,
     ShardMode,
     Storage,
@@ -33,7 +34,12 @@ from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_ID_LABEL, is_zone_
 from cnpg_nstance.wording import quoted
 
 _CONFIGMAP_KEY = "config.yaml"
-_OTHER_SPELLINGS = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
+_OTHER_SPELLINGS = {
+    "instance_type": "instanceType",
+    "subnet_pool": "subnetPool",
+    "move_strategy": "moveStrategy",
+    "pause_poolers": "pausePoolers",
+}
 _OWN_LABELS = (names.NODE_CLUSTER_LABEL, names.NODE_INSTANCE_LABEL, HOSTNAME_LABEL)
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _DURATION_PART = re.compile(rf"({schema.NUMBER})(ms|s|m|h|)")
@@ -130,6 +136,8 @@ def _defaults(section: dict[str, Any]) -> Defaults:
         instance_type=_vm_value(defaults.instance_type, "defaults", "instanceType"),
         subnet_pool=_vm_value(defaults.subnet_pool, "defaults", "subnetPool"),
         vars=variables,
+        move_strategy=cast(MoveStrategy, defaults.move_strategy.lower() or Defaults.move_strategy),
+        pause_poolers=defaults.pause_poolers.lower() == "true",
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from cnpg_nstance.config import ShardMode, Streams
+from cnpg_nstance.config import MoveStrategy, ShardMode, Streams
 from cnpg_nstance.wording import listed, nearest, quoted
 
 NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?"
@@ -50,6 +50,7 @@ Duration = Annotated[
         f"|(?=.*[1-9])({NUMBER}|({NUMBER}(ms|s|m|h))++)", "seconds above 0 or a duration such as 90s or 1h30m"
     ),
 ]
+Flag = Annotated[str, _form("|(?i:true|false)", "true or false")]
 Count = Annotated[str, _form(r"|[0-9]{1,9}(\.0)?", "a whole number, 0 or more")]
 # Its keys are read one by one, since msgspec's errors leave out the key of a mapping.
 Section = Annotated[dict[str, Any], Meta(description="a mapping of keys to values")]
@@ -84,6 +85,8 @@ class Defaults(Struct, rename="camel"):
     instance_type: Text = ""
     subnet_pool: Text = ""
     vars: Section = {}
+    move_strategy: Annotated[str, _one_of(MoveStrategy)] = ""
+    pause_poolers: Flag = ""
 
 
 class Allow(Struct):
@@ -97,6 +100,8 @@ class Timeouts(Struct):
     volume_detach: Duration = ""
     instance_start: Duration = ""
     drain: Duration = ""
+    pooler_pause: Duration = ""
+    node_hung: Duration = ""
 
 
 class Limits(Struct):

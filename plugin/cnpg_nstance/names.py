@@ -23,6 +23,10 @@ NOTES_ANNOTATION = f"{PLUGIN}/notes"
 
 # On a Cluster: which of its fences are ours, so that we may lift them. It is written with the fence.
 FENCE_ANNOTATION = f"{PLUGIN}/fenced"
+# On a Cluster: that its extra instance is ours, as JSON. It is written before the Cluster is scaled.
+SURGE_ANNOTATION = f"{PLUGIN}/surge"
+# On a Pooler: since when we have paused it, so that we may resume it. It is written with the pause.
+POOLER_ANNOTATION = f"{PLUGIN}/paused"
 # On a Cluster: hold planned moves.
 PAUSE_ANNOTATION = f"{PLUGIN}/pause"
 # On an instance pod: a person asked for, or approved, its move off a Node that is not ours.

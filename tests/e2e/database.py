@@ -29,13 +29,14 @@ _HIBERNATION = "cnpg.io/hibernation"
 
 
 class Database:
-    def __init__(self, stack, instances=3, storage="zonal", with_plugin=True, **spec):
+    def __init__(self, stack, instances=3, storage="zonal", with_plugin=True, parameters=None, **spec):
         """Returns once it is healthy and has the clients' table."""
         self.stack = stack
         self.application = Application(stack)
         self.instances = instances
         self._with_plugin = with_plugin
         self._type = "small"
+        self._parameters = parameters or {}
         self._noticed = []
         spec |= {"instances": instances, "imageName": stack.assets.postgres_image}
         spec |= {
@@ -159,7 +160,8 @@ class Database:
         return verdict
 
     def _stanza(self):
-        return {"plugins": [{"name": names.PLUGIN, "parameters": {"instanceType": self._type}}]}
+        parameters = {"instanceType": self._type, **self._parameters}
+        return {"plugins": [{"name": names.PLUGIN, "parameters": parameters}]}
 
     def _patch(self, changes):
         self.stack.kube.patch(CLUSTERS, NAMESPACE, NAME, changes)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import Fences, read_fences
+from cnpg_nstance.cnpg.surge import Surge, read_surge
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
@@ -41,6 +42,7 @@ class Cluster(Struct, frozen=True, gc=False):
     hibernated: bool = False  # asked for, and done
     paused: bool = False
     fences: Fences = Fences()
+    surge: Surge | None = None
     reconciliation_disabled: bool = False
     upgrading: bool = False
     supervised: bool = False
@@ -89,6 +91,7 @@ def read_cluster(obj: Json) -> Cluster:
         hibernated=hibernating and holds(obj, HIBERNATION),
         paused=annotations.get(names.PAUSE_ANNOTATION, "").strip().lower() == "true",
         fences=read_fences(annotations),
+        surge=read_surge(annotations),
         reconciliation_disabled=annotations.get("cnpg.io/reconciliationLoop") == "disabled",
         upgrading=status.get("phase") == MAJOR_UPGRADE or bool(status.get("targetPgDataImageInfo")),
         supervised=spec.get("primaryUpdateStrategy") == "supervised",

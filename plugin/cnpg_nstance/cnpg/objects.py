@@ -15,6 +15,7 @@ from cnpg_nstance.kube.scheduling import Terms, Toleration, read_requests, read_
 from cnpg_nstance.values import parse_time
 
 INSTANCE_LABEL = "cnpg.io/instanceName"
+ROLE_LABEL = "cnpg.io/instanceRole"
 JOB_ROLE_LABEL = "cnpg.io/jobRole"
 # Poolers carry the Cluster's label too, but no instance name.
 OF_AN_INSTANCE = f"{CLUSTER_LABEL},{INSTANCE_LABEL}"
@@ -38,6 +39,7 @@ class Pod(Member, frozen=True, gc=False):
     of_job: bool = False
     node: str = ""
     ready: bool = False
+    takes_writes: bool = False  # it has the label by which the -rw Service selects
     initialising: bool = False  # it has a Node, and its phase is still Pending
     finished: bool = False
     pinned_to: str = ""  # the Cluster UID in its node selector
@@ -101,6 +103,7 @@ def read_pod(obj: Json) -> Pod:
         of_job=JOB_ROLE_LABEL in labels,
         node=spec.get("nodeName", ""),
         ready=holds(obj, "Ready") and "deletionTimestamp" not in obj["metadata"],
+        takes_writes=labels.get(ROLE_LABEL) == "primary",
         initialising="nodeName" in spec and obj.get("status", {}).get("phase", "Pending") == "Pending",
         finished=obj.get("status", {}).get("phase") in ("Succeeded", "Failed"),
         pinned_to=intern(pinned_to),
@@ -137,7 +140,7 @@ def read_claim(obj: Json) -> Claim:
         storage_class=intern(obj["spec"].get("storageClassName") or ""),
         initialised=status != "initializing",
         detached=status == "detached",
-        of_primary=labels.get("cnpg.io/instanceRole") == "primary",
+        of_primary=labels.get(ROLE_LABEL) == "primary",
     )
 
 

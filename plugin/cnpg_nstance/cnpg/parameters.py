@@ -3,15 +3,25 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import get_args
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Config
+from cnpg_nstance.config import Config, MoveStrategy
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.wording import listed, nearest, quoted
 
 MAX_LENGTH = 1024
 _VARS = "vars."
-_KEYS = ("template", "instanceType", "subnetPool", "shards", "revision", "rebuildReplicas")
+_KEYS = (
+    "template",
+    "instanceType",
+    "subnetPool",
+    "shards",
+    "revision",
+    "rebuildReplicas",
+    "moveStrategy",
+    "pausePoolers",
+)
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 # Nstance puts these values into the VM's boot script unescaped, and root runs it.
 _UNSAFE = re.compile(r"[^A-Za-z0-9._:/=,@+-]")
@@ -32,6 +42,8 @@ class Parameters:
     vars: Mapping[str, str] = field(default_factory=dict)
     revision: str = ""
     rebuild_replicas: bool = False
+    move_strategy: str = ""
+    pause_poolers: bool | None = None
 
 
 def parse_parameters(raw: Mapping[str, str], config: Config | None) -> Parameters:
@@ -57,7 +69,9 @@ def parse_parameters(raw: Mapping[str, str], config: Config | None) -> Parameter
         shards=tuple(dict.fromkeys(shard for shard in shards if shard)),
         vars=variables,
         revision=raw.get("revision", ""),
-        rebuild_replicas=_flag(raw, "rebuildReplicas"),
+        rebuild_replicas=bool(_flag(raw, "rebuildReplicas")),
+        move_strategy=_choice(raw, "moveStrategy", get_args(MoveStrategy)),
+        pause_poolers=_flag(raw, "pausePoolers"),
     )
     if config is not None:
         _check_against(config, parameters)
@@ -106,11 +120,17 @@ def _vm_setting(raw: Mapping[str, str], key: str) -> str:
     return value
 
 
-def _flag(raw: Mapping[str, str], key: str) -> bool:
+def _flag(raw: Mapping[str, str], key: str) -> bool | None:
+    value = _choice(raw, key, ("true", "false"))
+    return value == "true" if value else None
+
+
+def _choice(raw: Mapping[str, str], key: str, choices: tuple[str, ...]) -> str:
     value = raw.get(key, "").strip().lower()
-    if value not in ("", "true", "false"):
-        raise ParameterError(f'Parameter {quoted(key)} must be "true" or "false", not {quoted(raw[key])}.')
-    return value == "true"
+    if value not in ("", *choices):
+        either = " or ".join(map(quoted, choices))
+        raise ParameterError(f"Parameter {quoted(key)} must be {either}, not {quoted(raw[key])}.")
+    return value
 
 
 def _check_against(config: Config, parameters: Parameters) -> None:

@@ -21,6 +21,14 @@ _OPTIONAL_RIGHTS = {
         "it cannot fence an instance to stop it. Open connections then delay a move by minutes, "
         "and under a notice commits can be lost"
     ),
+    Right("patch", "postgresql.cnpg.io", "clusters/scale"): "moves with moveStrategy: surge cannot begin",
+    **dict.fromkeys(
+        (Right(verb, "postgresql.cnpg.io", "poolers") for verb in ("list", "watch", "patch")),
+        "pausePoolers has no effect",
+    ),
+    Right("get", "coordination.k8s.io", "leases"): (
+        "the failover from a VM that is off waits for Kubernetes to give up on its Node"
+    ),
     Right("list", "storage.k8s.io", "volumeattachments"): (
         "it gives each detach 20 s, and may delete a VM while a volume is still detaching"
     ),

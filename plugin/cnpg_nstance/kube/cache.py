@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import Expired, KubeError, Refused, Unavailable
+from cnpg_nstance.kube.errors import Expired, KubeError, NotFound, Refused, Unavailable
 from cnpg_nstance.kube.resources import Json, Resource
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Cache(Generic[T]):
     """Keeps `view(object)` for each object, so that only the fields in use take memory.
 
     A view of None leaves the object out. `get`, `by` and `values` may be called from other threads.
-    An `optional` one that Kubernetes refuses to fill counts as synced, and is empty.
+    An `optional` one that Kubernetes refuses to fill, or has no kind for, counts as synced, and is empty.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Cache(Generic[T]):
                 log.info("listing %s again: %s", self.resource.plural, error)
                 relist_at = 0
             except KubeError as error:
-                if self._optional and isinstance(error, Refused):
+                if self._optional and isinstance(error, Refused | NotFound):
                     await self._do_without(error)
                     relist_at = 0
                     continue
@@ -111,7 +111,7 @@ class Cache(Generic[T]):
             await asyncio.sleep(BACKOFF.delay(retries))
             retries += 1
 
-    async def _do_without(self, refusal: Refused) -> None:
+    async def _do_without(self, refusal: KubeError) -> None:
         log.log(logging.DEBUG if self.synced.is_set() else logging.WARNING, "doing without: %s", refusal)
         self.refused = True
         for key, (version, _) in list(self._entries.items()):

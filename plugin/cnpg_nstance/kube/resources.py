@@ -44,5 +44,6 @@ CRDS = Resource(
 )
 
 CLUSTERS = Resource("postgresql.cnpg.io/v1", "Cluster", "clusters")
+POOLERS = Resource("postgresql.cnpg.io/v1", "Pooler", "poolers")
 BACKUPS = Resource("postgresql.cnpg.io/v1", "Backup", "backups")
 POSTGRES_MACHINES = Resource("cnpg.nstance.dev/v1alpha1", "PostgresMachine", "postgresmachines")

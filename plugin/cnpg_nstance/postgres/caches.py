@@ -12,6 +12,7 @@ from cnpg_nstance.cnpg import objects
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.objects import Backup, Member
 from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.cnpg.poolers import Pooler, read_pooler
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
@@ -40,7 +41,7 @@ async def installation_of(api: KubeApi) -> str:
     return str(namespace["metadata"]["uid"])
 
 
-def _of_cluster(member: Member | Record | Backup) -> list[Key]:
+def _of_cluster(member: Member | Record | Backup | Pooler) -> list[Key]:
     return [(member.meta.namespace, member.cluster)]
 
 
@@ -119,6 +120,9 @@ class Caches:
         self.backups = Cache(
             api, resources.BACKUPS, objects.read_running_backup, indexes={"cluster": _of_cluster}
         )
+        self.poolers = Cache(
+            api, resources.POOLERS, read_pooler, indexes={"cluster": _of_cluster}, optional=True
+        )
         self.nodes = Cache(
             api,
             resources.NODES,
@@ -155,6 +159,7 @@ class Caches:
         self._route(self.jobs, _of_cluster)
         self._route(self.claims, _of_cluster)
         self._route(self.backups, _of_cluster)
+        self._route(self.poolers, _of_cluster)
         self._route(self.nodes, self._clusters_of_node)
         self._route(
             self.volumes,
@@ -183,7 +188,8 @@ class Caches:
 
     def keys(self) -> set[Key]:
         clusters = {(cluster.meta.namespace, cluster.meta.name) for cluster in self.clusters.values()}
-        return clusters | {(record.meta.namespace, record.cluster) for record in self.records.values()}
+        members: list[Record | Pooler] = [*self.records.values(), *self.poolers.values()]
+        return clusters | {key for member in members for key in _of_cluster(member)}
 
     def wake(self, namespace: str, cluster: str) -> None:
         if on_wake := self.on_wake:

@@ -30,6 +30,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     AskShard,
     Buy,
     Plan,
+    ResumePooler,
     SetFences,
     StopPod,
     Why,
@@ -157,23 +158,26 @@ class Controller:
                 return await self._plan_and_act(key)
             except KubeError:
                 self._distrusted.add(key)
-                await self._lift_fences(key)
+                await self._let_clients_in(key)
                 raise
 
-    async def _lift_fences(self, key: Key) -> None:
-        """A fence keeps a database down, so no other request that fails may keep it from being lifted."""
+    async def _let_clients_in(self, key: Key) -> None:
+        """A fence or a pause keeps a database down, so no other request that fails may keep it standing."""
         cluster = self._caches.clusters.get(*key)
-        if cluster is None or not cluster.fences.own:
+        if not (cluster and cluster.fences.own) and not self._has_paused(key):
             return
         snapshot = self._snapshot(key, self._reader.cached(key))
         for action in make_plan(snapshot).actions:
-            if isinstance(action, SetFences) and not action.added:
+            if isinstance(action, ResumePooler) or (isinstance(action, SetFences) and not action.added):
                 await self._executor.execute(action, snapshot)
                 self._done(snapshot, action)
 
+    def _has_paused(self, key: Key) -> bool:
+        return any(pooler.our_pause is not None for pooler in self._caches.poolers.by("cluster", key))
+
     async def _plan_and_act(self, key: Key) -> float | None:
         objects = self._reader.cached(key)
-        if _is_not_ours(objects) and key not in self._distrusted:
+        if _is_not_ours(objects) and key not in self._distrusted and not self._has_paused(key):
             self._remember(key, Plan())
             return None
         snapshot = self._snapshot(key, objects)
@@ -290,7 +294,9 @@ def _steady(clock: Callable[[], float]) -> Callable[[], float]:
 
 def _is_not_ours(objects: Objects) -> bool:
     cluster = objects.cluster
-    uses_us = cluster is not None and (cluster.stanza is not Stanza.ABSENT or cluster.fences.own)
+    uses_us = cluster is not None and (
+        cluster.stanza is not Stanza.ABSENT or cluster.fences.own or cluster.surge
+    )
     traces = any(pod.wait_note or (pod.pinned_to and not pod.node) for pod in objects.pods)
     return not (uses_us or objects.records or traces)
 

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.poolers import pause_patch
+from cnpg_nstance.cnpg.surge import surge_annotation
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
@@ -90,6 +92,16 @@ class Executor:
                 await self._patch(
                     caches.clusters, cluster.meta, {"metadata": {"annotations": fences.annotations()}}
                 )
+            case do.SetSurge(cluster, surge):
+                await self._patch(
+                    caches.clusters, cluster.meta, {"metadata": {"annotations": surge_annotation(surge)}}
+                )
+            case do.Scale(cluster, instances):
+                await self._scale(cluster.meta, instances)
+            case do.PausePooler(pooler, since):
+                await self._patch(caches.poolers, pooler.meta, pause_patch(since))
+            case do.ResumePooler(pooler):
+                await self._patch(caches.poolers, pooler.meta, pause_patch(None))
             case do.StopPod():
                 return await self._stop(action)
             case do.DeleteJob(job):
@@ -153,6 +165,15 @@ class Executor:
         return {
             "status": {"phase": status.phase, "nodeName": status.node_name or None, "conditions": conditions}
         }
+
+    async def _scale(self, cluster: Meta, instances: int) -> None:
+        """Through the subresource, so that a GitOps tool whose manifest omits the field leaves it alone."""
+        place, changes = (cluster.namespace, cluster.name), {"spec": {"replicas": instances}}
+        await self._api.patch(
+            resources.CLUSTERS, *place, changes, subresource="scale", version=cluster.version
+        )
+        if scaled := await self._api.get(resources.CLUSTERS, *place):
+            self._caches.clusters.observe(scaled)
 
     async def _stop(self, action: do.StopPod) -> bool:
         meta, how = action.pod.meta, action.how

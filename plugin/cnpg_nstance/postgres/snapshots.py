@@ -138,6 +138,7 @@ class Reader:
             storage_classes={each.name: each for each in caches.storage_classes.values()},
             nodes=found.nodes,
             backups=tuple(found.backups),
+            poolers=tuple(caches.poolers.by("cluster", key)),
             neighbours=found.neighbours,
             being_removed=found.being_removed,
             zone_ids=dict(caches.nodes.indexed("zone id")),

@@ -83,7 +83,8 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
             for m in view.machines
             if not m.spec.failure
         )
-        or bool(view.cluster.fences.own),
+        or bool(view.cluster.fences.own)
+        or any(pooler.our_pause is not None for pooler in view.snapshot.poolers),
         distrusts_caches=not first and (_depends_on_other_pods(view, supply) or _discard_is_overdue(view)),
     )
 

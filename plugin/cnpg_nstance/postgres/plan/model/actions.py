@@ -9,6 +9,8 @@ from msgspec import Struct
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.fences import Fences
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.cnpg.poolers import Pooler
+from cnpg_nstance.cnpg.surge import Surge
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.scheduling import Taint
 from cnpg_nstance.kube.volumes import Attachment
@@ -271,6 +273,63 @@ class SetFences(_Action, frozen=True):
         return f"fence {', '.join(self.fences.own)}" if self.fences.own else "lift our fences"
 
 
+class SetSurge(_Action, frozen=True):
+    """Record a surge on the Cluster, or with None that it is over."""
+
+    cluster: Cluster
+    surge: Surge | None
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "record a surge" if self.surge else "record the end of the surge"
+
+
+class Scale(_Action, frozen=True):
+    cluster: Cluster
+    instances: int
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.BUYS if self.instances > self.cluster.instances else Risk.DESTROYS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"scale the Cluster to {self.instances}"
+
+
+class PausePooler(_Action, frozen=True):
+    pooler: Pooler
+    since: float
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"pause Pooler {self.pooler.meta.name}"
+
+
+class ResumePooler(_Harmless, frozen=True):
+    pooler: Pooler
+
+    def __str__(self) -> str:
+        return f"resume Pooler {self.pooler.meta.name}"
+
+
 class Stop(Enum):
     EVICT = "evict"
     DELETE = "delete"  # past the disruption budget
@@ -324,6 +383,10 @@ Action = (
     | LiftGate
     | AnnotatePod
     | SetFences
+    | SetSurge
+    | Scale
+    | PausePooler
+    | ResumePooler
     | StopPod
     | DeleteJob
     | DeleteClaim

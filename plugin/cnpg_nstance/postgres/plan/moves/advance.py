@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
-from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, recovery, stop
+from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, poolers, recovery, stop
 from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step
 from cnpg_nstance.postgres.plan.observe.build import has_pinned_job, needs_a_vm
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -21,6 +21,7 @@ def advance(view: View, moves: list[Move]) -> Steps:
     steps: list[Step] = []
     for move in moves:
         steps.append(_next_step(view, move, steps))
+    steps, pauses = poolers.pause_around(view, steps)
     enabled = view.cluster.stanza is Stanza.ENABLED
     # An instance without a VM has nothing to leave, so it needs no move.
     homeless = [
@@ -33,6 +34,7 @@ def advance(view: View, moves: list[Move]) -> Steps:
         (*homeless, *(step.demand for step in steps if step.demand)),
         (
             *stop.settle_fences(view, steps),
+            *pauses,
             *(e for step in steps for e in step.effects),
             *deadline.hurry_replicas(view),
         ),

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import holds
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
@@ -77,7 +78,7 @@ def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:
     if vm is None:
         return None
     asked = vm.spec.replace or vm.deleting
-    if (asked or vm.spec.failure) and vm.silent and instance.home:
+    if vm.silent and instance.home and (asked or vm.spec.failure or _has_hung(view, vm)):
         return Cause.HUNG, f"its Node {vm.spec.node_name} does not answer"
     if vm.spec.failure:
         return Cause.ROLLBACK, view.why_leave(vm)
@@ -86,6 +87,14 @@ def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:
     if view.wanted.problem and len(view.assigned(instance)) > 1:
         return Cause.OUTDATED, "its move had begun"  # parameters that cannot be read cancel nothing
     return None
+
+
+def _has_hung(view: View, vm: Machine) -> bool:
+    """For a silent VM. Only one that the cloud calls running is hung: any other is dealt with as a loss."""
+    limit = view.config.timeouts.node_hung
+    if limit is None or not view.clock.waited(vm, "silent", limit):
+        return False
+    return vm.contact.sighting.seen is Seen.ALIVE or "hung" in vm.notes.timers
 
 
 def _stage(view: View, instance: Instance, source: Machine | None, target: Machine | None) -> Stage:

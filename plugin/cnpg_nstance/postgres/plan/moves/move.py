@@ -15,7 +15,7 @@ class Cause(Enum):
     OUTDATED = auto()  # the Cluster's parameters changed
     REQUESTED = auto()  # by `replace`, or by deleting the record
     ADOPTION = auto()  # it runs on a Node that is not ours
-    HUNG = auto()  # requested, and its Node is silent
+    HUNG = auto()  # its Node is silent, and a move was requested or timeouts.node_hung has passed
     ROLLBACK = auto()  # it did not start on its new VM
     NOTICE = auto()
     LOST = auto()  # its local volumes went with its VM

@@ -25,6 +25,8 @@ class Wanted(Struct, frozen=True):
     best: Candidate | None  # None if nothing says what a VM should be
     shards: tuple[str, ...] = ()
     rebuild_replicas: bool = False
+    surge: bool = False
+    pause_poolers: bool = False
     from_parameters: bool = False
     problem: str = ""
 
@@ -84,6 +86,8 @@ def wanted_by(snapshot: Snapshot) -> Wanted:
         Candidate(settings, requested),
         shards=asked.shards or tuple(config.shards),
         rebuild_replicas=asked.rebuild_replicas,
+        surge=(asked.move_strategy or defaults.move_strategy) == "surge",
+        pause_poolers=defaults.pause_poolers if asked.pause_poolers is None else asked.pause_poolers,
         from_parameters=True,
     )
 

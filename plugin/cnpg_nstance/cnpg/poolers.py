@@ -1,0 +1,45 @@
+"""Poolers: PgBouncers in front of a Cluster, which can queue their clients while it has no primary."""
+
+from msgspec import Struct
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.meta import Meta, annotations_of, read_meta
+from cnpg_nstance.kube.resources import Json
+
+
+class Pooler(Struct, frozen=True, gc=False):
+    meta: Meta
+    cluster: str
+    paused: bool = False
+    our_pause: float | None = None  # when it began; a person may have ended it since
+    # It leads to the primary, in transaction mode. In session mode a pause might never take effect.
+    pausable: bool = True
+
+
+def read_pooler(obj: Json) -> Pooler | None:
+    """None for one that we have nothing to do with."""
+    spec, since = obj.get("spec", {}), annotations_of(obj).get(names.POOLER_ANNOTATION)
+    pgbouncer = spec.get("pgbouncer") or {}
+    pausable = spec.get("type", "rw") == "rw" and pgbouncer.get("poolMode") == "transaction"
+    if not pausable and since is None:
+        return None
+    return Pooler(
+        read_meta(obj),
+        spec.get("cluster", {}).get("name", ""),
+        bool(pgbouncer.get("paused")),
+        None if since is None else _moment(since),
+        pausable,
+    )
+
+
+def pause_patch(since: float | None) -> Json:
+    """Pauses it and marks the pause as ours, or with None takes both back."""
+    return {
+        "metadata": {"annotations": {names.POOLER_ANNOTATION: None if since is None else f"{since:.3f}"}},
+        "spec": {"pgbouncer": {"paused": since is not None}},
+    }
+
+
+def _moment(text: str) -> float:
+    """A time that cannot be read is long past, so the pause ends."""
+    return float(text) if text.replace(".", "", 1).isdecimal() else 0

@@ -1,0 +1,25 @@
+"""A surge: an extra instance that we have added to a Cluster for the length of a move."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from cnpg_nstance import names
+
+
+class Surge(Struct, frozen=True, gc=False):
+    instances: int  # the Cluster's own number
+
+
+def read_surge(annotations: Mapping[str, str]) -> Surge | None:
+    text = annotations.get(names.SURGE_ANNOTATION)
+    try:
+        return msgspec.json.decode(text, type=Surge) if text else None
+    except msgspec.DecodeError:
+        return None
+
+
+def surge_annotation(surge: Surge | None) -> dict[str, str | None]:
+    """As a merge patch takes it."""
+    return {names.SURGE_ANNOTATION: msgspec.json.encode(surge).decode() if surge else None}
