@@ -56,6 +56,7 @@ protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Icnp
 CHART := charts/cnpg-nstance/files
 COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
 	$(CHART)/crd.yaml=manifests/crds/postgresmachines.yaml \
+	$(CHART)/fast-failover.yaml=manifests/fast-failover/rbac.yaml \
 	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \
 	$(CHART)/rules.yaml=manifests/monitoring/rules.yaml \
 	manifests/crds/nstance.yaml=manifests/cluster-api/crds.yaml \

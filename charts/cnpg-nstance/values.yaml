@@ -22,6 +22,10 @@ networkPolicy:
   # The value of app.kubernetes.io/name on the operator's pods.
   operatorName: cloudnative-pg
 
+# Saves 15 s of a failover, by the right to patch every Lease of the Kubernetes cluster (docs/install.md).
+fastFailover:
+  enabled: false
+
 # Both need the Prometheus operator's CRDs.
 monitoring:
   podMonitor: false

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,13 @@ def apply(plane, objects, *flags):
     return plane.run_kubectl("apply", "--server-side", "--force-conflicts", "-f-", *flags, input=items)
 
 
+def is_allowed(plane, home, account, verb, resource, **where):
+    user = f"system:serviceaccount:{home}:{account}"
+    review = {"spec": {"user": user, "resourceAttributes": {"verb": verb, "resource": resource, **where}}}
+    answer = plane.kube.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+    return answer["status"]["allowed"]
+
+
 def check_runs_the_plugin(plane, namespace, deployment):
     """Its pod passes Pod Security, its account has the plugin's rights, and `serve` knows its flags."""
     spec = json.loads(plane.run_kubectl("get", "deployment", deployment, "-n", namespace, "-ojson"))
@@ -110,12 +118,7 @@ def check_runs_the_plugin(plane, namespace, deployment):
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p", "namespace": namespace}, "spec": spec}
     apply(plane, [pod], "--dry-run=server")
 
-    def may(verb, resource, **where):
-        user = f"system:serviceaccount:{namespace}:{spec['serviceAccountName']}"
-        review = {"spec": {"user": user, "resourceAttributes": {"verb": verb, "resource": resource, **where}}}
-        answer = plane.kube.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
-        return answer["status"]["allowed"]
-
+    may = partial(is_allowed, plane, namespace, spec["serviceAccountName"])
     wait_for(lambda: may("patch", "nodes"), "the ClusterRole")
     wait_for(lambda: may("get", "secrets", namespace=namespace, name="nstance-operator-cert"), "the Role")
     assert not may("get", "secrets", namespace="default", name="nstance-operator-cert")
@@ -156,6 +159,25 @@ def test_service_install_in_any_namespace(plane, kustomize, namespace):
         issued = objects["Certificate", f"cnpg-nstance-{side}"]["spec"]
         assert issued["secretName"] == mounted[side] == discovery[f"cnpg.io/plugin{side.title()}Secret"]
     assert objects["Certificate", "cnpg-nstance-server"]["spec"]["dnsNames"] == [SERVER_NAME]
+
+
+def test_the_right_to_patch_leases_is_opt_in(plane, kustomize, helm, namespace):
+    def may(verb):
+        where = {"group": "coordination.k8s.io", "namespace": "databases", "name": "orders"}
+        return is_allowed(plane, namespace, "cnpg-nstance", verb, "leases", **where)
+
+    plain = kustomize(namespace, "manifests/service")
+    apply(plane, plain.values())
+    wait_for(lambda: is_allowed(plane, namespace, "cnpg-nstance", "patch", "nodes"), "the ClusterRole")
+    assert not may("patch")
+
+    both = kustomize(namespace, "manifests/service", "manifests/fast-failover")
+    added = {key: both[key] for key in both.keys() - plain.keys()}
+    apply(plane, added.values())
+    wait_for(lambda: may("patch"), "the right")
+    assert not any(map(may, ("create", "update", "delete")))
+    chart = by_name(helm("template", CHART, "-n", namespace, "--set=fastFailover.enabled=true"))
+    assert {key: chart.get(key) for key in added} == added
 
 
 def operator(namespace, image="operator"):
