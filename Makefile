@@ -57,6 +57,7 @@ CHART := charts/cnpg-nstance/files
 COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
 	$(CHART)/crd.yaml=manifests/crds/postgresmachines.yaml \
 	$(CHART)/fast-failover.yaml=manifests/fast-failover/rbac.yaml \
+	$(CHART)/policy.yaml=manifests/policy/resize.yaml \
 	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \
 	$(CHART)/rules.yaml=manifests/monitoring/rules.yaml \
 	manifests/crds/nstance.yaml=manifests/cluster-api/crds.yaml \

@@ -26,6 +26,10 @@ networkPolicy:
 fastFailover:
   enabled: false
 
+# Refuses one edit that changes a Cluster's VMs and raises its pods' requests (docs/install.md).
+resizePolicy:
+  enabled: false
+
 # Both need the Prometheus operator's CRDs.
 monitoring:
   podMonitor: false

@@ -14,6 +14,8 @@ from cnpg_nstance.certificates import SERVER_NAME
 from cnpg_nstance.cli import serve
 from cnpg_nstance.cnpg.parameters import parse_parameters
 from cnpg_nstance.config_file import load_config
+from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.sandbox.tools import fetch
 from tests.support.kube import new_plane
 from tests.support.wait import wait_for
@@ -351,3 +353,73 @@ def test_the_example_cluster_is_allowed_by_the_example_config(plane, namespace):
         parse_parameters(stanza["parameters"], load_config(EXAMPLES / "config.yaml", {})).template
         == "postgres"
     )
+
+
+def spec_with(requests=None, limits=None, stanza=None, **parameters):
+    """A Cluster's spec, with another plugin before ours."""
+    other = {"name": "other.example", "parameters": {"instanceType": "theirs"}}
+    ours = {"name": names.PLUGIN, **({"parameters": parameters} if parameters else {}), **(stanza or {})}
+    resources = {key: value for key, value in (("requests", requests), ("limits", limits)) if value}
+    spec = {"instances": 3, "storage": {"size": "1Gi"}, "plugins": [other, ours]}
+    return spec | ({"resources": resources} if resources else {})
+
+
+small, large = (partial(spec_with, instanceType=size) for size in ("small", "large"))
+ONE, TWO, OFF = {"memory": "1Gi"}, {"memory": "2Gi"}, {"enabled": False}
+REFUSED_EDITS = {
+    "type and memory": (small(ONE), large(TWO)),
+    "template and memory": (small(ONE, template="a"), small(TWO, template="b")),
+    "a first parameter": (spec_with(ONE), large(TWO)),
+    "back to the default type": (small(ONE), spec_with(TWO)),
+    "a first request": (small(), large(ONE)),
+    "another resource": (small(ONE), large(ONE | {"ephemeral-storage": "1Gi"})),
+    "one up and one down": (small(TWO | {"cpu": 1}), large(ONE | {"cpu": 2})),
+    "an integer after a string": (small({"cpu": "900m"}), large({"cpu": 1})),
+    "larger, though it sorts first": (small({"memory": "900Mi"}), large(ONE)),
+    "a limit with no request": (small(limits=ONE), large(limits=TWO)),
+    "the request falls back to its limit": (small(ONE, TWO), large(limits=TWO)),
+}
+ALLOWED_EDITS = {
+    "only the type": (small(ONE), large(ONE)),
+    "only the type, with no resources": (small(), large()),
+    "only the requests": (small(ONE), small(TWO)),
+    "shrinking": (large(TWO), small(ONE)),
+    "dropping the requests": (small(ONE), large()),
+    "the same, spelled otherwise": (small(ONE | {"cpu": 1}), large({"memory": "1024Mi", "cpu": "1000m"})),
+    "a limit above its request": (small(ONE, ONE), large(ONE, TWO)),
+    "a request below the earlier limit": (small(limits=TWO), large(ONE, TWO)),
+    "another parameter": (small(ONE), small(TWO, revision="2")),
+    "the same type, with a space": (small(ONE), spec_with(TWO, instanceType="small ", template="")),
+    "a disabled stanza": (small(ONE, stanza=OFF), large(TWO, stanza=OFF)),
+    "leaving the plugin": (small(ONE), large(TWO, stanza=OFF)),
+    "adopting the plugin": (small(ONE) | {"plugins": []}, large(TWO)),
+    "another plugin's Cluster": (small(ONE, stanza={"name": "a.b"}), large(TWO, stanza={"name": "a.b"})),
+    # The CRD's pattern takes this, and the quantity parser does not.
+    "what it cannot evaluate": (small(ONE), large({"memory": "2e1.5"})),
+}
+
+
+def test_the_resize_policy(plane, helm, kustomize, namespace):
+    policy = kustomize("", "manifests/policy")
+    chart = by_name(helm("template", CHART, "--set=resizePolicy.enabled=true"))
+    assert {key: chart.get(key) for key in policy} == policy
+    apply(plane, policy.values())
+
+    def is_refused(before, after):
+        metadata = {"namespace": namespace, "generateName": "db-"}
+        name = plane.kube.create(CLUSTERS, {"metadata": metadata, "spec": before})["metadata"]["name"]
+        try:
+            plane.kube.patch(CLUSTERS, namespace, name, [{"op": "replace", "path": "/spec", "value": after}])
+        except KubeError as error:
+            if "Split it in two" not in str(error):
+                raise
+            return True
+        # What CloudNativePG and the plugin write.
+        plane.kube.patch(CLUSTERS, namespace, name, {"status": {"phase": "any"}}, subresource="status")
+        own = {"metadata": {"annotations": {"cnpg.io/fencedInstances": "[]"}}, "spec": {"instances": 4}}
+        plane.kube.patch(CLUSTERS, namespace, name, own)
+        return False
+
+    wait_for(lambda: is_refused(small(ONE), large(TWO)), "the policy to take effect")
+    refused = {name for name, edit in (REFUSED_EDITS | ALLOWED_EDITS).items() if is_refused(*edit)}
+    assert refused == REFUSED_EDITS.keys()

@@ -1,0 +1,3 @@
+{{- if (.Values.resizePolicy | default dict).enabled }}
+{{ .Files.Get "files/policy.yaml" }}
+{{- end }}
