@@ -61,7 +61,10 @@ def _run(client, settings, stop):
         sent = time.monotonic()
         try:
             if not connection:
-                connection = psycopg.connect(settings[address], autocommit=True, **TIMEOUTS)
+                # PgBouncer before 1.21 cannot carry prepared statements.
+                connection = psycopg.connect(
+                    settings[address], autocommit=True, prepare_threshold=None, **TIMEOUTS
+                )
                 opened = sent
             result = action(connection, client)
         except psycopg.Error as error:

@@ -14,7 +14,7 @@ _NODE_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "iptables
 
 
 class Assets(msgspec.Struct, frozen=True):
-    """Paths, but for the image's name."""
+    """Paths, but for the images' names."""
 
     kubernetes: str
     coredns: str
@@ -23,21 +23,29 @@ class Assets(msgspec.Struct, frozen=True):
     image_store: str
     operator_manifest: str
     postgres_image: str
+    postgres_root: str
+    # Empty without PGBOUNCER.
+    pgbouncer_image: str
 
 
 def prepare():
     manager, manifest = (Path(os.environ[name]).resolve() for name in ("CNPG_MANAGER", "CNPG_MANIFEST"))
     operator = images.operator(manager, manifest)
+    program = os.environ.get("PGBOUNCER")
+    optional = [images.pgbouncer(Path(program).resolve())] if program else []
     node_root = root_with("debian-node", *_NODE_PACKAGES)
     postgres, postgres_image = images.postgres()
+    store = images.store(node_root, [images.pause(), operator, postgres, images.plugin(), *optional])
     return Assets(
         kubernetes=str(fetch(*KUBERNETES)),
         coredns=str(fetch("coredns==1.8.4") / "coredns"),
         helm=str(fetch("kubernetes-helm==3.19.0") / "helm"),
         node_root=str(node_root),
-        image_store=str(images.store(node_root, [images.pause(), operator, postgres, images.plugin()])),
+        image_store=str(store),
         operator_manifest=str(manifest),
         postgres_image=postgres_image,
+        postgres_root=str(images.postgres_root()),
+        pgbouncer_image=images.PGBOUNCER if program else "",
     )
 
 

@@ -1,4 +1,4 @@
-"""The four images, and the containerd store that every VM starts with."""
+"""The images, and the containerd store that every VM starts with."""
 
 import hashlib
 import json
@@ -19,6 +19,7 @@ from tests.e2e.host.debian import root_with, run_in
 
 PROJECT = Path(__file__).parents[3]
 PAUSE = "e2e.invalid/pause:1"
+PGBOUNCER = "e2e.invalid/pgbouncer:1"
 _ARCHITECTURE = "arm64" if platform.machine() == "aarch64" else "amd64"
 _RECIPE = Path(__file__).read_text()
 
@@ -34,9 +35,13 @@ def pause():
     return once("image-pause", [base, _RECIPE], build)
 
 
+def postgres_root():
+    return root_with("debian-postgres", "postgresql")
+
+
 def postgres():
     """The image's folder and its name. CloudNativePG reads the version from the tag."""
-    base = root_with("debian-postgres", "postgresql")
+    base = postgres_root()
     (programs,) = base.glob("usr/lib/postgresql/*/bin")
     path = f"/{programs.relative_to(base)}"
     version = re.search(r"\d+\.\d+", run("chroot", base, f"{path}/postgres", "--version"))[0]
@@ -69,6 +74,32 @@ def operator(manager, manifest):
         _archive(folder, folder / "root", name[1].decode(), Entrypoint=["/manager"], User="65532:65532")
 
     return once("image-operator", [manager.read_bytes(), name[1], _RECIPE], build)
+
+
+def pgbouncer(program):
+    """The program and the host's libraries that it needs, where and as whom CloudNativePG runs it."""
+    try:
+        version = re.match(r"PgBouncer (\d+)\.(\d+)", run(program, "--version"))
+    except (OSError, UserError):
+        version = None
+    if not version or tuple(map(int, version.groups())) < (1, 19):
+        raise UserError(f"PGBOUNCER names {program}, which is no PgBouncer 1.19 or later: see docs/e2e.md.")
+    # ldd fails for a static program, which needs none.
+    linked = run("sh", "-c", 'ldd "$1" || true', "-", program)
+    files = {path: Path(path).read_bytes() for path in re.findall(r"(/\S+) \(0x", linked)}
+    files["/usr/bin/pgbouncer"] = program.read_bytes()
+    # Its console admits this user by name.
+    files["/etc/passwd"] = b"pgbouncer:x:998:996::/:/bin/false\n"
+
+    def build(folder):
+        for path, content in files.items():
+            (copy := folder / f"root{path}").parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+            copy.chmod(0o755)
+        libraries = ":".join(sorted({os.path.dirname(path) for path in files if ".so" in path}))
+        _archive(folder, folder / "root", PGBOUNCER, Env=[f"LD_LIBRARY_PATH={libraries}"], User="998")
+
+    return once("image-pgbouncer", [*files, *files.values(), _RECIPE], build)
 
 
 def plugin():
