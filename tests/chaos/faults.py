@@ -63,8 +63,10 @@ class KubeWire(Wire):
 
     async def request(self, method, path, query, body, content_type):
         if method == "GET":
-            await asyncio.sleep(2 * LATENCY)
+            await asyncio.sleep(2 * LATENCY + self._stage.api_delay)
             await self._process.halt_if_dead()
+            if resource_of(path) == "leases":
+                self._stage.heartbeats.renew(*route(path)[1:3])
             return self._stage.server.answer(method, path, query, body, content_type)
 
         def deliver(fault):

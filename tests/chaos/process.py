@@ -69,7 +69,7 @@ class Process:
         if stage.cluster_api:
             return [Manager(api, config, shards, streams, clock=stage.clock)]
         caches = Caches(api)
-        controller = Controller(api, config, caches, shards, clock=stage.clock)
+        controller = Controller(api, config, caches, shards, clock=stage.clock, hold=stage.heartbeats.hold)
         streams.on_notice(controller.on_notice)
         streams.on_fault(controller.on_fault)
         for service, answers in Hooks(config, caches).services().items():

@@ -18,6 +18,7 @@ from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
 from tests.chaos.apiserver import ApiServer
 from tests.chaos.builtin import BuiltinControllers
+from tests.chaos.heartbeats import Heartbeats
 from tests.chaos.process import HookChannel, Process
 from tests.chaos.referee import Referee, WatchedProvider
 from tests.chaos.store import Store
@@ -38,6 +39,7 @@ class Stage:
         mode="instances",
         cluster_api=False,
         cloud=None,
+        probes=False,
         boot_seconds=BOOT_SECONDS,
         process=Process,
         referee=Referee,
@@ -49,6 +51,10 @@ class Stage:
         self.cluster_api = cluster_api
         self.choose_fault = lambda what, faults: None
         self.shards_down = set()
+        # How long a shard takes to miss a dead VM's agent. A real one may take 30 s.
+        self.agent_timeout = 1
+        # Added to each of the plugin's reads.
+        self.api_delay = 0
         # Whether the plugin has to renew its watches, and so lists again now and then.
         self.watches_end = True
         self.active_at = 0
@@ -68,6 +74,7 @@ class Stage:
         self.cloud = self._simulation.cloud
         self.cloud.on_loss = lambda vm: self._start(self._miss_agent(vm))
         self.referee = referee(self)
+        self.heartbeats = Heartbeats(self, reachable=probes)
         self.provider = WatchedProvider(self.cloud, self.referee)
         self.cores = {
             zone: ShardCore(self._settings(zone), self.provider, clock=self.clock) for zone in ZONES
@@ -148,7 +155,7 @@ class Stage:
     async def _miss_agent(self, vm):
         if vm.ended_by == "deadline":
             self.referee.terminating(vm)
-        await asyncio.sleep(1)
+        await asyncio.sleep(self.agent_timeout)
         with suppress(KeyError):  # the shard has deleted it since
             await self.cores[vm.shard].agent_disconnected(vm.instance_id)
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import resource
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -42,6 +43,9 @@ def run(
     """Returns once `stopping` is set, the Lease is handed over and no VM's create is in flight."""
     # A hook's thread needs the interpreter several times per call, and waits this long for it each time.
     sys.setswitchinterval(0.001)
+    # We hold a connection to each primary's VM, and many containers start with room for only 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     process = _Process(config, options, hooks, relay)
     pages: dict[tuple[str, int], dict[str, Page]] = {}
     if options.health:

@@ -49,6 +49,7 @@ class Cluster(Struct, frozen=True, gc=False):
     discards_unschedulable: bool = False  # CloudNativePG deletes an Unschedulable pod with its volumes
     synchronous_replicas: int = 0  # how many of its own replicas a commit waits for
     smart_shutdown_seconds: int = 180
+    lease_renewal_seconds: int = 2  # how often the primary renews the Cluster's Lease
 
     node_terms: Terms = ()
     one_per_zone: bool = False
@@ -98,6 +99,7 @@ def read_cluster(obj: Json) -> Cluster:
         discards_unschedulable=window.get("reusePVC") is False,
         synchronous_replicas=_synchronous_replicas(spec),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
+        lease_renewal_seconds=spec.get("primaryLease", {}).get("retryPeriodSeconds", 2),
         node_terms=read_terms(required, affinity.get("nodeSelector")),
         one_per_zone=_one_per_zone(obj["metadata"]["name"], affinity),
         max_zone_skew=min(

@@ -16,6 +16,12 @@ DEDICATED = Taint(names.TAINT, "NoSchedule")
 # Tells Kubernetes that the machine is off, so that it detaches the volumes without waiting for it.
 OUT_OF_SERVICE = Taint("node.kubernetes.io/out-of-service", "NoExecute", "nodeshutdown")
 
+# The same, set while the Node still reads Ready. It evicts nothing, since an eviction first changes the pod,
+# and CloudNativePG would then spend 30 s asking the dead instance for its status.
+HALTED = Taint(OUT_OF_SERVICE.key, "NoSchedule", names.PLUGIN)
+# Where each kubelet renews a Lease that is named after its Node.
+LEASE_NAMESPACE = "kube-node-lease"
+
 
 class Node(Struct, frozen=True, gc=False):
     meta: Meta
@@ -28,6 +34,7 @@ class Node(Struct, frozen=True, gc=False):
     allocatable: Mapping[str, int] = {}
     attached_volumes: int = 0
     unready_since: float = 0  # by the control plane's clock
+    kubelet: tuple[str, int] | None = None  # its address and port
 
     @property
     def hosts(self) -> set[str]:
@@ -53,6 +60,8 @@ class Node(Struct, frozen=True, gc=False):
 def read_node(obj: Json) -> Node:
     spec, status = obj.get("spec", {}), obj.get("status", {})
     ready = condition(obj, "Ready")
+    address = next((a["address"] for a in status.get("addresses") or () if a["type"] == "InternalIP"), "")
+    port = status.get("daemonEndpoints", {}).get("kubeletEndpoint", {}).get("Port")
     return Node(
         meta=read_meta(obj),
         provider_id=spec.get("providerID", ""),
@@ -66,6 +75,7 @@ def read_node(obj: Json) -> Node:
         unready_since=0
         if ready.get("status") == "True"
         else parse_time(ready.get("lastTransitionTime")) or 0,
+        kubelet=(address, port) if address and port else None,
     )
 
 

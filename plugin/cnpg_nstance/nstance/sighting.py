@@ -16,6 +16,8 @@ LATE_CREATE_SECONDS = 340
 MISSING = "missing"
 # The detail of an ABSENT one when that is the cloud's word, and the shard still has the instance.
 DELETED = "deleted"
+# The detail of an OFF one when the VM is powered off, and no longer on its way there.
+STOPPED = "stopped"
 
 
 class Seen(Enum):

@@ -20,7 +20,7 @@ from cnpg_nstance.nstance.errors import (
     VmNotInCloud,
 )
 from cnpg_nstance.nstance.shard import Shard
-from cnpg_nstance.nstance.sighting import DELETED, MISSING, Seen, Sighting
+from cnpg_nstance.nstance.sighting import DELETED, MISSING, STOPPED, Seen, Sighting
 from cnpg_nstance.nstance.types import Group, GroupSettings
 
 _NOT_RUNNING = frozenset({"stopping", "stopped", "suspending", "suspended", "repairing", "deleting"})
@@ -104,7 +104,7 @@ class OnDemandVms:
         if state == DELETED:
             if cloud_of(status.provider_id) is not Cloud.GCP:
                 return Sighting(Seen.ABSENT, DELETED)
-            state = "stopped"  # there it is only powered off, and keeps its disks
+            state = STOPPED  # there it is only powered off, and keeps its disks
         seen = Seen.OFF if state in _NOT_RUNNING else Seen.ALIVE
         return Sighting(seen, state, (status.provider_id,) if status.provider_id else ())
 

@@ -48,6 +48,11 @@ class Contacts:
                 self._update(record, replaced_at=self._clock())
                 self._answered((record.meta.namespace, record.cluster))
 
+    def suspect(self, key: Key, instance_id: str, is_suspect: bool) -> None:
+        contact, since = self._contacts.get(instance_id, _NO_CONTACT), self._clock() if is_suspect else 0
+        self._contacts[instance_id] = structs.replace(contact, suspected_at=since)
+        self._answered(key)
+
     def keep_only(self, has_record: Callable[[str], bool]) -> None:
         self._contacts = {id_: c for id_, c in self._contacts.items() if c.busy or has_record(id_)}
 

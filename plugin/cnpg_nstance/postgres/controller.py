@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from cnpg_nstance import metrics
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.config import Config
+from cnpg_nstance.kube import keepalive
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict, KubeError, Refused
 from cnpg_nstance.kube.events import Events
@@ -40,6 +41,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
 from cnpg_nstance.postgres.plan.observe.notices import by_our_clock, spot_seconds
 from cnpg_nstance.postgres.plan.planner import plan as make_plan
 from cnpg_nstance.postgres.plan.report import event_for
+from cnpg_nstance.postgres.probes import Probes
 from cnpg_nstance.postgres.snapshots import Objects, Reader
 from cnpg_nstance.postgres.strays import Strays
 
@@ -65,11 +67,13 @@ class Controller:
         shards: Mapping[str, Shard],
         *,
         clock: Callable[[], float] = time.time,
+        hold: keepalive.Hold = keepalive.hold,
     ) -> None:
         self._config, self._caches, self._shards, self._clock = config, caches, shards, _steady(clock)
         self._queue: WorkQueue[Key] = WorkQueue()
         self._reader = Reader(api, caches)
         self._contacts = Contacts(shards, self._clock, self._queue.add)
+        self._probes = Probes(api, hold, self._on_suspicion)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
         self._strays = Strays(api, shards, caches, config.zone_of, self._contacts.note_replacement)
@@ -100,6 +104,7 @@ class Controller:
                     self._contacts.keep_only(lambda id_: bool(self._caches.records.count("id", id_)))
         finally:
             self._caches.on_change = self._caches.on_wake = None
+            await self._probes.cancel_all()
             await self._contacts.cancel_all()
 
     def on_notice(self, notice: Notice) -> None:
@@ -134,6 +139,10 @@ class Controller:
             self._cordon_is_notice = enabled
             for key in sorted(self._caches.keys()):
                 self._queue.add(key)
+
+    def _on_suspicion(self, key: Key, instance_id: str, is_suspect: bool) -> None:
+        self._queue.add(key, urgent=is_suspect)
+        self._contacts.suspect(key, instance_id, is_suspect)
 
     async def _heed_hooks(self) -> None:
         """In batches, so that no hook competes with its own reconcile. The watches are the fast path."""
@@ -194,7 +203,8 @@ class Controller:
             self._budget.buying[key] = buying
         for machine in snapshot.machines:
             # Its shard may be replacing it, and our own next launch would end that VM but leave its Node.
-            if machine.silent and not machine.deleting and machine.record.genuine:
+            doubtful = machine.silent or machine.contact.suspected_at
+            if doubtful and not machine.deleting and machine.record.genuine:
                 self._strays.alert(machine.spec.shard)
         for wait in news:
             self._emit_event(snapshot, event_for(wait))
@@ -233,7 +243,9 @@ class Controller:
             raise refusal
 
     async def _plan_afresh(self, key: Key, *, deletes_vm: bool) -> tuple[Snapshot, Plan]:
-        snapshot = self._snapshot(key, await self._reader.fresh(key, deletes_vm=deletes_vm))
+        objects = await self._reader.fresh(key, deletes_vm=deletes_vm)
+        await self._probes.confirm(key)
+        snapshot = self._snapshot(key, objects)
         plan = make_plan(snapshot)
         if _deletes_vm(plan) and not deletes_vm:
             return await self._plan_afresh(key, deletes_vm=True)
@@ -259,6 +271,7 @@ class Controller:
     def _remember(self, key: Key, plan: Plan) -> None:
         (self._budget.moving.add if plan.moving else self._budget.moving.discard)(key)
         self._queue.set_urgent(key, plan.urgent)
+        self._probes.keep(key, plan.probes)
         metrics.MOVING.set(len(self._budget.moving))
         if plan.waits:
             self._announced[key] = plan.waits

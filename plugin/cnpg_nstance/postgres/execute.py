@@ -50,7 +50,7 @@ class Executor:
         self._granted: dict[str, float] = {}  # by pod UID
 
     async def execute(self, action: do.Action, snapshot: Snapshot) -> bool:
-        """False if a disruption budget refused."""
+        """False if it was not done: a disruption budget refused, or there was no Lease to empty."""
         caches = self._caches
         match action:
             case do.Buy():
@@ -102,6 +102,8 @@ class Executor:
                 await self._patch(caches.poolers, pooler.meta, pause_patch(since))
             case do.ResumePooler(pooler):
                 await self._patch(caches.poolers, pooler.meta, pause_patch(None))
+            case do.EmptyLease(cluster, holder):
+                return await self._empty_lease(cluster.meta, holder)
             case do.StopPod():
                 return await self._stop(action)
             case do.DeleteJob(job):
@@ -174,6 +176,18 @@ class Executor:
         )
         if scaled := await self._api.get(resources.CLUSTERS, *place):
             self._caches.clusters.observe(scaled)
+
+    async def _empty_lease(self, cluster: Meta, holder: str) -> bool:
+        place = (resources.LEASES, cluster.namespace, cluster.name)
+        try:
+            lease = await self._api.get(*place)
+            if lease is None or lease.get("spec", {}).get("holderIdentity") != holder:
+                return False
+            version = lease["metadata"]["resourceVersion"]
+            await self._api.patch(*place, {"spec": {"holderIdentity": None}}, version=version)
+        except Refused:
+            return False  # the right is an optional part of the install
+        return True
 
     async def _stop(self, action: do.StopPod) -> bool:
         meta, how = action.pod.meta, action.how

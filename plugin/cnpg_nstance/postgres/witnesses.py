@@ -18,7 +18,8 @@ def witness_of(shard: str, caches: Caches, contact_of: Callable[[Record], Contac
         # The note is not sealed, so for other Clusters it counts only while we hear the same.
         if record.notes.disowned and absent:
             denied, since = record.spec.provider_id, max(since, record.notes.disowned)
-        elif node and node.ready and not _is_leaving(record):
+        # A suspect's Ready Node proves nothing.
+        elif node and node.ready and not _is_leaving(record) and not contact_of(record).suspected_at:
             if absent:
                 denied, since = record.spec.provider_id, max(since, sighting.since)
             if canary is None or record.meta.created < canary.meta.created:
@@ -39,4 +40,5 @@ def silences(caches: Caches) -> tuple[float, ...]:
 
 def _is_leaving(record: Record) -> bool:
     spec = record.spec
-    return bool(record.meta.deleting or spec.gone or spec.notice or spec.failure or spec.assume_lost)
+    ending = spec.gone or spec.notice or spec.failure or spec.assume_lost
+    return bool(ending or record.meta.deleting or record.notes.halted)

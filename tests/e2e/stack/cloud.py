@@ -14,8 +14,8 @@ from tests.e2e.stack.vm import INSTANCE_TYPES, Vm
 
 ZONES = ("zone-a", "zone-b", "zone-c")
 CLUSTER_ID = "e2e"
-# How long a shard takes to miss a dead VM's agent.
-_DISCONNECT_SECONDS = 1
+# How long a shard takes to miss the agent of a VM that went silent.
+_DISCONNECT_SECONDS = 30
 
 
 class Cloud:

@@ -26,7 +26,7 @@ from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.observe import fit
 from cnpg_nstance.postgres.plan.observe.records import edited
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.vms import boot, loss, node, release
+from cnpg_nstance.postgres.plan.vms import boot, failover, loss, node, release
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import sealed
@@ -76,10 +76,11 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
     return Plan(
         actions=first or actions,
         waits=tuple(waits),
+        probes=failover.probes(view),
         recheck=view.clock.recheck,
         moving=moving,
         urgent=any(
-            m.spec.notice or (m.silent and not m.deleting) or m.lost
+            m.spec.notice or m.contact.suspected_at or (m.silent and not m.deleting) or m.lost
             for m in view.machines
             if not m.spec.failure
         )

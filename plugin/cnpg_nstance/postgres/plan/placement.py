@@ -33,7 +33,7 @@ def place(
         if (
             node
             and node.ready
-            and not node.cordoned
+            and not (node.cordoned or record.notes.halted)
             and node.labels.get(names.NODE_CLUSTER_LABEL) == cluster_uid
             and node.labels.get(names.NODE_INSTANCE_LABEL) == instance
             and (not hosts or record in holders)

@@ -9,7 +9,7 @@ from typing import Literal
 from cnpg_nstance import names
 from cnpg_nstance.kube.errors import Conflict
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import CSI_NODES, STORAGE_CLASSES
+from cnpg_nstance.kube.resources import CSI_NODES, STORAGE_CLASSES, Json
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL
 from cnpg_nstance.sandbox.simulated.nodes import readiness
@@ -82,6 +82,8 @@ class Cloud:
         self.faults = world.faults
         self.on_loss: Callable[[Vm], None] = lambda vm: None
         """Called for a VM that ended without its shard's asking."""
+        self.endpoints: Callable[[Vm], Json] = lambda vm: {}
+        """The part of its Node's status that says where its kubelet listens."""
         self._world = world
         self._vms: dict[int, Vm] = {}
         # The latest VM of each provider id, and the ids whose VM no shard has deleted yet.
@@ -255,6 +257,7 @@ class Cloud:
                 "capacity": {"cpu": str(cpus), "memory": f"{gib}Gi", **fixed},
                 "allocatable": {"cpu": f"{cpus * 1000 - 100}m", "memory": f"{gib * 1024 - 512}Mi", **fixed},
                 **readiness(self._world, is_ready=True),
+                **self.endpoints(vm),
             },
         }
         # Set first: whoever sees the Node must find its VM.

@@ -54,7 +54,8 @@ class Database:
         """Seconds by which a streaming replica is behind, where that is not the usual."""
         self.standbys = Standbys()
         """As a primary last set them."""
-        self.lease_is_free = True
+        self.lease_holder = ""
+        """The pod that the Cluster's Lease names. One that dies stays in it."""
         self._timings = timings
         self._now = now
         self._clients = Clients()
@@ -164,7 +165,7 @@ class Database:
         stopped = self._servers.pop(name)
         if name != self._primary:
             return
-        self._primary, self.lease_is_free = "", cleanly
+        self._primary, self.lease_holder = "", "" if cleanly else self.lease_holder
         for server in self._servers.values():
             if server.streaming and cleanly:
                 server.copy.position = stopped.copy.position
@@ -189,4 +190,4 @@ class Database:
         head = self._timelines[-1] if self._timelines else None
         if not (copy.of_a_primary and copy.timeline is head):
             self._timelines.append(copy.promote((head or copy.timeline).number + 1))
-        self._primary, self.lease_is_free = name, False
+        self._primary = self.lease_holder = name

@@ -92,6 +92,13 @@ class Postgres:
         """By instance, the data on each volume that still exists, as of now."""
         return self._update(key).copies
 
+    def lease_holder(self, key: Key) -> str:
+        return self._update(key).database.lease_holder
+
+    def empty_lease(self, key: Key) -> None:
+        self._update(key).database.lease_holder = ""
+        self._changed([key])
+
     def tallies(self) -> dict[Key, Tally]:
         """Of every Cluster that has had clients."""
         return {key: self.tally(key) for key, each in list(self._managed.items()) if each.had_clients}
@@ -248,7 +255,7 @@ class Postgres:
         if current == target or old_still_up or not (new and self.accepts_connections(new)):
             self._delays.forget(key)
             return None
-        seconds = world.timings.promotion + (0 if database.lease_is_free else world.timings.primary_lease)
+        seconds = world.timings.promotion + (world.timings.primary_lease if database.lease_holder else 0)
         if current and (left := self._delays.left(key, target, seconds)):
             return left
         status = {"currentPrimary": target, "currentPrimaryTimestamp": world.timestamp()}

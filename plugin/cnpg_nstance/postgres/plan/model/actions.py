@@ -107,7 +107,8 @@ class Amend(_Action, frozen=True):
         old = self.record.spec
         if (self.spec.gone, self.spec.failure) != (old.gone, old.failure):
             return Risk.DESTROYS
-        return Risk.DISTURBS if self.adopt else Risk.NONE
+        halts = self.notes.halted != self.record.notes.halted
+        return Risk.DISTURBS if self.adopt or halts else Risk.NONE
 
     def __str__(self) -> str:
         return f"amend {self.record.meta.name}"
@@ -330,6 +331,24 @@ class ResumePooler(_Harmless, frozen=True):
         return f"resume Pooler {self.pooler.meta.name}"
 
 
+class EmptyLease(_Action, frozen=True):
+    """Give up the Cluster's Lease for a dead primary. Its successor would wait 15 s for it."""
+
+    cluster: Cluster
+    holder: str
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"empty the Lease that {self.holder} holds"
+
+
 class Stop(Enum):
     EVICT = "evict"
     DELETE = "delete"  # past the disruption budget
@@ -387,6 +406,7 @@ Action = (
     | Scale
     | PausePooler
     | ResumePooler
+    | EmptyLease
     | StopPod
     | DeleteJob
     | DeleteClaim
@@ -407,11 +427,22 @@ class Edit(Struct, frozen=True):
 Effect = Action | Edit
 
 
+class Probe(Struct, frozen=True, gc=False):
+    """A primary's VM, whose death we want to learn of before Kubernetes does."""
+
+    instance_id: str
+    node: str
+    kubelet: tuple[str, int]
+    pod: str
+    renewal_seconds: float  # of the Cluster's Lease
+
+
 class Plan(Struct, frozen=True):
     """Actions run in order, and a failure ends the plan: the next one starts from the facts."""
 
     actions: tuple[Action, ...] = ()
     waits: tuple[Wait, ...] = ()  # of the Cluster as a whole
+    probes: tuple[Probe, ...] = ()
     recheck: float | None = None  # seconds until time alone could change the plan
     moving: bool = False  # it uses one of limits.concurrent_moves
     urgent: bool = False  # a deadline runs, or a VM is lost

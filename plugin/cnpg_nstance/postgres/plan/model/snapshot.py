@@ -27,6 +27,7 @@ class Contact(Struct, frozen=True):
     replaced_at: float = 0  # when the shard last tried to replace a VM of this one's group with no notice
     denied: bool = False  # the shard has said not-found of the started VM, and has not found it since
     recanted_at: float = 0  # when it last found the VM after all
+    suspected_at: float = 0  # since when its kubelet has been out of reach, and its Leases late
 
 
 class Machine(Struct, frozen=True, eq=False):
@@ -71,7 +72,7 @@ class Machine(Struct, frozen=True, eq=False):
 
     @property
     def ready(self) -> bool:
-        return self.node is not None and self.node.ready
+        return self.node is not None and self.node.ready and not self.notes.halted
 
     @property
     def cordoned_by_us(self) -> bool:
@@ -97,10 +98,10 @@ class Machine(Struct, frozen=True, eq=False):
 
     @property
     def lost(self) -> bool:
-        """Gone, or vouched for as such by a person and not contradicted by its Node."""
-        if self.spec.gone:
+        """Gone; stopped with no data on it; or called lost by a person, and not contradicted by its Node."""
+        if self.spec.gone or (self.notes.halted and not self.holds_data):
             return True
-        alive = self.node is not None and self.node.ready and not self.node.has_taint(OUT_OF_SERVICE)
+        alive = self.node is not None and self.ready and not self.node.has_taint(OUT_OF_SERVICE)
         return self.spec.assume_lost and not alive
 
 

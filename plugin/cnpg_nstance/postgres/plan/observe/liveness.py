@@ -95,14 +95,14 @@ def is_proved_gone(snapshot: Snapshot, machine: Machine) -> bool:
         return False
     if not spec.provider_id:
         return spec.mode == "groups" or machine.contact.launched or not sighting.may_yet_start
-    if sighting.at - _witness(snapshot, machine).recanted_at < PROOF_SECONDS:
+    if sighting.at - witness_for(snapshot, machine).recanted_at < PROOF_SECONDS:
         return False  # the shard has got its rows back, so it has to say it again
     return not doubt(snapshot, machine) and not canary_to_ask(snapshot, machine)
 
 
 def doubt(snapshot: Snapshot, machine: Machine) -> str:
     """Why the shard's not-found for this VM proves nothing. Empty if it is believable."""
-    spec, witness = machine.spec, _witness(snapshot, machine)
+    spec, witness = machine.spec, witness_for(snapshot, machine)
     reclaimed = spec.notice and not is_guess(spec.notice) and deadline_of(spec.notice) <= snapshot.now
     if spec.assume_lost or (reclaimed and not machine.ready and spec.cloud is not Cloud.PROXMOX):
         return ""
@@ -126,7 +126,7 @@ def silent_together(snapshot: Snapshot, machine: Machine) -> int:
 
 def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
     """The canary, while the shard has not been asked about it since it began to deny this VM."""
-    canary, sighting = _witness(snapshot, machine).canary, machine.contact.sighting
+    canary, sighting = witness_for(snapshot, machine).canary, machine.contact.sighting
     if canary is None or sighting.seen is not Seen.ABSENT or machine.spec.assume_lost:
         return None
     answer = canary.contact.sighting
@@ -157,5 +157,5 @@ def _has_its_rows(machine: Machine, witness: Witness) -> bool:
     return canary.contact.sighting.seen is not Seen.ABSENT
 
 
-def _witness(snapshot: Snapshot, machine: Machine) -> Witness:
+def witness_for(snapshot: Snapshot, machine: Machine) -> Witness:
     return snapshot.witnesses.get(machine.spec.shard) or Witness()

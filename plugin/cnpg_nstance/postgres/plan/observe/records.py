@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cnpg_nstance.postgres.plan.model.actions import Edit, Effect, Forget, Why
 from cnpg_nstance.postgres.plan.model.clock import Clock
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
-from cnpg_nstance.postgres.plan.observe import liveness, notices
+from cnpg_nstance.postgres.plan.observe import liveness, notices, suspects
 from cnpg_nstance.postgres.record import Record
 
 
@@ -63,6 +63,7 @@ def _edits(
             yield Edit(machine.name, {"provider_id": free[0]})
     yield notices.track(snapshot, clock, machine)
     yield liveness.track(snapshot, machine)
+    yield suspects.track(snapshot, machine)
     yield from liveness.note_ending(machine, liveness.latest_sign_of_ending(snapshot, machine))
     yield _note_storage(snapshot, machine)
 

@@ -22,6 +22,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import ending
 from cnpg_nstance.postgres.plan.observe import copies, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.vms import failover
 
 # Without the right to list VolumeAttachments, a detach is taken to last this long.
 UNSEEN_DETACH_SECONDS = 20
@@ -36,6 +37,9 @@ def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     sighting, spec = machine.contact.sighting, machine.spec
     if spec.gone:
         return
+    if not machine.lost:
+        yield from failover.hasten(view, machine)
+    yield from failover.ask_about_suspect(view, machine)
     if canary := liveness.canary_to_ask(view.snapshot, machine):
         yield from ask(
             view.clock, canary, Call.OBSERVE, at_once=canary.contact.sighting.seen is not Seen.UNREACHABLE
@@ -101,6 +105,11 @@ def _why_keep_disks(view: View, machine: Machine) -> str:
 
 def clear_away(view: View, machine: Machine) -> Generator[Effect | Wait, None, bool]:
     """Removes the Node and the pods of a VM that is lost. Returns True once nothing is left."""
+    if hastening := list(failover.hasten(view, machine)):
+        yield from hastening
+        return False
+    if machine.notes.halted and machine.pods and not (machine.spec.gone or machine.spec.assume_lost):
+        return False  # until the cloud says again that it is stopped
     node = machine.node
     pods = [pod for pod in view.snapshot.pods if pod.node and pod.node == machine.node_name]
     unplanned = not machine.deleting and not machine.spec.failure

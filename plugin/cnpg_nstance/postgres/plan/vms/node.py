@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.nodes import DEDICATED
+from cnpg_nstance.kube.nodes import DEDICATED, HALTED
 from cnpg_nstance.postgres.plan.model.actions import Action, EditNode, EvictIntruders, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -40,6 +40,8 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
         )
         taints = kept if node.has_taint(DEDICATED) else (*kept, DEDICATED)
         annotations[names.NODE_UNSWEPT_ANNOTATION] = "true"
+    if HALTED in node.taints and not machine.notes.halted:
+        taints = tuple(taint for taint in (node.taints if taints is None else taints) if taint != HALTED)
 
     cordon, why = None, None
     if wanted.cordoned and not node.cordoned:

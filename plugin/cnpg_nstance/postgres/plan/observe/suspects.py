@@ -1,0 +1,65 @@
+"""Whether a suspect is off, long before its Node says so. `postgres/probes.py` raises the suspicion.
+
+It takes the cloud's word, or a not-found from a shard that has just shown that it has its records. A VM that
+the cloud calls running, or only stopping, may still take commits. A suspended one may wake as the primary.
+"""
+
+from cnpg_nstance.nstance.sighting import DELETED, PROOF_SECONDS, STOPPED, Seen
+from cnpg_nstance.postgres.plan.model.actions import Edit, Why
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.observe import liveness
+
+# How old the shard's word may be. A VM that was stopped can be started again.
+FRESH_SECONDS = 5
+# A suspicion comes this long after a death at the most.
+DETECTION_SECONDS = 15
+
+
+def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
+    """The change to the record that the shard's latest word on a suspect calls for."""
+    contact, sighting, name = machine.contact, machine.contact.sighting, machine.name
+    if machine.spec.gone:
+        return None
+    if machine.notes.halted:
+        why = Why("NodeReturned", f"The VM of {name} was started again")
+        return Edit(name, notes={"halted": 0}, why=why) if sighting.seen is Seen.ALIVE else None
+    if not (contact.suspected_at and machine.ready and has_fresh_word(snapshot, machine)):
+        return None
+    halted = {"halted": round(snapshot.now)}
+    if sighting.seen is Seen.ABSENT and (sighting.detail == DELETED or _is_believable(snapshot, machine)):
+        message = (
+            f"The VM of {name} is gone: it is out of reach, and shard {machine.spec.shard} no longer has it"
+        )
+        return Edit(name, {"gone": True}, halted, why=Why("VMLost", message, warning=True))
+    # A single instance on its own disks has nowhere else to run.
+    replaceable = not machine.holds_data or (snapshot.cluster is not None and snapshot.cluster.instances > 1)
+    if is_stopped(machine) and replaceable:
+        why = Why("VMOff", f"The cloud says that the VM of {name} is stopped", warning=True)
+        return Edit(name, notes=halted, why=why)
+    return None
+
+
+def is_stopped(machine: Machine) -> bool:
+    return (machine.contact.sighting.seen, machine.contact.sighting.detail) == (Seen.OFF, STOPPED)
+
+
+def has_fresh_word(snapshot: Snapshot, machine: Machine) -> bool:
+    contact = machine.contact
+    return contact.sighting.at >= max(contact.suspected_at, snapshot.now - FRESH_SECONDS)
+
+
+def _is_believable(snapshot: Snapshot, machine: Machine) -> bool:
+    """With no time for repeated not-founds, the lack of a doubt is not enough."""
+    contact, witness = machine.contact, liveness.witness_for(snapshot, machine)
+    if liveness.doubt(snapshot, machine) or liveness.canary_to_ask(snapshot, machine):
+        return False
+    if contact.sighting.at - witness.recanted_at < PROOF_SECONDS:
+        return False
+    place = (machine.spec.shard, machine.spec.group)
+    alone = sum((m.spec.shard, m.spec.group) == place and not m.spec.gone for m in snapshot.machines) == 1
+    if alone and contact.replaced_at >= contact.suspected_at - DETECTION_SECONDS:
+        return True  # the shard has found it dead by itself, and has set out to replace it
+    canary = witness.canary
+    if canary is None or canary.record.meta.created > machine.record.meta.created:
+        return False
+    return canary.contact.sighting.seen is Seen.ALIVE and canary.contact.sighting.at >= contact.sighting.since

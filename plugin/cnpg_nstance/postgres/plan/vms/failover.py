@@ -1,0 +1,71 @@
+"""Letting CloudNativePG fail over from a VM that is off, without waiting for Kubernetes to miss its Node.
+
+CloudNativePG waits for as long as the primary's pod reads Ready. So we remove that pod, and it does the rest:
+its own election, `failoverDelay` and quorum check.
+"""
+
+from collections.abc import Iterator
+
+from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.kube.nodes import HALTED
+from cnpg_nstance.postgres.plan.model.actions import (
+    Call,
+    EditNode,
+    Effect,
+    EmptyLease,
+    Probe,
+    Stop,
+    StopPod,
+    Why,
+)
+from cnpg_nstance.postgres.plan.model.calls import ask
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe import liveness, suspects
+from cnpg_nstance.postgres.plan.observe.view import View
+
+# The answer about a canary brings a new plan only for the canary's own Cluster.
+CANARY_SECONDS = 0.5
+
+
+def probes(view: View) -> tuple[Probe, ...]:
+    """During a switchover, the death of either primary would hold it up."""
+    if view.cluster.stanza is not Stanza.ENABLED:
+        return ()
+    return tuple(
+        Probe(
+            vm.spec.instance_id, vm.node_name, vm.node.kubelet, each.name, view.cluster.lease_renewal_seconds
+        )
+        for each in view.instances
+        if view.is_primary(each) and each.running and (vm := each.home)
+        if vm.ready and vm.node and vm.node.kubelet
+    )
+
+
+def ask_about_suspect(view: View, machine: Machine) -> tuple[Effect, ...]:
+    since = machine.contact.suspected_at
+    if not since or machine.spec.gone:
+        return ()
+    if liveness.canary_to_ask(view.snapshot, machine):
+        view.clock.look_again(CANARY_SECONDS)
+    return ask(view.clock, machine, Call.OBSERVE, at_once=machine.contact.sighting.at < since)
+
+
+def hasten(view: View, machine: Machine) -> Iterator[Effect]:
+    """Nothing, unless the VM is halted and still has a pod."""
+    node, cluster = machine.node, view.cluster
+    pods = [
+        pod for pod in view.snapshot.pods if pod.meta.name in machine.pods and pod.node == machine.node_name
+    ]
+    still_off = suspects.is_stopped(machine) and suspects.has_fresh_word(view.snapshot, machine)
+    if not (machine.notes.halted and pods and (machine.spec.gone or still_off)):
+        return
+    # The taint first, or the next pod could be scheduled onto the dead Node.
+    if node and not node.has_taint(HALTED):
+        yield EditNode(node, taints=(*node.taints, HALTED), disturbs=True)
+    for pod in pods:
+        # The Lease before the pod, while the holder's name can only mean the dead one.
+        if cluster.is_primary(pod.meta.name) and cluster.instances > 1:
+            why = Why("LeaseEmptied", f"Emptied the primary Lease of {pod.meta.name}, whose VM is off")
+            yield EmptyLease(cluster, pod.meta.name, why=why)
+        why = Why("Halted", f"Removing pod {pod.meta.name}, whose VM is off", warning=True)
+        yield StopPod(pod, Stop.FORCE, why=why)
