@@ -161,7 +161,11 @@ EVENTS = {
     "notice-in-resize": Event("Notice for the primary in a resize of 2", notice_during_a_resize, _TWO),
     "notices": Event("Notices for all 3", notices_for_all),
     "notices-sync": Event("Notices for all 3, synchronous", notices_for_all, _SYNCHRONOUS),
-    "power-off": Event("The primary's VM is powered off", power_off_the_primary),
+    "power-off": Event(
+        "The primary's VM is powered off", power_off_the_primary, plugin=install.service_with_the_lease_right
+    ),
+    "power-off-plain": Event("The same, without the right to empty its Lease", power_off_the_primary),
+    "power-off-single": Event("The VM of 1 is powered off", power_off_the_primary, _ONE),
     "resize-single": Event("Resize of 1", resize, _ONE),
     "resize-single-unused": Event("Resize of 1, no connection open", resize, _ONE, clients=("fresh",)),
     "notice-single": Event("Notice for 1", notice_for_the_primary, _ONE),

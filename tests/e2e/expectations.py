@@ -1,20 +1,4 @@
-"""What the tests expect of an event, and the mark of those that the plugin does not meet yet."""
-
-import pytest
-
-
-class KnownFault(Exception):
-    """Not an AssertionError, so that a broken stack or other harm never passes for the expected failure."""
-
-
-def known_fault(reason):
-    return pytest.mark.xfail(reason=reason, raises=KnownFault, strict=True)
-
-
-def expect_none(problems):
-    """The one check of a `known_fault` test that fails today."""
-    if problems:
-        raise KnownFault("; ".join(problems))
+"""What the tests expect of an event."""
 
 
 def assert_unharmed(db, outcome):

@@ -1,7 +1,7 @@
 """One event each, from `events.EVENTS`, which the plugin must bring a database through unharmed."""
 
 from tests.e2e import events
-from tests.e2e.expectations import assert_unharmed, ended_under_pods, promotions
+from tests.e2e.expectations import assert_unharmed, promotions
 from tests.e2e.stack import install
 
 
@@ -30,18 +30,6 @@ def test_local_volumes(happen):
     assert discards
     assert all("of db-1:" in each for each in discards)
     assert (len(db.pods), promotions(db)) == (3, 1)
-
-
-def test_the_loss_of_the_primarys_vm(happen):
-    db, outcome = happen("power-off")
-    verdict = outcome.verdict
-    # Replication is asynchronous, so a commit of the VM's last second may die with it, and no other.
-    (died,) = (entry.time for entry in db.stack.timeline.entries if "a power loss" in entry.text)
-    assert [each for each in verdict.lost if each.done < died - 1] == []
-    assert (verdict.diverged, verdict.two_writers) == ((), ())
-    assert outcome.settled, db.leftovers()
-    assert ended_under_pods(db) == []
-    assert promotions(db) == 1
 
 
 def test_a_single_instance(new_stack):

@@ -89,7 +89,7 @@ def control_plane(assets, network, state, logs):
         )
         children.start("coredns", [assets.coredns, "-conf", state / "Corefile"], env={})
         manager.wait_until(lambda: answers(SERVICE_ACCOUNTS.path("default", "default")))
-        yield plane
+        yield plane, apiserver.process
         children.check(but="")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import signal
 import tempfile
 import threading
 import time
@@ -42,8 +43,8 @@ def real_stack(name, plugin=install.service, boot_seconds=BOOT_SECONDS):
         prepared = assets.prepared()
         network = parts.enter_context(free_network(prepared.node_root))
         state = Path(parts.enter_context(tempfile.TemporaryDirectory(prefix="", dir=RUN)))
-        plane = parts.enter_context(control_plane(prepared, network, state, logs))
-        stack = Stack(Site(prepared, network, plane.kubeconfig, state, logs), plane)
+        plane, apiserver = parts.enter_context(control_plane(prepared, network, state, logs))
+        stack = Stack(Site(prepared, network, plane.kubeconfig, state, logs), plane, apiserver)
         parts.callback(stack.timeline.sort)
         parts.enter_context(stack.running(boot_seconds))
         stack.set_up(plugin)
@@ -51,14 +52,14 @@ def real_stack(name, plugin=install.service, boot_seconds=BOOT_SECONDS):
 
 
 class Stack:
-    def __init__(self, site, plane):
+    def __init__(self, site, plane, apiserver):
         self.assets, self.state, self.logs = site.assets, site.state, site.logs
         self.kube, self.kubectl, self.kubeconfig = plane.kube, plane.run_kubectl, plane.kubeconfig
         self.timeline = Timeline(site.logs)
         self.cloud = self.watches = None
         # The first has the operator and the clients, and no test takes it away.
         self.workers = []
-        self._site = site
+        self._site, self._apiserver = site, apiserver
         self._ended = Future()
 
     @contextmanager
@@ -109,6 +110,14 @@ class Stack:
         deadline = time.monotonic() + seconds
         self.wait(lambda: condition() or time.monotonic() > deadline, "the time to pass")
         return bool(condition())
+
+    def stall_api_server(self, seconds):
+        """No request gets an answer meanwhile."""
+        self._apiserver.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(seconds)  # the length of the fault, and no wait for anything
+        finally:
+            self._apiserver.send_signal(signal.SIGCONT)
 
     def add_worker(self, zone):
         self.workers.append(self.call(self.cloud.add_worker(zone)))

@@ -98,7 +98,7 @@ class Vm:
             "KUBERNETES": site.assets.kubernetes,
             "HIERARCHIES": "" if cgroups.is_v2() else " ".join(each.parts[4] for each in self._group),
             "NAME": self.name,
-            "ADDRESS": site.network.node_address(self.serial),
+            "ADDRESS": self.address,
             "GATEWAY": site.network.address,
             "LABELS": f"topology.kubernetes.io/zone={self.zone},"
             f"node.kubernetes.io/instance-type={self.instance_type}",
@@ -130,10 +130,25 @@ class Vm:
             await asyncio.to_thread(shutil.rmtree, self._folder)
 
     async def run(self, *argv):
-        """Runs a command among the VM's mounts, and returns whether it succeeded."""
+        """Runs a command inside the VM, and returns whether it succeeded."""
         ns = f"/proc/{self._process.pid}/ns"
-        enter = ["nsenter", f"--mount={ns}/mnt", f"--pid={ns}/pid_for_children"]
+        enter = ["nsenter", f"--mount={ns}/mnt", f"--net={ns}/net", f"--pid={ns}/pid_for_children"]
         return await (await asyncio.create_subprocess_exec(*enter, *argv)).wait() == 0
+
+    async def drop_packets(self, *, on, port=None, spare=None):
+        """Silently, at its link: those of one port, or all but those of one address."""
+        for chain, link, peer, own_port in (
+            ("PREROUTING", "-i", "-s", "--dport"),
+            ("POSTROUTING", "-o", "-d", "--sport"),
+        ):
+            rule = ["-A" if on else "-D", chain, link, "eth0", "-j", "DROP"]
+            rule += ["-p", "tcp", own_port, str(port)] if port else []
+            rule += ["!", peer, spare] if spare else []
+            assert await self.run("/usr/sbin/iptables", "-w", "-t", "mangle", *rule)
+
+    @property
+    def address(self):
+        return self.site.network.node_address(self.serial)
 
     @property
     def _folder(self):
