@@ -39,9 +39,7 @@ def main(parts: tuple[str, ...], clusters: int, settled_seconds: float, chart_fi
             else:
                 figures = asyncio.run(on_rig(part, Path(folder)))
         for each in figures:
-            click.echo(
-                f"| {each.measure} | {each.result} | {each.target} | {'met' if each.met else '**missed**'} |"
-            )
+            click.echo(each)
 
 
 if __name__ == "__main__":

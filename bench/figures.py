@@ -10,8 +10,13 @@ from pathlib import Path
 class Figure:
     measure: str
     result: str
-    target: str
-    met: bool
+    target: str = ""
+    met: bool = True
+
+    def __str__(self) -> str:
+        """As a row of a table."""
+        verdict = "" if not self.target else "met" if self.met else "**missed**"
+        return f"| {self.measure} | {self.result} | {self.target} | {verdict} |"
 
 
 def percentile(samples: Sequence[float], share: float) -> float:
@@ -22,6 +27,11 @@ def percentile(samples: Sequence[float], share: float) -> float:
 def resident_mb(pid: int) -> float:
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def softirq_seconds() -> float:
+    """Of the whole machine. The kernel's keepalives are counted there, and not for any process."""
+    return int(Path("/proc/stat").read_text().split()[7]) / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_seconds(pid: int) -> float:

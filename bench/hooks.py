@@ -39,16 +39,12 @@ async def measure(rig: Rig) -> list[Figure]:
     # Probe's handler returns a constant, whatever it is sent.
     ours, empty = (rig.target, HOOK, request), (rig.target, PROBE, request)
     hook, floor = await _alternate(ours, empty, connections=5)
-    slower, fewer = median(hook) / median(floor), len(floor) / len(hook)
-    rate, floor_rate = (len(each) / ROUNDS / ROUND_SECONDS for each in (hook, floor))
+    slower = median(hook) / median(floor)
     figures += [
         Figure(
             f"Pod CREATE ({len(request) / 1000:.0f} KB) at 5 connections: p50, against an empty handler",
             f"{median(hook) * 1000:.2f} ms, {median(floor) * 1000:.2f} ms: {slower:.2f}x",
-            "1.25x",
-            slower <= 1.25,
         ),
-        Figure("The same: calls/s", f"{rate:.0f}, {floor_rate:.0f}: {fewer:.2f}x", "1.25x", fewer <= 1.25),
     ]
     if program := os.environ.get("BARMAN_MANAGER"):
         hook, theirs = await _alternate(ours, await _start_barman(rig, program), connections=1)

@@ -7,7 +7,9 @@ from statistics import median
 from bench.chart import OURS, THEIRS, Bar, bars
 from tests.e2e.application import EVERY_CLIENT
 from tests.e2e.events import EVENTS
+from tests.e2e.pooled import POOLED_EVENTS
 
+CATALOGUE = EVENTS | POOLED_EVENTS
 # For each event, the nearest thing under CloudNativePG alone.
 BASELINES = {
     "resize": "promote",
@@ -23,7 +25,11 @@ BASELINES = {
     "resize-single": "restart",
     "resize-single-unused": "restart",
     "notice-single": "restart",
+    "power-off-single": "restart",
     "power-off": "dead-node",
+    "power-off-plain": "dead-node",
+    "resize-pooled": "promote-pooled",
+    "resize-single-pooled": "promote-pooled",
 }
 
 
@@ -34,6 +40,16 @@ class Run:
     gaps: Mapping[str, float]
     # The Cluster ended healthy, with the same rows on every instance.
     whole: bool
+    # Seconds from the event's start until the plugin ordered a VM.
+    ordered: float = 0
+    # Through a Pooler, pgbench's failed transactions and dropped clients.
+    failed: int = 0
+    dropped: int = 0
+
+    @property
+    def gap(self) -> float:
+        """That of the writer that waited longest."""
+        return max(self.gaps.get(client, 0) for client in ("held", "fresh"))
 
 
 Results = Mapping[str, Sequence[Run]]
@@ -41,28 +57,32 @@ Results = Mapping[str, Sequence[Run]]
 
 def table(events: Sequence[str], results: Results) -> str:
     """Each baseline, then the events that it stands beside."""
-    rows = [["Event", "Commits lost", *map(str.capitalize, EVERY_CLIENT), "Fresh, each run", "Ended whole"]]
+    rows = [["Event", "Commits lost", *map(str.capitalize, EVERY_CLIENT), "Writers, each run", "Ended whole"]]
     rows.append(["---"] * len(rows[0]))
     for baseline, group in _groups(events).items():
-        rows.append(_row(f"*CloudNativePG alone: {EVENTS[baseline].title}*", results[baseline]))
-        rows += [_row(EVENTS[name].title, results[name]) for name in group]
+        rows.append(_row(f"*CloudNativePG alone: {CATALOGUE[baseline].title}*", results[baseline]))
+        rows += [_row(CATALOGUE[name].title, results[name]) for name in group]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def chart(events: Sequence[str], results: Results) -> str:
     def bar(name: str, colour: str) -> Bar:
-        return EVENTS[name].title, _gap(results[name], "fresh"), colour
+        return CATALOGUE[name].title, gap(results[name]), colour
 
     groups = [
         ("", [bar(baseline, THEIRS), *(bar(name, OURS) for name in group)])
         for baseline, group in _groups(events).items()
     ]
-    title = "Longest gap between commits on new connections, in seconds. Grey is CloudNativePG alone"
+    title = "Longest gap between commits, in seconds. Grey is CloudNativePG alone"
     return bars(title, groups, left=320)
 
 
 def _groups(events: Sequence[str]) -> dict[str, list[str]]:
     return {BASELINES[name]: [e for e in events if BASELINES[e] == BASELINES[name]] for name in events}
+
+
+def gap(runs: Sequence[Run]) -> float:
+    return median(run.gap for run in runs)
 
 
 def _gap(runs: Sequence[Run], client: str) -> float:
@@ -75,6 +95,6 @@ def _row(title: str, runs: Sequence[Run]) -> list[str]:
         title,
         f"**{median(lost):,.0f}** (worst {max(lost):,})" if any(lost) else "0",
         *(f"{_gap(runs, client):.1f}" if client in runs[0].gaps else "-" for client in EVERY_CLIENT),
-        ", ".join(f"{gap:.0f}" for gap in sorted(run.gaps["fresh"] for run in runs)),
+        ", ".join(f"{each:.1f}" for each in sorted(run.gap for run in runs)),
         f"{sum(run.whole for run in runs)} of {len(runs)}",
     ]

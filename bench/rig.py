@@ -6,6 +6,7 @@ Cluster's volumes and pods ourselves, and bind a pod when the plugin lifts its g
 
 import asyncio
 import json
+import resource
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -66,6 +67,7 @@ class Rig:
             lambda pod: bool(pod["spec"].get("schedulingGates")),
             labels="cnpg.io/cluster",
         )
+        self.probes: set[asyncio.StreamWriter] = set()
         (folder / "config.yaml").write_text(yaml.safe_dump(shards.plugin_config()))
 
     def listener_flags(self, port: int) -> list[str]:
@@ -142,6 +144,21 @@ class Rig:
         healthy = {"phase": HEALTHY, "currentPrimary": f"{name}-1", "targetPrimary": f"{name}-1"}
         await self.api.patch(resources.CLUSTERS, namespace, name, {"status": healthy}, subresource="status")
 
+    async def serve_kubelets(self) -> None:
+        """One port stands for every kubelet. It holds the plugin's connections, as they do."""
+
+        async def hold(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self.probes.add(writer)
+            with suppress(OSError), closing(writer):
+                await reader.read()
+            self.probes.discard(writer)
+
+        server = await asyncio.start_server(hold, "127.0.0.1", 0, backlog=4096)
+        self.cloud.endpoints = lambda vm: {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": server.sockets[0].getsockname()[1]}},
+        }
+
     def node_of(self, instance: str) -> str:
         return self.nodes.by("instance", instance)[0].meta.name
 
@@ -167,6 +184,8 @@ def answers(target: Target) -> bool:
 
 @asynccontextmanager
 async def rig_in(folder: Path) -> AsyncIterator[Rig]:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for the kubelets' connections
     with control_plane(folder, folder) as plane:
         plane.children.kill("kube-scheduler", "kube-controller-manager")
         async with connect(plane.kubeconfig) as api:
@@ -176,6 +195,7 @@ async def rig_in(folder: Path) -> AsyncIterator[Rig]:
             async with Shards(cloud, "new") as shards, asyncio.TaskGroup() as group:
                 await shards.publish_credentials(api)
                 rig = Rig(folder, plane, api, cloud, shards)
+                await rig.serve_kubelets()
                 tasks = [group.create_task(part.run()) for part in (cloud, rig.nodes, rig.gated)]
                 yield rig
                 for task in tasks:

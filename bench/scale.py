@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 
 from bench import loadgen, payloads
-from bench.figures import Figure, cpu_seconds, percentile, resident_mb
+from bench.figures import Figure, cpu_seconds, percentile, resident_mb, softirq_seconds
 from bench.rig import Rig, instances_of, until
 from cnpg_nstance.kube import resources
 
@@ -146,17 +146,23 @@ async def _settled(rig: Rig, seconds: float) -> list[Figure]:
 
     pid = rig.plugin.process.pid
     requests, calls, cpu = len(rig.requests()), status_calls(), cpu_seconds(pid)
+    kernel = softirq_seconds()
     await asyncio.sleep(seconds)
+    kernel = (softirq_seconds() - kernel) / seconds
     share, calls = (cpu_seconds(pid) - cpu) / seconds, status_calls() - calls
     writes = sum(
         each["verb"] not in ("get", "list") and each["objectRef"]["resource"] != "leases"
         for each in rig.requests()[requests:]
     )
-    allowed = len(rig.cloud.live()) * seconds / 600
     return [
         Figure(f"Settled, over {seconds:g} s: writes besides the Lease", str(writes), "0", not writes),
-        Figure("The same: share of a core", f"{share:.1%}", "2%", share < 0.02),
-        Figure("The same: cloud-backed status calls", str(calls), "1 a VM in 10 min", calls <= allowed),
+        Figure(
+            f"The same: share of a core, ours and the kernel's for {len(rig.probes):,} connections",
+            f"{share:.1%}, {kernel:.1%}",
+            "2% in all",
+            share + kernel < 0.02,
+        ),
+        Figure("The same: cloud-backed status calls", str(calls), "0", not calls),
     ]
 
 

@@ -22,6 +22,8 @@ MOVES = Counter("cnpg_nstance_moves", "Instances taken off a VM: moving, deadlin
 for _cause in ("moving", "deadline", "lost"):
     MOVES.labels(_cause)  # or Prometheus misses the first of each
 MOVING = Gauge("cnpg_nstance_moving_clusters", "Clusters in a planned move")
+PROBES = Gauge("cnpg_nstance_probes", "Primaries' VMs that we want a connection to")
+PROBES_HELD = Gauge("cnpg_nstance_probes_held", "Of those, the ones that we have it to")
 SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", ["shard", "rpc"])
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")
 

@@ -38,6 +38,7 @@ class Outcome:
     # By client, its longest: (from, to).
     gaps: dict
     settled: bool
+    began: float
 
 
 def play(db, act, clients=EVERY_CLIENT):
@@ -52,7 +53,7 @@ def play(db, act, clients=EVERY_CLIENT):
         end = time.monotonic()
     gaps = {client: referee.longest_gap(db.application.tries, client, start, end) for client in clients}
     db.step("longest gaps: " + ", ".join(f"{name} {to - since:.1f} s" for name, (since, to) in gaps.items()))
-    return Outcome(db.verdict(), gaps, settled)
+    return Outcome(db.verdict(), gaps, settled, start)
 
 
 def resize(db):

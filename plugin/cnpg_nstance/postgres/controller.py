@@ -33,6 +33,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Plan,
     ResumePooler,
     SetFences,
+    Stop,
     StopPod,
     Why,
 )
@@ -280,7 +281,8 @@ class Controller:
 
     def _done(self, snapshot: Snapshot, action: Action) -> None:
         self._emit_event(snapshot, action.why)
-        if isinstance(action, StopPod) and action.why and action.pod.node:
+        # A pod that is forced off its VM counts as a loss, below.
+        if isinstance(action, StopPod) and action.why and action.pod.node and action.how is not Stop.FORCE:
             metrics.MOVES.labels(action.why.reason.lower()).inc()
         elif isinstance(action, Amend):
             before, after = action.record.spec, action.spec

@@ -9,10 +9,11 @@ import asyncio
 import logging
 import resource
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
+from cnpg_nstance import metrics
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
@@ -78,23 +79,25 @@ class Probes:
 
     async def _run(self, key: Key, probe: Probe) -> None:
         inquiry: asyncio.Task[None] | None = None
-        connected_at, failures = 0.0, 0
+        connected_at, failures, held = 0.0, 0, ExitStack()
 
         def connected() -> None:
             nonlocal connected_at
             connected_at = _now()
+            held.enter_context(metrics.PROBES_HELD.track_inprogress())
             if inquiry:
                 inquiry.cancel()
             self._acquit(key, probe)
 
-        async with self._sockets, asyncio.TaskGroup() as group:
-            while True:
-                with suppress(OSError):
-                    await self._hold(probe.kubelet, connected)
-                    if _now() - connected_at >= HELD_SECONDS:
-                        inquiry, failures = group.create_task(self._inquire(key, probe)), 0
-                await asyncio.sleep(RECONNECT.delay(failures))
-                failures += 1
+        with metrics.PROBES.track_inprogress():
+            async with self._sockets, asyncio.TaskGroup() as group:
+                while True:
+                    with suppress(OSError), held:
+                        await self._hold(probe.kubelet, connected)
+                        if _now() - connected_at >= HELD_SECONDS:
+                            inquiry, failures = group.create_task(self._inquire(key, probe)), 0
+                    await asyncio.sleep(RECONNECT.delay(failures))
+                    failures += 1
 
     async def _inquire(self, key: Key, probe: Probe) -> None:
         ends, renewals = _now() + INQUIRY_SECONDS, 0
