@@ -33,6 +33,7 @@ def measure(name: str, count: int) -> list[Run]:
 
 
 def _run(db: Database, event: Event) -> Run:
+    db.await_rest()
     outcome = play(db, event.act, event.clients)
     gaps = {client: to - since for client, (since, to) in outcome.gaps.items()}
     whole = outcome.settled and not (outcome.verdict.diverged or outcome.verdict.two_writers)

@@ -22,7 +22,7 @@ def sandbox(tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the users of a control plane on one worker: even an idle one takes a tenth of a core."""
+    """Keeps the users of a control plane on one worker."""
     lanes = cycle(range(max(int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) - 1, 1)))
     for item in items:
         if "sandbox" in item.fixturenames and not hasattr(item.module, "sandbox"):

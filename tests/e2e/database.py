@@ -24,6 +24,8 @@ from tests.e2e.application import EVERY_CLIENT, Application
 NAMESPACE, NAME = "default", "db"
 NOTICE_SECONDS = 120
 
+# The operator keeps its connection to an instance for 20 s, and would wait 30 s for an answer on a dead one.
+_REST_SECONDS = 22
 _HEALTHY = "Cluster in healthy state"
 _HIBERNATION = "cnpg.io/hibernation"
 
@@ -101,6 +103,19 @@ class Database:
 
     def await_settled(self):
         self.stack.wait(self.is_settled, "the Cluster to be healthy, with one VM for each instance")
+
+    def await_rest(self):
+        """Until it is settled, and CloudNativePG has had no cause to poll its instances for a while."""
+
+        def versions():
+            return [each["metadata"]["resourceVersion"] for each in (self.cluster, *self.pods.values())]
+
+        while True:
+            self.await_settled()
+            before = versions()
+            changed = self.stack.happens_within(_REST_SECONDS, lambda known=before: versions() != known)
+            if not changed and self.is_settled():
+                return
 
     # What is done to it.
 

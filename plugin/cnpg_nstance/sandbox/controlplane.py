@@ -123,8 +123,9 @@ class _Launch:
             f"--initial-cluster=default={peer}",
             "--heartbeat-interval=50",
             "--election-timeout=250",
-            # This etcd is too old to report progress on request, which the watch cache needs.
-            "--experimental-watch-progress-notify-interval=1s",
+            # This etcd is too old to report progress on request, which the watch cache needs. A report each
+            # second, for every kind, would keep a tenth of a core busy.
+            "--experimental-watch-progress-notify-interval=10s",
         )
 
     def _start_apiserver(self) -> Child:

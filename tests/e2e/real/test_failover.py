@@ -23,8 +23,10 @@ def first(db, text, source=None):
 
 
 @pytest.mark.parametrize("name", ["power-off", "power-off-plain"])
-def test_a_failover_does_not_wait_for_the_node_to_time_out(happen, name):
-    db, outcome = happen(name)
+def test_a_failover_does_not_wait_for_the_node_to_time_out(new_stack, name):
+    db = events.EVENTS[name].create(new_stack(events.EVENTS[name].plugin))
+    db.await_rest()
+    outcome = events.play(db, events.power_off_the_primary)
     verdict, died = outcome.verdict, first(db, "a power loss")
     # Replication is asynchronous, so a commit of the VM's last second may die with it, and no other.
     assert [each for each in verdict.lost if each.done < died - 1] == []
