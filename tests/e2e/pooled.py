@@ -83,12 +83,12 @@ class PooledEvent(events.Event):
         return PooledDatabase(stack, with_plugin=self.plugin is not install.without_plugin, **self.cluster)
 
 
-_PAUSING = {"parameters": {"pausePoolers": "true"}}
+PAUSING = {"parameters": {"pausePoolers": "true"}}
 
 POOLED_EVENTS = {
-    "resize-pooled": PooledEvent("Resize, with `pausePoolers`", events.resize, _PAUSING),
+    "resize-pooled": PooledEvent("Resize, with `pausePoolers`", events.resize, PAUSING),
     "resize-single-pooled": PooledEvent(
-        "Resize of 1, with `pausePoolers`", events.resize, _PAUSING | {"instances": 1}
+        "Resize of 1, with `pausePoolers`", events.resize, PAUSING | {"instances": 1}
     ),
     # Under CloudNativePG alone.
     "promote-pooled": PooledEvent(
