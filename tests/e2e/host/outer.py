@@ -59,7 +59,7 @@ def _run(argv):
         # No proxy, kubeconfig or PostgreSQL setting of the user's applies in there.
         env = {
             name: os.environ[name]
-            for name in ("PATH", "TERM", "XDG_CACHE_HOME", "HOME")
+            for name in ("PATH", "TERM", "XDG_CACHE_HOME", "HOME", "PGBOUNCER")
             if name in os.environ
         }
         env |= {assets.VARIABLE: msgspec.json.encode(prepared).decode(), "TMPDIR": f"{RUN}/tmp"}
