@@ -105,6 +105,8 @@ class ApiServer:
                 return store.create(resource, sent)
             case "PATCH", "" | "status":
                 return store.patch(resource, namespace, name, sent, subresource)
+            case "PATCH", "scale":
+                return store.scale(resource, namespace, name, sent)
             case "DELETE", "":
                 return store.delete(resource, namespace, name, sent)
         raise NotImplementedError(f"{method} {path}")

@@ -1,6 +1,7 @@
 """The invariants, judged from the world's side at the instant of each write, launch and termination."""
 
 import asyncio
+import json
 from contextlib import contextmanager
 
 import msgspec
@@ -19,6 +20,7 @@ from cnpg_nstance.kube.resources import (
 from cnpg_nstance.sandbox.objects import (
     FENCE_ANNOTATION,
     INSTANCE_LABEL,
+    annotation,
     deleting,
     finished,
     is_instance,
@@ -32,7 +34,7 @@ from cnpg_nstance.sandbox.objects import (
 )
 from cnpg_nstance.sandbox.world import cluster_keys
 from tests.chaos.builtin import admits
-from tests.chaos.store import kind_of
+from tests.chaos.store import kind_of, merged
 
 NSTANCE_MACHINES = Resource("infrastructure.cluster.x-k8s.io/v1beta1", "NstanceMachine", "nstancemachines")
 
@@ -124,8 +126,8 @@ class Referee:
     def _judge_write(self, kind, old, new):
         removed = not deleting(old) and (not new or deleting(new))
         if kind == kind_of(CLUSTERS):
-            if not is_fencing(old, new):
-                self.violation("the plugin changed more of the Cluster than its fences")
+            if not (is_fencing(old, new) or is_surging(old, new)):
+                self.violation("the plugin changed more of the Cluster than its fences and its surge")
         elif kind == kind_of(NODES):
             vm = self._stage.cloud.behind(name_of(old))
             # A shard's own replacement loses its Node just before it is removed.
@@ -153,7 +155,8 @@ class Referee:
                 self.violation(f"{name} was stopped while another instance was down")
             busy = set(map(node_of, [pod, *instances]))
             free = [each for each in self._stage.cloud.live() if each.on_demand and each.node not in busy]
-            if not any(each.node and each.launched_at > vm.launched_at for each in free):
+            replaced = any(leaves_by_surge(cluster, name) for cluster in self._clusters_of(pod))
+            if not replaced and not any(each.node and each.launched_at > vm.launched_at for each in free):
                 self.violation(f"{name} was stopped before its new VM was ready")
 
     def _is_primary(self, obj):
@@ -176,6 +179,25 @@ def is_fencing(old, new):
         return {**cluster, "metadata": {**metadata, "annotations": annotations, "resourceVersion": ""}}
 
     return new is not None and rest(old) == rest(new)
+
+
+def surge_of(cluster):
+    return json.loads(annotation(cluster, names.SURGE_ANNOTATION) or "{}")
+
+
+def leaves_by_surge(cluster, instance):
+    """Whether the Cluster has one instance more, to take this one's place."""
+    surge = surge_of(cluster)
+    return surge.get("leaving") == instance and cluster["spec"]["instances"] == surge["instances"] + 1
+
+
+def is_surging(old, new):
+    """Whether this write only took `instances` one above the number on record, or back from there."""
+    own = surge_of(old).get("instances")
+    if not (new and own) or {old["spec"]["instances"], new["spec"]["instances"]} != {own, own + 1}:
+        return False
+    ignored = {"metadata": {"resourceVersion": None, "generation": None}, "spec": {"instances": None}}
+    return merged(old, ignored) == merged(new, ignored)
 
 
 class WatchedProvider:

@@ -92,6 +92,8 @@ def _primary_vm(stage):
 _TWO, _THREE = "small small", "small small small"
 _GROUPS, _CLUSTER_API = {"mode": "groups"}, {"cluster_api": True}
 _RESIZE = set_parameters(instanceType="large")
+_SURGE = {"moveStrategy": "surge"}
+_SURGED = set_parameters(instanceType="large", **_SURGE)
 
 SCENARIOS = {
     each.name: each
@@ -100,6 +102,7 @@ SCENARIOS = {
         Scenario("scale-up", (create(2), edit(spec={"instances": 3})), _THREE, 3, bought=1),
         Scenario("scale-down", (create(), edit(spec={"instances": 2})), _TWO, 2),
         Scenario("resize", (create(), _RESIZE), "large large large", 3, bought=3, promotions=1),
+        Scenario("surge", (create(1, **_SURGE), _SURGED), "large", 1, bought=1, promotions=1),
         Scenario("drain", (create(), drain_primary), _THREE, 3, bought=1, promotions=1, planned=False),
         Scenario(
             "loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False, may_lose=2

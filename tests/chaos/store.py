@@ -70,6 +70,21 @@ class Store:
     def patch(self, resource, namespace, name, changes, subresource=""):
         return self.replace(resource, merged(self.need(resource, namespace, name), changes), subresource)
 
+    def scale(self, resource, namespace, name, changes):
+        """A Cluster's subresource."""
+        replicas = changes["spec"]["replicas"]
+        metadata = {"resourceVersion": changes.get("metadata", {}).get("resourceVersion")}
+        scaled = self.patch(
+            resource, namespace, name, {"metadata": metadata, "spec": {"instances": replicas}}
+        )
+        metadata = {key: scaled["metadata"][key] for key in ("namespace", "name", "uid", "resourceVersion")}
+        return {
+            "apiVersion": "autoscaling/v1",
+            "kind": "Scale",
+            "metadata": metadata,
+            "spec": changes["spec"],
+        }
+
     def replace(self, resource, body, subresource=""):
         old = self.need(resource, *key_of(body))
         _require(old, body["metadata"])

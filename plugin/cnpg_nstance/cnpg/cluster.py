@@ -31,6 +31,7 @@ class Cluster(Struct, frozen=True, gc=False):
     stanza: Stanza = Stanza.ENABLED
     parameters: Mapping[str, str] = {}
     instances: int = 1
+    generation: int = 0  # it rises with each change of the spec
     phase: str = HEALTHY
     phase_reason: str = ""
     current_primary: str = ""
@@ -82,6 +83,7 @@ def read_cluster(obj: Json) -> Cluster:
         stanza=_stanza_state(stanza),
         parameters=(stanza or {}).get("parameters") or {},
         instances=spec.get("instances", 1),
+        generation=obj["metadata"].get("generation", 0),
         phase=status.get("phase", ""),
         phase_reason=status.get("phaseReason", ""),
         current_primary=status.get("currentPrimary", ""),

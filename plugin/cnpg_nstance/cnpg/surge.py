@@ -1,6 +1,7 @@
 """A surge: an extra instance that we have added to a Cluster for the length of a move."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 
 import msgspec
 from msgspec import Struct
@@ -8,8 +9,21 @@ from msgspec import Struct
 from cnpg_nstance import names
 
 
+class Progress(StrEnum):
+    """Each change of `instances` is announced first, so that any other is known to be someone else's."""
+
+    RAISING = "raising"
+    RAISED = "raised"
+    LOWERING = "lowering"
+    RESET = "reset"  # by someone else
+
+
 class Surge(Struct, frozen=True, gc=False):
     instances: int  # the Cluster's own number
+    leaving: str = ""  # the instance whose place the extra one takes
+    staying: tuple[str, ...] = ()
+    progress: Progress = Progress.RAISING
+    generation: int = 0  # of the Cluster, before it was raised
 
 
 def read_surge(annotations: Mapping[str, str]) -> Surge | None:

@@ -16,6 +16,7 @@ from cnpg_nstance.postgres.record import Phase, Record
 BRAKE_CLUSTERS = 3
 _IN_MOTION = (
     Reason.NEW_VM,
+    Reason.SURGING,
     Reason.SWITCHOVER,
     Reason.STOPPING,
     Reason.CLUSTER_UNHEALTHY,
@@ -35,7 +36,11 @@ class Budget:
         for key in sorted(self._caches.keys()):
             records = [r for r in self._caches.records.by("cluster", key) if r.genuine and not r.spec.gone]
             assigned = [record.spec.instance for record in records if record.spec.instance]
-            if len(set(assigned)) < len(assigned) or any(record.notes.planned for record in records):
+            if (
+                len(set(assigned)) < len(assigned)
+                or self._has_extra_vm(key)
+                or any(record.notes.planned for record in records)
+            ):
                 held = any(
                     r.status.phase == Phase.MOVING and r.status.reason not in _IN_MOTION for r in records
                 )
@@ -48,7 +53,10 @@ class Budget:
     def room(self, key: Key) -> int | None:
         """How many more VMs this Cluster may have."""
         limits, usage = self._limits, self._caches.usage
-        buying = {other: count for other, count in self.buying.items() if other != key}
+        if limits.machines is None and limits.machines_per_namespace is None:
+            return None
+        buying = Counter({other: count for other, count in self.buying.items() if other != key})
+        buying.subtract(filter(self._has_extra_vm, self.moving))
         rooms = []
         if limits.machines is not None:
             rooms.append(limits.machines - usage.total() - sum(buying.values()))
@@ -56,6 +64,15 @@ class Budget:
             nearby = sum(count for other, count in buying.items() if other[0] == key[0])
             rooms.append(limits.machines_per_namespace - usage[key[0]] - nearby)
         return min(rooms, default=None)
+
+    def _has_extra_vm(self, key: Key) -> bool:
+        """That of a surge. It is no instance's second VM, so the caches count it."""
+        records = self._caches.records.by("cluster", key)
+        live = [r for r in records if r.genuine and not (r.spec.gone or r.spec.failure or r.meta.deleting)]
+        if any(record.notes.planned and not record.spec.instance for record in live):
+            return True
+        cluster, places = self._caches.clusters.get(*key), {record.spec.instance for record in live}
+        return cluster is not None and cluster.surge is not None and len(places) > cluster.surge.instances
 
     def brakes(self) -> tuple[Brake, ...]:
         by_settings: dict[bytes, list[Record]] = {}

@@ -9,7 +9,7 @@ from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, 
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import copies, starts
+from cnpg_nstance.postgres.plan.observe import copies, extra, starts
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -41,6 +41,8 @@ def explain(
         step, vm = step_of.get(instance.name), places.get(instance.name)
         no_vm = supply.waits.get(instance.name)
         wait = _wait_of(view, instance, step, no_vm, gate_waits[instance.name])
+        if instance is extra.replica(view):
+            wait = wait or steps.scaling.wait
         target = step.move.target if step and step.keeps_target else None
         shown_on = vm or instance.stranded_on or target or supply.given.get(instance.name)
         if shown_on and wait:

@@ -43,8 +43,10 @@ class Reason(StrEnum):
     NEEDS_APPROVAL = "NeedsApproval"
     NEEDS_PROMOTION = "NeedsPromotion"
     PLUGIN_DISABLED = "PluginDisabled"
+    SURGE_RESET = "SurgeReset"
     # During a move
     NEW_VM = "NewVM"
+    SURGING = "Surging"
     SWITCHOVER = "Switchover"
     STOPPING = "Stopping"
     NO_HEALTHY_PRIMARY = "NoHealthyPrimary"
@@ -82,6 +84,7 @@ WARNINGS = frozenset(
         Reason.NODE_NOT_READY,
         Reason.NEEDS_APPROVAL,
         Reason.NEEDS_PROMOTION,
+        Reason.SURGE_RESET,
         Reason.LOCAL_VOLUME,
         Reason.ONLY_COPY,
         Reason.DATA_LOST,

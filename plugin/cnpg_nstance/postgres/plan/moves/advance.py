@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
-from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, poolers, recovery, stop
-from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step
+from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, poolers, recovery, stop, surge
+from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step, Strategy
 from cnpg_nstance.postgres.plan.observe.build import has_pinned_job, needs_a_vm
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -15,6 +15,7 @@ class Steps(Struct, frozen=True):
     demands: tuple[Demand, ...]
     effects: tuple[Effect, ...]
     keeps_slot: bool  # for the end of a move that no step stands for
+    scaling: surge.Scaling
 
 
 def advance(view: View, moves: list[Move]) -> Steps:
@@ -22,30 +23,39 @@ def advance(view: View, moves: list[Move]) -> Steps:
     for move in moves:
         steps.append(_next_step(view, move, steps))
     steps, pauses = poolers.pause_around(view, steps)
+    fences, scaling = stop.settle_fences(view, steps), surge.settle(view, steps)
+    going = {scaling.unwanted} | {
+        step.move.instance.name
+        for step in steps
+        if step.move.strategy is Strategy.SURGE and step.cordons_source
+    }
     enabled = view.cluster.stanza is Stanza.ENABLED
     # An instance without a VM has nothing to leave, so it needs no move.
     homeless = [
         Demand(instance)
         for instance in view.instances
         if needs_a_vm(view, instance) and instance.placeable and (enabled or has_pinned_job(instance))
+        if instance.name not in going
     ]
     return Steps(
         tuple(steps),
         (*homeless, *(step.demand for step in steps if step.demand)),
         (
-            *stop.settle_fences(view, steps),
+            *fences,
             *pauses,
             *(e for step in steps for e in step.effects),
             *deadline.hurry_replicas(view),
+            *(() if fences else scaling.effects),  # only one write to the Cluster can succeed
         ),
         keeps_slot=view.snapshot.holds_move_slot and _is_finishing(view, moves),
+        scaling=scaling,
     )
 
 
 def _next_step(view: View, move: Move, before: list[Step]) -> Step:
     match move.cause:
         case Cause.NOTICE:
-            return deadline.advance(view, move, before)
+            return surge.rescue(view, deadline.advance(view, move, before))
         case Cause.LOST:
             return recovery.rebuild_stranded(view, move)
         case Cause.HUNG:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cnpg_nstance.postgres.plan.model.actions import Edit, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import holds, steps, stop
-from cnpg_nstance.postgres.plan.moves.move import Move, Step, Strategy
+from cnpg_nstance.postgres.plan.moves.move import Move, Step
 from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
@@ -29,7 +29,7 @@ def advance(view: View, move: Move, before: list[Step]) -> Step:
     assert move.source is not None
     notice = move.source.spec.notice
     assert notice is not None
-    local = move.strategy is Strategy.REBUILD
+    local = move.discards
     # A cordon that we only take for a notice may be a person's, which is no ground to discard anything.
     if (
         local
@@ -95,7 +95,7 @@ def _drain(view: View, step: Step, no_vm: Wait | None, before: list[Step]) -> St
         return steps.await_switchover(view, step)
     if wait := no_vm or _turn(view, step.move, before):
         return replace(step, wait=wait)
-    if instance.hosts and (waiting := steps.await_safe_primary(view, step)):
+    if step.move.discards and (waiting := steps.await_safe_primary(view, step)):
         return waiting
     return (
         stop.evict(view, step) if others and _has_time_to_spare(view) else stop.fence_and_delete(view, step)
@@ -115,7 +115,7 @@ def _turn(view: View, move: Move, before: list[Step]) -> Wait | None:
         unarchived = Wait(
             Reason.CLUSTER_UNHEALTHY, f"{instance.name} may hold WAL that it has yet to archive"
         )
-        return unarchived if instance.hosts else None
+        return unarchived if move.discards else None
     # CloudNativePG refuses a switchover while a replica is down.
     if copies.takers(view):
         return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops after the switchover")

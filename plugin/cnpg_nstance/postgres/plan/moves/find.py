@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import holds
+from cnpg_nstance.postgres.plan.moves import holds, surge
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.moves.stop import is_stopping
-from cnpg_nstance.postgres.plan.observe import copies, fit, starts
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -21,6 +21,7 @@ def find_moves(view: View) -> list[Move]:
     def turn(move: Move) -> tuple[bool, float, bool, bool, bool]:
         """Deadlines first, then what is under way, then replicas, of which those first that have their VM."""
         leads, begun = view.is_primary(move.instance), move.stage >= Stage.SHUTDOWN or move.down
+        begun |= move.instance is extra.leaving(view)
         return move.cause in PLANNED, move.deadline or 0, not begun, leads, move.target is None
 
     moves: list[Move] = []
@@ -53,8 +54,10 @@ def _move_of(view: View, instance: Instance) -> Move | None:
 
     found = _cause_of(view, instance)
     if found is None:
-        return None
+        return surge.homeless_leaver(view, instance)
     cause, why = found
+    if cause is Cause.ROLLBACK and instance is extra.replica(view) and not view.is_primary(instance):
+        return None  # it has nowhere to go back to, and is removed
     source = instance.stranded_on or vm
     own = [machine for machine in view.assigned(instance) if machine is not source]
     # With time to spare, only an up-to-date VM will do.
@@ -62,7 +65,8 @@ def _move_of(view: View, instance: Instance) -> Move | None:
     target = next(iter(fresh if cause in PLANNED else fresh or own), None)
     stage = _stage(view, instance, source, target)
     down = _is_down(view, instance, stage)
-    return Move(instance, cause, strategy, stage, why, source, target, copies.deadline(instance), down)
+    move = Move(instance, cause, strategy, stage, why, source, target, copies.deadline(instance), down)
+    return surge.shape(view, move)
 
 
 def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:

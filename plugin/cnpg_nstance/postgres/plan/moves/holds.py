@@ -8,7 +8,7 @@ from cnpg_nstance.cnpg.cluster import HEALTHY
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
-from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe import copies, extra
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.wording import listed
@@ -53,10 +53,11 @@ def admin_hold(view: View) -> Wait | None:
 def stopped_rollout(view: View) -> Wait | None:
     remedy = "Fix the template and change `revision`, or delete the Failed PostgresMachines to try again"
     if failed := view.failures(Reason.NEVER_READY):
-        return Wait(
-            Reason.ROLLOUT_STOPPED,
-            f"{failed[0].spec.instance} did not become Ready on {failed[0].name}, and went back. {remedy}",
-        )
+        instance = failed[0].spec.instance
+        what = f"{instance} did not become Ready on {failed[0].name}, and went back"
+        if all(each.name != instance for each in extra.members(view)):
+            what = f"A new replica did not become Ready on {failed[0].name}, and was removed"
+        return Wait(Reason.ROLLOUT_STOPPED, f"{what}. {remedy}")
     ours = f"{view.snapshot.namespace}/{view.snapshot.name}"
     for brake in view.snapshot.brakes:
         # A Cluster whose own VMs fail has a limit of its own, and a reason that says more.
@@ -107,7 +108,7 @@ def rebuild_not_allowed(view: View, move: Move) -> Wait | None:
     )
 
 
-def approval(view: View, instance: Instance) -> Wait | None:
+def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | None:
     """A move that stops writes needs a person's word."""
     cluster = view.cluster
     vms = [instance.vm] if instance.vm else [m for m in view.machines if m.spec.instance == instance.name]
@@ -116,6 +117,8 @@ def approval(view: View, instance: Instance) -> Wait | None:
     others = len(view.others(instance))
     if cluster.supervised and view.is_primary(instance):
         cause = "it is the primary, and primaryUpdateStrategy is supervised"
+    elif surges:
+        return None
     elif instance.elsewhere and not others:
         cause = "it is the only instance, so moving restarts the database"
     elif 0 < others <= cluster.synchronous_replicas:
@@ -124,6 +127,39 @@ def approval(view: View, instance: Instance) -> Wait | None:
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
     return Wait(Reason.NEEDS_APPROVAL, f"{instance.name} moves only after `{command}`: {cause}")
+
+
+def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return approval(view, move.instance, surges=move.strategy is Strategy.SURGE)
+
+
+def _surge_reset(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if move.strategy is not Strategy.SURGE or not extra.was_reset(view):
+        return None
+    cluster = view.cluster
+    return Wait(
+        Reason.SURGE_RESET,
+        f"Someone set `instances` back to {cluster.instances} during the surge. With Argo CD, list "
+        "/spec/instances under ignoreDifferences, and set the sync option RespectIgnoreDifferences=true. "
+        "With Flux, leave `instances` out of the manifest. Then run `kubectl annotate "
+        f"clusters.postgresql.cnpg.io {cluster.meta.name} -n {cluster.meta.namespace} "
+        f"{names.SURGE_ANNOTATION}-`, or set moveStrategy: restart",
+    )
+
+
+def _surge(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    surge, name = extra.raised(view), move.instance.name
+    if surge is None or (move.down and move.strategy is not Strategy.SURGE):
+        return None
+    if name != surge.leaving:
+        return Wait(Reason.NOT_ITS_TURN, f"{name} moves after {surge.leaving}")
+    if cause := extra.why_give_up(view):
+        return Wait(Reason.SURGING, f"`instances` returns to {surge.instances}: {cause}")
+    if move.stage <= Stage.PREPARE:
+        return Wait(Reason.SURGING, f"Waiting for the replica that takes the place of {name} to be Ready")
+    if move.stage is Stage.DISCARD and not extra.others_are_safe(view, move.instance):
+        return Wait(Reason.SURGING, f"{name} stays until every other instance is up, and under no notice")
+    return None
 
 
 def _turn(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -189,6 +225,8 @@ def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 
 
 def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if move.strategy is Strategy.SURGE and extra.raised(view):
+        return None  # the extra replica shows whether the settings work here
     if wait := stopped_rollout(view):
         view.clock.look_again(10)  # nothing tells us when another Cluster's failure is dismissed
     return wait
@@ -199,10 +237,12 @@ _AND_HUNG = PLANNED | {Cause.HUNG}
 HOLDS = (
     Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
     Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, needs_a_person=True),
-    Hold(lambda view, move, before: approval(view, move.instance), needs_a_person=True),
+    Hold(_approval, needs_a_person=True),
+    Hold(_surge_reset, needs_a_person=True),
     Hold(_rollout, even_if_down=True, needs_a_person=True),
     Hold(_turn),
     Hold(lambda view, move, before: admin_hold(view), _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_surge, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_urgent_move, keeps_slot=True),
     Hold(_busy),
     Hold(_unhealthy, keeps_slot=True),

@@ -28,18 +28,19 @@ PLANNED = frozenset({Cause.OUTDATED, Cause.REQUESTED, Cause.ADOPTION})
 class Strategy(Enum):
     REATTACH = auto()  # its volumes follow it
     REBUILD = auto()  # they are local, so they are discarded and CloudNativePG clones a new replica
+    SURGE = auto()  # a new replica is cloned first, and then they are discarded
 
 
 class Stage(IntEnum):
     """Derived from the facts in every plan, so a move can also fall back to an earlier one."""
 
     NEED_VM = auto()
-    PREPARE = auto()  # the new VM boots, is checked, and gets the instance's label
+    PREPARE = auto()  # the new VM boots, is checked, and gets the instance's label or the extra replica
     CORDON = auto()
     SWITCHOVER = auto()
     STOP = auto()
     SHUTDOWN = auto()  # the instance is fenced, or its pod is Terminating
-    DISCARD = auto()  # only in a rebuild
+    DISCARD = auto()  # only in a rebuild or a surge
     START = auto()  # until it is Ready on the new VM
 
 
@@ -61,12 +62,17 @@ class Move(Struct, frozen=True):
     down: bool = False  # it does not serve and will not where it is, so moving it disturbs nothing
     held: Held | None = None
 
+    @property
+    def discards(self) -> bool:
+        return self.strategy is not Strategy.REATTACH
+
 
 class Demand(Struct, frozen=True):
     """An instance needs a VM."""
 
     instance: Instance
     planned: bool = False  # only the wanted kind will do
+    extra: Instance | None = None  # the VM is for this replica, which is to take the instance's place
 
 
 class Step(Struct, frozen=True):
@@ -80,5 +86,6 @@ class Step(Struct, frozen=True):
     opens_target: bool = False  # its Node carries the instance's label
     cordons_source: bool = False
     fences: bool = False
+    surges: bool = False  # the extra replica's VM is ready
     uses_slot: bool = False
     phase: Phase | None = None  # of the source

@@ -10,13 +10,14 @@ DISCARD     Local volumes cannot follow, so their claims are deleted, and a new 
 START       The pod starts on the new VM. The old one is kept until it is Ready, as the way back.
 
 `find.py` derives the stage from the facts, and `holds.py` says whether the move may go on.
+`surge.py` has what differs in a surge.
 """
 
 from msgspec.structs import replace
 
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves import steps, stop
+from cnpg_nstance.postgres.plan.moves import steps, stop, surge
 from cnpg_nstance.postgres.plan.moves.move import Held, Move, Stage, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import fit, starts
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -25,22 +26,23 @@ from cnpg_nstance.values import format_time
 
 
 def advance(view: View, move: Move) -> Step:
-    step = Step(move, phase=Phase.MOVING if move.target else None)
+    step = Step(move, phase=Phase.MOVING if move.stage > Stage.NEED_VM else None)
     if move.held:
         return _hold(view, step, move.held)
     if move.stage is Stage.START:
         return _start(view, step)
 
     # NEED_VM and PREPARE. The fit is checked at every later stage too, and a misfit takes the cordon back.
-    step = steps.prepare_target(view, step)
+    lacks_extra = move.strategy is Strategy.SURGE and move.stage <= Stage.PREPARE
+    step = surge.prepare(view, step) if lacks_extra else steps.prepare_target(view, step)
     if step.wait:
-        passing = step.wait.reason == Reason.NEW_VM or bool(
+        passing = step.wait.reason in (Reason.NEW_VM, Reason.SURGING) or bool(
             move.target and fit.untolerated_taint(move.instance, move.target)
         )
         return _within_its_time(view, step, uses_slot=passing)
     step = replace(step, effects=_remember_the_way_back(move))
 
-    if move.strategy is Strategy.REBUILD and not move.instance.running:
+    if move.discards and not move.instance.running:
         step = _discard(view, step)
     elif move.stage is Stage.CORDON:
         step = replace(
@@ -101,7 +103,7 @@ def _switch_over(view: View, step: Step) -> Step:
 def _stop(view: View, step: Step) -> Step:
     """STOP and SHUTDOWN."""
     move = step.move
-    will_discard = move.strategy is Strategy.REBUILD and move.stage is Stage.STOP
+    will_discard = move.discards and move.stage is Stage.STOP
     if will_discard and (waiting := steps.await_safe_primary(view, step)):
         return waiting
     # A disruption budget refuses to evict a single instance, and may refuse one that is not Ready.
@@ -140,6 +142,8 @@ def _within_its_time(view: View, step: Step, *, uses_slot: bool) -> Step:
         return step
     if move.stage <= Stage.PREPARE and not move.held:
         timer, limit = "new-vm", 2 * timeouts.node_join
+    elif move.stage <= Stage.PREPARE and move.strategy is Strategy.SURGE:
+        timer, limit = "extra-replica", 2 * timeouts.instance_start
     elif move.stage is Stage.START:
         timer, limit = "new-pod", 2 * timeouts.instance_start
     else:

@@ -7,7 +7,7 @@ from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import AnnotatePod, Call, DeleteClaim, DeleteJob, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Demand, Step
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Demand, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, fit
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.values import format_time
@@ -18,6 +18,8 @@ NUDGE_SECONDS = 5
 def prepare_target(view: View, step: Step) -> Step:
     """Gets the instance a new VM. The step has no wait once its Node is Ready, large enough and labelled."""
     instance, target = step.move.instance, step.move.target
+    if step.move.strategy is Strategy.SURGE:
+        return step  # the extra replica has taken its place
     if target is None:
         demand = Demand(instance, planned=step.move.cause in PLANNED)
         return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))

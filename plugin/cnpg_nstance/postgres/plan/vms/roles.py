@@ -6,6 +6,7 @@ from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Stage
+from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failures
@@ -31,6 +32,8 @@ IN_USE = frozenset({Role.SERVING, Role.TARGET, Role.SPARE, Role.FALLBACK})
 def assign_roles(view: View, steps: Steps, supply: Supply) -> dict[str, Role]:
     """By machine name."""
     roles = dict.fromkeys((machine.name for machine in supply.spares), Role.SPARE)
+    if view.wanted.problem and view.wants_vms and (bought := extra.spare(view)):
+        roles[bought.name] = Role.SPARE  # parameters that cannot be read cancel nothing
     for step in steps.each:
         move = step.move
         if move.target and step.keeps_target:

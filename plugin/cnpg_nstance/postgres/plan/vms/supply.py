@@ -34,7 +34,7 @@ class Supply(Struct, frozen=True):
 
 
 def provide(view: View, steps: Steps) -> Supply:
-    demanding = {demand.instance.name for demand in steps.demands}
+    demanding = {demand.instance.name for demand in steps.demands if not demand.extra}
     targets = {s.move.instance.name: s.move.target for s in steps.each if s.move.target and s.keeps_target}
     placed = [each for each in view.instances if each.vm or each.name in targets or each.elsewhere]
     crowd = Counter(
@@ -49,7 +49,7 @@ def provide(view: View, steps: Steps) -> Supply:
 
     # Those tied to a zone choose first.
     for demand in sorted(steps.demands, key=lambda each: -sum(map(bool, each.instance.network_terms))):
-        if spare := _best_spare(view, demand.instance, free, crowd):
+        if not demand.extra and (spare := _best_spare(view, demand.instance, free, crowd)):
             free.remove(spare)
             crowd[view.zone(spare)] += 1
             given[demand.instance.name] = spare
@@ -64,7 +64,7 @@ def provide(view: View, steps: Steps) -> Supply:
             to_buy.append(demand)
 
     spares: list[Machine] = []
-    spares_wanted = max(view.cluster.instances - len(served), 0) if view.wants_vms else 0
+    spares_wanted = max(steps.scaling.size - len(served), 0) if view.wants_vms else 0
     while free and len(spares) < spares_wanted:
         spares.append(spare := min(free, key=lambda machine: (crowd[view.zone(machine)], not machine.ready)))
         free.remove(spare)
@@ -86,7 +86,8 @@ def provide(view: View, steps: Steps) -> Supply:
         if isinstance(found, Spec):
             counted += counts
             crowd[view.config.zone_of(found.shard)] += 1
-            effects.append(_buy(view, next(names), replace(found, instance=purpose), each, counts=counts))
+            spec = found if each and each.extra else replace(found, instance=purpose)
+            effects.append(_buy(view, next(names), spec, each, counts=counts))
         elif purpose:
             waits[purpose] = found
         elif found not in cluster_waits:
@@ -131,9 +132,9 @@ def _choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int,
         return Wait(
             Reason.BAD_PARAMETERS, view.wanted.problem or "Nothing says what the VM should be made from"
         )
-    if demand and (replacement := _shard_replacement(view, demand.instance)):
+    if demand and not demand.extra and (replacement := _shard_replacement(view, demand.instance)):
         return replacement
-    shards = zones.ranked_shards(view, demand.instance if demand else None, crowd)
+    shards = zones.ranked_shards(view, (demand.extra or demand.instance) if demand else None, crowd)
     if isinstance(shards, Wait):
         return shards
     troubles = []

@@ -1,0 +1,250 @@
+"""A surge: a new replica takes an instance's place, so that no write waits for the instance to restart.
+
+1. A VM is bought as a spare. Only once the pod would fit its Node is `instances` raised by one.
+2. CloudNativePG clones the extra replica there.
+3. The old instance leaves as in a rebuild: cordon, switchover, eviction, and then its claims are deleted.
+4. `instances` is lowered while the old instance's Pending pod keeps CloudNativePG from making another.
+
+CloudNativePG's own scale-down would remove the replica with the highest number, which can be the new one.
+So it only gets to choose when a surge is taken back.
+"""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cnpg_nstance.cnpg.cluster import HEALTHY
+from cnpg_nstance.cnpg.surge import Progress, Surge
+from cnpg_nstance.postgres.plan.model.actions import (
+    DeleteClaim,
+    DeleteJob,
+    Edit,
+    Effect,
+    Scale,
+    SetSurge,
+    Stop,
+    StopPod,
+    Why,
+)
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.moves import holds, steps, stop
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Move, Stage, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit
+from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe.notices import is_guess
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.record import Failure
+from cnpg_nstance.values import format_time
+
+
+class Scaling(Struct, frozen=True):
+    """What becomes of the Cluster's number of instances."""
+
+    size: int  # how many are to have a VM
+    effects: tuple[Effect, ...] = ()
+    unwanted: str = ""  # an extra replica that is about to go
+    wait: Wait | None = None  # why it has not gone yet
+
+
+def shape(view: View, move: Move) -> Move:
+    """The move as a surge, where it is one."""
+    instance, surge = move.instance, extra.raised(view)
+    if surge is None or surge.leaving != instance.name:
+        # A move that has its VM is finished as it began. Two instances elsewhere are not ours to remove.
+        fresh = move.cause in PLANNED and move.stage is Stage.NEED_VM and not move.down
+        if not (fresh and extra.would_help(view)) or (instance.elsewhere and view.cluster.instances > 1):
+            return move
+        target = None if surge else extra.spare(view)
+        stage = Stage.PREPARE if target else Stage.NEED_VM
+        return replace(move, strategy=Strategy.SURGE, target=target, stage=stage)
+
+    replaced = extra.others_are_safe(view, instance)
+    if move.cause is Cause.NOTICE:
+        goes = _is_sure_to_end(move) and (replaced or bool(instance.hosts))
+    else:
+        goes = move.cause in PLANNED and (not move.down or (replaced and not copies.why_keep(view, instance)))
+    return _as_leaving(view, move) if goes else move
+
+
+def _as_leaving(view: View, move: Move) -> Move:
+    instance = move.instance
+    if stop.is_stopping(view, instance):
+        stage = Stage.SHUTDOWN
+    elif not extra.has_arrived(view):
+        stage = Stage.PREPARE
+    elif not instance.running:
+        stage = Stage.DISCARD
+    elif not steps.is_cordoned(Step(move)):
+        stage = Stage.CORDON
+    else:
+        stage = Stage.SWITCHOVER if view.is_primary(instance) else Stage.STOP
+    return replace(move, strategy=Strategy.SURGE, target=None, stage=stage)
+
+
+def homeless_leaver(view: View, instance: Instance) -> Move | None:
+    """The old instance gets no other VM if its own has gone, and the Cluster is whole without it."""
+    if not extra.raised(view) or instance is not extra.leaving(view) or instance.vm or instance.running:
+        return None
+    if not extra.others_are_safe(view, instance) or copies.why_keep(view, instance):
+        return None
+    why = "the extra replica has taken its place"
+    return Move(instance, Cause.OUTDATED, Strategy.SURGE, Stage.DISCARD, why, down=True)
+
+
+def prepare(view: View, step: Step) -> Step:
+    """Gets the extra replica's VM. Its pod must never wait for one, as that would hold up every repair."""
+    instance, target = step.move.instance, step.move.target
+    newcomer = extra.like(view, instance)
+    if target is None:
+        demand = Demand(instance, planned=True, extra=newcomer)
+        return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
+    if obstacle := fit.obstacle(view, newcomer, target) or fit.still_starting(view, newcomer, target):
+        view.clock.look_again(10)  # nothing tells us when other pods leave that Node
+        return replace(step, wait=obstacle)
+    wait = Wait(Reason.SURGING, f"Adding a replica to take the place of {instance.name}")
+    return replace(step, surges=True, wait=wait)
+
+
+def rescue(view: View, step: Step) -> Step:
+    """For a move under notice. A clone in time is all that can save the only copy on a local volume."""
+    move, cluster = step.move, view.cluster
+    alone = cluster.instances == 1 and bool(move.instance.hosts) and not view.others(move.instance)
+    if not (alone and view.wanted.surge and move.instance.ready and _is_sure_to_end(move)):
+        return step
+    if extra.was_reset(view) or holds.stopped_rollout(view):
+        return step
+    if cluster.hibernating or cluster.hibernation_waits or cluster.reconciliation_disabled:
+        return step
+    spared = replace(step, move=replace(move, target=extra.spare(view)), keeps_target=True)
+    return replace(prepare(view, spared), wait=step.wait)
+
+
+def settle(view: View, taken: list[Step]) -> Scaling:
+    """At most one write to the Cluster, since each names the version that it read."""
+    cluster, surge = view.cluster, view.cluster.surge
+    ready = next((step.move for step in taken if step.surges), None)
+    if surge is None:
+        return Scaling(cluster.instances, (_begin(view, ready),) if ready else ())
+    if extra.raised(view):
+        return _carry_on(view, surge, [step.move for step in taken])
+    if cluster.instances != surge.instances:
+        why = Why(
+            "SurgeEnded", f"Someone else has changed the Cluster, so it keeps {cluster.instances} instances"
+        )
+        return Scaling(cluster.instances, (SetSurge(cluster, None, why=why),))
+
+    if extra.was_reset(view):
+        due = any(s.move.strategy is Strategy.SURGE or s.move.instance.name == surge.leaving for s in taken)
+        lasts = bool(view.wanted.problem) or (due and view.wanted.surge)
+        if lasts and surge.progress is not Progress.RESET:
+            return Scaling(surge.instances, (SetSurge(cluster, replace(surge, progress=Progress.RESET)),))
+        return _clear_away(view, surge, forget=not lasts)
+    unchanged = (surge.progress, surge.generation) == (Progress.RAISING, cluster.generation)
+    if unchanged and ready and ready.instance.name == surge.leaving:
+        why = Why("Surging", f"Adding a replica to take the place of {surge.leaving}: {ready.why}")
+        return Scaling(surge.instances, (Scale(cluster, surge.instances + 1, why=why),))
+    return _clear_away(view, surge, forget=True)
+
+
+def _is_sure_to_end(move: Move) -> bool:
+    """A cordon that we only take for a notice may be a person's."""
+    notice = move.source.spec.notice if move.source else None
+    return notice is not None and not is_guess(notice)
+
+
+def _begin(view: View, move: Move) -> SetSurge:
+    cluster, staying = view.cluster, tuple(other.name for other in view.others(move.instance))
+    return SetSurge(
+        cluster, Surge(cluster.instances, move.instance.name, staying, generation=cluster.generation)
+    )
+
+
+def _carry_on(view: View, surge: Surge, moves: list[Move]) -> Scaling:
+    cluster, old, new = view.cluster, extra.leaving(view), extra.replica(view)
+    if old is None and len(extra.members(view)) <= surge.instances:
+        why = Why("SurgeEnded", f"{surge.leaving} is replaced, so `instances` is {surge.instances} again")
+        return Scaling(surge.instances, (Scale(cluster, surge.instances, why=why),))
+    if surge.progress is Progress.RAISING:
+        return Scaling(cluster.instances, (SetSurge(cluster, replace(surge, progress=Progress.RAISED)),))
+
+    due = {m.instance.name for m in moves if m.strategy is Strategy.SURGE or m.cause is Cause.NOTICE}
+    over = surge.leaving not in due and not view.wanted.problem
+    if over and old and old.ready and new and new.ready and new.name in due and view.wanted.surge:
+        # The wish was taken back, so the two change places.
+        swapped = replace(surge, leaving=new.name, progress=Progress.RAISED)
+        return Scaling(cluster.instances, (SetSurge(cluster, swapped),))
+    if cause := extra.why_give_up(view) or ("its move is no longer due" if over else ""):
+        return _take_back(view, surge, cause)
+    return Scaling(cluster.instances, _fail_if_late(view))
+
+
+def _fail_if_late(view: View) -> tuple[Edit, ...]:
+    """The failure ends the surge, and holds every later move to these settings."""
+    cluster, new, vm = view.cluster, extra.replica(view), extra.machine(view)
+    if vm is None or not vm.ready or extra.has_arrived(view) or (new and extra.is_cloning(new)):
+        return ()
+    if not all(each.ready for each in extra.members(view) if each is not new) or view.primary is None:
+        return ()
+    if cluster.reconciliation_disabled or cluster.upgrading or cluster.fences.by_others:
+        return ()
+    failed = next((job.meta.name for job in new.jobs if job.failed), "") if new else ""
+    if not failed and not view.clock.waited(vm, "extra-start", view.config.timeouts.instance_start):
+        return ()
+    message = f"The extra replica did not become Ready on {vm.name}" + (
+        f": Job {failed} failed" if failed else " in time"
+    )
+    failure = Failure(format_time(view.clock.now), Reason.NEVER_READY, message)
+    # If nothing ever came to run there, other Clusters have no reason to avoid such a VM.
+    notes = {"blameless": not (new and new.vm)}
+    return (Edit(vm.name, {"failure": failure}, notes, why=Why("RollingBack", message, warning=True)),)
+
+
+def _take_back(view: View, surge: Surge, cause: str) -> Scaling:
+    """Only while the Cluster can spare a replica, for CloudNativePG may remove any that is Ready."""
+    cluster, present = view.cluster, extra.members(view)
+    new = extra.replica(view)
+    if len(present) > surge.instances:
+        spared = new if new and not view.is_primary(new) else None
+        spared = spared or next((each for each in present if not view.is_primary(each)), present[-1])
+        if waiting := _await_sparing(view, surge, spared):
+            return waiting
+    if surge.progress is Progress.LOWERING:
+        write: Effect = Scale(cluster, surge.instances)
+    else:
+        why = Why("SurgeEnded", f"Setting `instances` back to {surge.instances}: {cause}")
+        write = SetSurge(cluster, replace(surge, progress=Progress.LOWERING), why=why)
+    return Scaling(surge.instances, (write,), new.name if new else "")
+
+
+def _clear_away(view: View, surge: Surge, *, forget: bool) -> Scaling:
+    """CloudNativePG scales nothing down while an instance is not Ready, so we end such an extra one."""
+    new, done = extra.replica(view), (SetSurge(view.cluster, None),) if forget else ()
+    if new is None or new.ready or view.is_primary(new):
+        return Scaling(surge.instances, done)
+    if waiting := _await_sparing(view, surge, new):
+        return waiting
+    why = Why("SurgeEnded", f"Removing {new.name}, the extra replica", warning=True)
+    removal: list[Effect] = [DeleteJob(job) for job in new.jobs]
+    if new.pod and not new.pod.meta.deleting:
+        removal.append(StopPod(new.pod, Stop.DELETE))
+    # The claims go last: they are what brings us back here after a crash.
+    removal += (DeleteClaim(claim, why=why) for claim in new.claims)
+    return Scaling(surge.instances, (*removal, *done), new.name)
+
+
+def _await_sparing(view: View, surge: Surge, instance: Instance) -> Scaling | None:
+    """None once the Cluster can do without this replica."""
+    cluster = view.cluster
+    # A clone that has begun may end, and be the only copy, before we hear of it.
+    begun = (instance.joining or instance.unfinished_jobs) and not instance.pending
+    if not (instance.complete or begun):
+        return None
+    settled = not instance.ready or (cluster.phase == HEALTHY and copies.is_safe(instance))
+    if not (settled and extra.others_are_safe(view, instance)) or cluster.fences.instances:
+        message = f"`instances` returns to {surge.instances} once every instance is up, and under no notice"
+        return Scaling(surge.instances, wait=Wait(Reason.SURGING, message))
+    if hold := holds.admin_hold(view) if instance.ready else None:
+        return Scaling(surge.instances, wait=hold)
+    asking = steps.await_safe_primary(
+        view, Step(Move(instance, Cause.OUTDATED, Strategy.SURGE, Stage.DISCARD, ""))
+    )
+    return Scaling(surge.instances, asking.effects, instance.name, asking.wait) if asking else None

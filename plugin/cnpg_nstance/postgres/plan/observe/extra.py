@@ -1,0 +1,124 @@
+"""The extra replica of a surge: which instance it is, how far it has come, and whether it is still of use."""
+
+from msgspec.structs import replace
+
+from cnpg_nstance.cnpg.surge import Progress, Surge
+from cnpg_nstance.kube.scheduling import with_zone_names
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe.instances import Instance, zone_ids
+from cnpg_nstance.postgres.plan.observe.view import View
+
+
+def would_help(view: View) -> bool:
+    """The Cluster asks for surges, and cannot take writes with one instance fewer."""
+    cluster = view.cluster
+    own = cluster.surge.instances if cluster.surge else cluster.instances
+    return view.wanted.surge and own - 1 == cluster.synchronous_replicas
+
+
+def raised(view: View) -> Surge | None:
+    """The surge, while `instances` is one higher by our doing."""
+    surge = view.cluster.surge
+    if surge is None or surge.progress is Progress.RESET or view.cluster.instances != surge.instances + 1:
+        return None
+    # A quorum that was raised since needs the extra replica for good.
+    return surge if view.cluster.synchronous_replicas < surge.instances else None
+
+
+def was_reset(view: View) -> bool:
+    cluster, surge = view.cluster, view.cluster.surge
+    if surge is None or cluster.instances != surge.instances:
+        return False
+    if surge.progress is Progress.RAISING:
+        return cluster.generation >= surge.generation + 2  # our change, and the one that undid it
+    return surge.progress is not Progress.LOWERING
+
+
+def members(view: View) -> list[Instance]:
+    return [instance for instance in view.instances if not instance.departing]
+
+
+def leaving(view: View) -> Instance | None:
+    surge = view.cluster.surge
+    return next((each for each in members(view) if surge and each.name == surge.leaving), None)
+
+
+def replica(view: View) -> Instance | None:
+    """None unless there are more instances than the Cluster's own number."""
+    surge, present = view.cluster.surge, members(view)
+    if surge is None or len(present) <= surge.instances:
+        return None
+    new = [each for each in present if each.name not in (surge.leaving, *surge.staying)]
+    return min(new, key=lambda each: (each.ready, each.complete), default=None)
+
+
+def has_arrived(view: View) -> bool:
+    """It is, or has been, Ready on its VM."""
+    extra = replica(view)
+    return extra is not None and (extra.ready or bool(extra.vm and not extra.vm.notes.untried))
+
+
+def is_cloning(instance: Instance) -> bool:
+    if instance.joining:
+        return bool(instance.running)
+    return any(pod.node and not pod.initialising for pod in instance.job_pods)
+
+
+def others_are_safe(view: View, instance: Instance) -> bool:
+    """There are as many as the Cluster has by itself, so its quorum is met too."""
+    surge, others = view.cluster.surge, view.others(instance)
+    return surge is not None and len(others) >= surge.instances and all(map(copies.is_safe, others))
+
+
+def like(view: View, instance: Instance) -> Instance:
+    """What the extra replica will need of a VM: this instance's pod, on new volumes."""
+    classes = filter(None, (view.snapshot.storage_classes.get(c.storage_class) for c in instance.claims))
+    terms = tuple(with_zone_names(each.terms, zone_ids(view.snapshot)) for each in classes)
+    return replace(instance, name="the extra replica", network_terms=terms, bound_to_zone=False)
+
+
+def spare(view: View) -> Machine | None:
+    """The VM that was bought for it, until CloudNativePG has made it."""
+    bought = (machine for machine in view.free if machine.notes.planned and not machine.spec.instance)
+    return min(bought, key=lambda machine: not machine.ready, default=None)
+
+
+def machine(view: View) -> Machine | None:
+    extra = replica(view)
+    return (extra.vm if extra else None) or spare(view)
+
+
+def why_give_up(view: View) -> str:
+    """Why the raised surge cannot go on, apart from its move being over. Empty if it can."""
+    surge, cluster, extra, old = raised(view), view.cluster, replica(view), leaving(view)
+    if surge is None:
+        return ""
+    if surge.progress is Progress.LOWERING:
+        return "it was given up"
+    if view.wanted.problem:
+        return ""  # parameters that cannot be read cancel nothing
+    if not view.wanted.surge:
+        return "the Cluster no longer asks for it"
+    if old and old.elsewhere and not view.is_primary(old):
+        return f"{old.name} is no longer the primary"  # its Node is not ours, so CloudNativePG removes it
+    if extra and view.is_primary(extra):
+        return ""
+    if view.failures(Reason.NEVER_READY):
+        return "the extra replica did not become Ready"
+    if extra and extra.vm and (why := view.why_leave(extra.vm)):
+        return f"{extra.name} would have to move too, as {why}"
+    if has_arrived(view):
+        return ""
+    if cluster.hibernating or cluster.hibernation_waits:
+        return "the Cluster is to hibernate"
+    return "the extra replica has no VM" if _has_lacked_a_vm(view) else ""
+
+
+def _has_lacked_a_vm(view: View) -> bool:
+    vm, old = machine(view), leaving(view)
+    if vm and vm.ready:
+        return False
+    anchor = (old.vm if old else None) or next(iter(view.machines), None)
+    return anchor is None or view.clock.waited(anchor, "extra-vm", view.config.timeouts.node_join)
