@@ -1,6 +1,8 @@
 """What each step does. An action with a lasting effect returns the function that ends it."""
 
+import asyncio
 import itertools
+from contextvars import Context
 from dataclasses import replace
 
 from cnpg_nstance import names
@@ -11,6 +13,7 @@ from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
 from cnpg_nstance.sandbox.objects import fenced
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from tests.chaos.explorer.subject import HIBERNATION
+from tests.chaos.store import kind_of
 
 # A shorter notice leaves no time to be sure of every commit.
 FAIR_NOTICE_SECONDS = 120
@@ -34,7 +37,7 @@ async def revision(db, step):
 
 async def scale(db, step):
     # CloudNativePG refuses a synchronous Cluster without a replica.
-    db.change(instances=max(step.value, 2 if db.shape.synchronous else 1))
+    db.scale(max(step.value, 2 if db.shape.synchronous else 1))
 
 
 async def ask_to_replace(db, instance):
@@ -121,6 +124,28 @@ async def bystander(db, step):
         db.store.create(DISRUPTION_BUDGETS, {"metadata": metadata, "spec": budget})
 
 
+async def reset_instances(db, step):
+    """A GitOps tool takes `instances` back, `value` seconds after each change."""
+    loop, syncing = asyncio.get_running_loop(), True
+
+    def sync():
+        if syncing and db.cluster and db.size != db.instances:
+            db.stage.referee.note_reset(db)
+            db.change(instances=db.instances)
+
+    def changed(kind, old, new):
+        if kind == kind_of(CLUSTERS) and old and new and old["spec"] != new["spec"]:
+            loop.call_later(step.value or 0, sync, context=Context())
+
+    def end():
+        nonlocal syncing
+        syncing = False
+
+    db.store.listeners.append(changed)
+    sync()
+    return end
+
+
 def set_limits(stage, **limits):
     """The plugin reads its config once, so it is restarted."""
     stage.config = replace(stage.config, limits=replace(stage.config.limits, **limits))
@@ -202,7 +227,7 @@ async def crash(db, step):
 ACTIONS = {
     **{each.__name__: each for each in (resize, revision, scale, hibernate, delete, pause, backup, typo)},
     **{each.__name__: each for each in (disable, fence, cordon, bystander, limit, notice, loss, hang)},
-    **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash)},
+    **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash, reset_instances)},
     "replace": replace_instance,
     "remove_stanza": disable,
     "never_join": bad_template,

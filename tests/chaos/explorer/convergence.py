@@ -68,6 +68,11 @@ def shortfalls(db):
         yield from (("", text) for text in _unmet_wishes(db))
     if db.cluster and (left := fences(db.cluster) - db.persons_fences):
         yield "left-behind", f"{min(left)} is still fenced"
+    # In hibernation no replica can be spared, so a surge that has its copy waits for the Cluster to wake.
+    if awake and db.surge.get("progress") not in (None, "reset"):
+        yield "left-behind", "a surge is still on record"
+    if awake and db.size != db.instances:
+        yield "left-behind", f"`instances` is {db.size}, and its owner asked for {db.instances}"
     needed = list(map(db.home, db.members())) if awake or db.local else []
     for vm in db.vms():
         if vm not in needed:

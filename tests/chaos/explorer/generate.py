@@ -34,6 +34,7 @@ _VALUES = {
     "scale": (1, 2, 2, 3, 3, 5),
     "sold_out": ("large", "zone", "everything"),
     "limit": (0, 1),
+    "reset_instances": (0, 5, 30),
     "bystander": ("", "with_budget"),
     "crash": ("", "crash-before", "crash-after", "lost-reply"),
 }
@@ -43,6 +44,7 @@ _SECONDS = {
     "hang": (25, 75, 75, 400, 0),
     "hibernate": (100, 400, 400, 0),
     "amnesia": (150, 400),
+    "reset_instances": (25, 400, 0),
     "never_join": (150, 0, 0),
     "bad_image": (150, 0),
 }
@@ -59,6 +61,9 @@ def sequence(seed, number):
         shape = focus if dice.random() < 0.85 else dice.choice(fleet.clusters)
         step = _step(dice, _pick(dice, table), shape)
         steps.append(_timed(dice, step) if table is _OVERLAP else step)
+    if focus.surge and dice.random() < 0.25:
+        reset = _timed(dice, _step(dice, "reset_instances", focus))
+        steps.insert(dice.randrange(len(steps) + 1), reset)
     return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
 
 
@@ -70,8 +75,15 @@ def _fleet(dice):
         boot_seconds=_pick(dice, {20: 3, 60: 1}),
         concurrent_moves=dice.choice((1, 3)),
     )
+    shapes = (replace(shape, surge=dice.random() < _surge_share(shape)) for shape in fleet.clusters)
+    fleet = replace(fleet, clusters=tuple(shapes))
     # In groups mode nothing tells which Node is a Proxmox VM's.
     return replace(fleet, mode="instances") if fleet.cloud == "proxmox" else fleet
+
+
+def _surge_share(shape):
+    """Most where a surge helps. Any other Cluster can be scaled down to that."""
+    return 0.5 if shape.instances == 1 + bool(shape.synchronous) else 0.15
 
 
 def _shape(dice, name):

@@ -89,7 +89,9 @@ REASONS = {
     "NeedsApproval": (lambda db, row: db.shape.synchronous or row.node.startswith("worker"), fix.approve),
     "NeedsPromotion": (lambda db, row: db.node(db.primary()).startswith("worker"), fix.promote),
     "PluginDisabled": (lambda db, row: db.stanza == "disabled", None),
+    "SurgeReset": (lambda db, row: db.surge and db.size == db.surge["instances"], fix.ignore_instances),
     # During a move
+    "Surging": (lambda db, row: bool(db.surge), None),
     "NewVM": (lambda db, row: any(each["spec"].get("nodeName") is None for each in db.records()), None),
     "Switchover": (lambda db, row: row.role == "primary", fix.clone_diverged_replicas),
     "Stopping": (lambda db, row: db.pod(row.instance) is not None, None),

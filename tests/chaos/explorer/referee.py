@@ -28,7 +28,7 @@ from cnpg_nstance.sandbox.objects import (
 )
 from tests.chaos.explorer.commits import Commits
 from tests.chaos.explorer.subject import covers, names_vm
-from tests.chaos.referee import Referee, is_fencing
+from tests.chaos.referee import Referee, is_fencing, is_surging, leaves_by_surge
 from tests.chaos.store import kind_of
 
 # The plugin cannot know what happened less than this long before its write.
@@ -52,6 +52,7 @@ class StrictReferee(Referee):
         # By VM number: when the plugin could first have heard of its notice, and whether a shard forgot it.
         self.noticed_at, self.forgotten = {}, set()
         self.hung = set()  # by number, every VM that ever did
+        self.resets = {}  # by Cluster, the wish whose surge someone has undone
         self._owners = {}
         self._served_on, self._down_since, self._emptied_at = {}, {}, {}
         self._failed_joins, self._tried = defaultdict(dict), set()
@@ -86,6 +87,9 @@ class StrictReferee(Referee):
     def forgive_failed_joins(self, subject):
         """A person's new wish may start the count again."""
         self._failed_joins.pop(subject.name, None)
+
+    def note_reset(self, subject):
+        self.resets[subject.name] = _wish(subject)
 
     # The cloud
 
@@ -150,12 +154,13 @@ class StrictReferee(Referee):
             asyncio.get_running_loop().call_later(0.1, self.count_commits, context=Context())
         if not self._by_plugin:
             return
-        if not (old and is_fencing(old, new)):
-            self.report(
-                "wrote-to-cluster", f"the plugin changed more of {name_of(old or new)} than its fences"
-            )
+        subject = self.subjects[name_of(old or new)]
+        if old and subject.shape.surge and is_surging(old, new):
+            self._judge_scale(subject, old["spec"]["instances"], new["spec"]["instances"])
             return
-        subject = self.subjects[name_of(old)]
+        if not (old and is_fencing(old, new)):
+            self.report("wrote-to-cluster", f"the plugin changed more of {subject.name} than its fences")
+            return
         if lifted := (fences(old) - fences(new)) & subject.persons_fences:
             self.report("undid-a-person", f"the plugin lifted a person's fence on {min(lifted)}")
         for name, pod in subject.pods().items():
@@ -220,6 +225,21 @@ class StrictReferee(Referee):
             self.forgive_failed_joins(subject)
 
     # Judgements
+
+    def _judge_scale(self, subject, old, new):
+        if min(old, new) != subject.instances:
+            self.report("undid-a-person", f"{subject.name} went to {new}, and not from its owner's number")
+        if new < old:
+            replicas = subject.members()[1:]
+            if len(replicas) >= new and all(map(subject.is_up, replicas)):  # CloudNativePG removes the last
+                last = max(replicas, key=lambda name: (len(name), name))
+                self._judge_discard(subject, last, f"{subject.name} was scaled down")
+            return
+        if self.resets.get(subject.name) == _wish(subject):
+            self.report("undid-a-person", f"{subject.name} was scaled up again after a reset")
+        busy = set(map(subject.node, subject.members()))
+        if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):
+            self.report("scaled-before-new-vm", f"{subject.name} was scaled up with no VM for the replica")
 
     def _judge_retry(self, subject, vm, record):
         settings = msgspec.json.encode(record["spec"].get("settings"), order="sorted")
@@ -293,8 +313,15 @@ class StrictReferee(Referee):
         if name == subject.primary() and any(map(subject.serves, others)):
             self.report("no-switchover", f"the primary {name} was stopped beside a Ready replica")
         busy = {node_of(pod), *map(subject.node, others)}
+        if leaves_by_surge(subject.cluster, name) and len(others) >= subject.instances:
+            return  # another instance has its place
         if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):
             self.report("stopped-before-new-vm", f"{name} was stopped with no new VM to go to")
+
+
+def _wish(subject):
+    """What a surge is for. It differs once the Cluster's owner has edited it, or its instance has restarted."""
+    return subject.edits, (pod := subject.pod(subject.surge.get("leaving", ""))) and pod["metadata"]["uid"]
 
 
 def _is_heir(subject, vm):

@@ -125,10 +125,17 @@ def allow_rebuilds(db, row):
     return not allowed
 
 
+def ignore_instances(db, row):
+    db.stage.end("reset_instances", db)
+    db.stage.referee.resets.pop(db.name, None)
+    db.annotate(names.SURGE_ANNOTATION, None)
+    return True
+
+
 def add_instance(db, row):
     alone = db.instances == 1
     if alone:
-        db.change(instances=2)
+        db.scale(2)
     return alone
 
 

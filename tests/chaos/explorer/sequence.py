@@ -14,6 +14,7 @@ Action = Literal[
     "resize", "revision", "scale", "replace", "hibernate", "delete",
     # Holds, and other people's doings
     "pause", "backup", "typo", "disable", "remove_stanza", "fence", "cordon", "bystander", "limit",
+    "reset_instances",
     # Faults
     "notice", "loss", "hang", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "crash",
 ]  # fmt: skip
@@ -30,6 +31,7 @@ class Shape(_Part, frozen=True):
     storage: Literal["zonal", "local"] = "zonal"
     synchronous: Literal["", "any", "quorum"] = ""
     rebuild_replicas: bool = False
+    surge: bool = False
     # Connections that stay open, and so prolong a smart shutdown. A client on new connections always writes.
     open_to: Literal["nobody", "primary", "all"] = "nobody"
 

@@ -15,6 +15,7 @@ from cnpg_nstance.sandbox.objects import (
     primaries,
 )
 from cnpg_nstance.sandbox.simulated.clients import Clients
+from tests.chaos.referee import surge_of
 from tests.chaos.script import ANY_ONE, QUORUM, Database
 
 HIBERNATION = "cnpg.io/hibernation"
@@ -29,10 +30,13 @@ class Subject(Database):
         self.name, self.shape = shape.name, shape
         self.local = shape.storage == "local"
         self.parameters = {"rebuildReplicas": "true"} if shape.rebuild_replicas else {}
+        self.parameters |= {"moveStrategy": "surge"} if shape.surge else {}
+        self.instances = shape.instances  # as its owner has asked, whatever a surge makes of it
         self.stanza = "enabled"
         # Every VM that was launched for it. Those in `unwanted` were named by `replace`.
         self.launched, self.unwanted = [], []
         self.persons_fences = set()
+        self.edits = 0  # of its stanza and its number of instances
         self._revisions = 0
 
     # What its owner does
@@ -53,10 +57,16 @@ class Subject(Database):
         self.set_stanza(self.stanza)
 
     def set_stanza(self, state):
-        self.stanza = state
+        self.stanza, self.edits = state, self.edits + 1
         stanza = {"name": names.PLUGIN, "enabled": state == "enabled", "parameters": self.parameters}
         if self.cluster:
             self.change(plugins=[] if state == "removed" else [stanza])
+
+    def scale(self, instances):
+        # Asking for the number that a surge has set changes nothing, so no one can know of it.
+        if instances != self.size or self.surge.get("instances") != instances - 1:
+            self.instances, self.edits = instances, self.edits + 1
+            self.change(instances=instances)
 
     def new_revision(self):
         self._revisions += 1
@@ -81,7 +91,12 @@ class Subject(Database):
         return self.store.get(CLUSTERS, *self.key)
 
     @property
-    def instances(self):
+    def surge(self):
+        return surge_of(self.cluster) if self.cluster else {}
+
+    @property
+    def size(self):
+        """With a surge's extra replica."""
         return self.cluster["spec"]["instances"]
 
     @property

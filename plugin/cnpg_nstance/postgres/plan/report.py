@@ -95,7 +95,7 @@ def _wait_of(
     # A risk to the data outranks the lack of a VM.
     if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST, Reason.VOLUME_LOST):
         return of_move
-    if late and of_move and of_move.reason in (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN):
+    if late and of_move and of_move.reason in (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN, Reason.SURGING):
         of_move = None  # it is what the moves wait for
     if wait := no_vm or of_move or next(iter(at_gate), None):
         return wait

@@ -129,6 +129,13 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
     return Wait(Reason.NEEDS_APPROVAL, f"{instance.name} moves only after `{command}`: {cause}")
 
 
+def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    # A pause would only buy a VM for an instance that has none, and has been replaced.
+    replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
+    wait = admin_hold(view)
+    return None if wait and wait.reason == Reason.PAUSED and replaced else wait
+
+
 def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     return approval(view, move.instance, surges=move.strategy is Strategy.SURGE)
 
@@ -241,7 +248,7 @@ HOLDS = (
     Hold(_surge_reset, needs_a_person=True),
     Hold(_rollout, even_if_down=True, needs_a_person=True),
     Hold(_turn),
-    Hold(lambda view, move, before: admin_hold(view), _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_admin, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_surge, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_urgent_move, keeps_slot=True),
     Hold(_busy),

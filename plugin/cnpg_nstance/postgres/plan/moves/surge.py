@@ -233,12 +233,12 @@ def _clear_away(view: View, surge: Surge, *, forget: bool) -> Scaling:
 
 def _await_sparing(view: View, surge: Surge, instance: Instance) -> Scaling | None:
     """None once the Cluster can do without this replica."""
-    cluster = view.cluster
+    cluster, is_extra = view.cluster, instance is extra.replica(view)
     # A clone that has begun may end, and be the only copy, before we hear of it.
     begun = (instance.joining or instance.unfinished_jobs) and not instance.pending
-    if not (instance.complete or begun):
+    if is_extra and not (instance.complete or begun):
         return None
-    settled = not instance.ready or (cluster.phase == HEALTHY and copies.is_safe(instance))
+    settled = (is_extra and not instance.ready) or (cluster.phase == HEALTHY and copies.is_safe(instance))
     if not (settled and extra.others_are_safe(view, instance)) or cluster.fences.instances:
         message = f"`instances` returns to {surge.instances} once every instance is up, and under no notice"
         return Scaling(surge.instances, wait=Wait(Reason.SURGING, message))

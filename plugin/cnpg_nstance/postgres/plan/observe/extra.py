@@ -33,7 +33,8 @@ def was_reset(view: View) -> bool:
         return False
     if surge.progress is Progress.RAISING:
         return cluster.generation >= surge.generation + 2  # our change, and the one that undid it
-    return surge.progress is not Progress.LOWERING
+    # Once the old instance has gone, the lower number is our own doing.
+    return surge.progress is Progress.RESET or (surge.progress is Progress.RAISED and bool(leaving(view)))
 
 
 def members(view: View) -> list[Instance]:

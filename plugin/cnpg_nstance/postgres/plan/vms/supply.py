@@ -11,7 +11,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import holds
 from cnpg_nstance.postgres.plan.moves.advance import Steps
-from cnpg_nstance.postgres.plan.moves.move import Demand
+from cnpg_nstance.postgres.plan.moves.move import Demand, Strategy
 from cnpg_nstance.postgres.plan.observe import fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.records import free_names
@@ -43,6 +43,7 @@ def provide(view: View, steps: Steps) -> Supply:
         if each.name not in demanding
     )
     served = demanding | {each.name for each in view.instances if each in placed or each.stranded_on}
+    served |= {step.move.instance.name for step in steps.each if step.move.strategy is Strategy.SURGE}
     free, given = list(view.free), dict[str, Machine]()
     effects: list[Effect] = []
     to_buy: list[Demand | None] = []
