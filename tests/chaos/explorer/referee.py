@@ -320,7 +320,7 @@ class StrictReferee(Referee):
 
 
 def _wish(subject):
-    """What a surge is for. It differs once the Cluster's owner has edited it, or its instance has restarted."""
+    """What a surge is for. It differs after an edit by the owner, or a restart of the instance."""
     return subject.edits, (pod := subject.pod(subject.surge.get("leaving", ""))) and pod["metadata"]["uid"]
 
 

@@ -4,9 +4,12 @@ The test itself makes the writes of a plugin gone wrong.
 """
 
 import asyncio
+import json
 
 import pytest
+from msgspec.structs import replace
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, NODES, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import FENCE_ANNOTATION, key_of
@@ -67,6 +70,26 @@ def test_a_write_is_judged_as_it_lands(write, rules):
     async def story(db):
         with db.stage.referee.plugin_writing():
             write(db)
+
+    assert rules_broken_by(story) == rules
+
+
+@pytest.mark.parametrize(
+    ("on_record", "to", "rules"),
+    [
+        (None, 3, {"wrote-to-cluster"}),
+        (2, 4, {"wrote-to-cluster"}),
+        (2, 3, {"scaled-before-new-vm"}),
+        (1, 1, {"undid-a-person"}),
+    ],
+)
+def test_a_surge_may_only_add_one_to_the_owners_number(on_record, to, rules):
+    async def story(db):
+        db.shape = replace(db.shape, surge=True)
+        with db.stage.referee.plugin_writing():
+            db.annotate(names.SURGE_ANNOTATION, on_record and json.dumps({"instances": on_record}))
+            db.change(instances=to)
+            db.annotate(names.SURGE_ANNOTATION, None)
 
     assert rules_broken_by(story) == rules
 

@@ -140,7 +140,7 @@ def settle(view: View, taken: list[Step]) -> Scaling:
         return _clear_away(view, surge, forget=not lasts)
     unchanged = (surge.progress, surge.generation) == (Progress.RAISING, cluster.generation)
     if unchanged and ready and ready.instance.name == surge.leaving:
-        why = Why("Surging", f"Adding a replica to take the place of {surge.leaving}: {ready.why}")
+        why = Why("SurgeStarted", f"Raising `instances` by one to replace {surge.leaving}: {ready.why}")
         return Scaling(surge.instances, (Scale(cluster, surge.instances + 1, why=why),))
     return _clear_away(view, surge, forget=True)
 
@@ -186,6 +186,8 @@ def _fail_if_late(view: View) -> tuple[Edit, ...]:
         return ()
     if cluster.reconciliation_disabled or cluster.upgrading or cluster.fences.by_others:
         return ()
+    if new and new.vm and any(pod.gated for pod in new.pending) and not fit.obstacle(view, new, vm):
+        return ()  # it waits for us
     failed = next((job.meta.name for job in new.jobs if job.failed), "") if new else ""
     if not failed and not view.clock.waited(vm, "extra-start", view.config.timeouts.instance_start):
         return ()

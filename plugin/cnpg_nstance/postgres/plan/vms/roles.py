@@ -43,7 +43,8 @@ def assign_roles(view: View, steps: Steps, supply: Supply) -> dict[str, Role]:
     for instance in view.instances:
         if spare := supply.given.get(instance.name):
             roles[spare.name] = Role.SERVING if needs_a_vm(view, instance) else Role.TARGET
-        if instance.vm:
+        # A silent Node never confirms the end of a removed instance's pod.
+        if instance.vm and not (instance.departing and instance.vm.silent):
             roles[instance.vm.name] = Role.SERVING
     # A held move counts, or a hold between two tries would wipe the failures out.
     outstanding = bool(supply.unmet or steps.each)
