@@ -204,6 +204,69 @@ async def test_a_not_found_is_believed_of_a_shard_that_knows_an_older_vm(stage):
 
 
 @story()
+async def test_a_not_found_that_passes_before_the_canary_is_asked_proves_nothing(stage):
+    await Database(stage, "older").start(3)
+    db = await Database(stage).start(3, WRITERS)
+    before = status_calls(stage)
+    stage.faults.switch(Fault.SHARD_AMNESIA, "*", True)
+    stage.faults.switch(Fault.HANG, db.node("db-1"), True)
+    await asyncio.sleep(4)
+    assert status_calls(stage) == before
+    while status_calls(stage) == before:
+        await asyncio.sleep(0.0005)
+    stage.faults.switch(Fault.SHARD_AMNESIA, "*", False)
+    await assert_left_alone(db, 40)
+
+
+@story()
+async def test_a_cloud_that_lags_is_asked_again_soon(stage):
+    stage.agent_timeout = 600
+    db = await Database(stage).start(3, WRITERS)
+    await asyncio.sleep(300)
+    stage.cloud.kill(vm := db.vm("db-1"), state="running")
+    await assert_left_alone(db, 7)
+    vm.ended_state = "stopped"
+    assert await db.gone("db-1") < 3
+
+
+@pytest.mark.parametrize("storage", ["zonal", "local"])
+@story(cloud="proxmox")
+async def test_a_stopped_primary_is_waited_for_if_no_replica_was_ready(stage, storage):
+    stage.agent_timeout = 600
+    db = await Database(stage).start(2, WRITERS, storage=storage)
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    await until(lambda: not db.serves("db-2"), "the replica to fail")
+    stage.cloud.kill(db.vm("db-1"))
+    await assert_left_alone(db, 8)
+    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)  # it lacks all that was committed meanwhile
+    await assert_left_alone(db, EARLY_SECONDS - 8)
+    assert db.serves("db-2")
+
+
+@story(cloud="proxmox")
+async def test_a_stopped_vms_disks_last_until_kubernetes_has_missed_it(stage):
+    stage.agent_timeout = 600
+    db = await Database(stage).start(2, WRITERS, storage="local")
+    stage.cloud.kill(vm := db.vm("db-1"))
+    assert await holds_for(EARLY_SECONDS, lambda: vm in stage.cloud.undeleted())
+    assert db.primary() == "db-2"
+    await db.settled()
+    assert vm not in stage.cloud.undeleted()
+
+
+@story()
+async def test_many_suspects_at_once_are_asked_about_sparingly(stage):
+    dbs = [Database(stage, name).create(2) for name in ("db", "second", "third")]
+    await dbs[0].settled()
+    await asyncio.sleep(300)
+    before = status_calls(stage)
+    for db in dbs:
+        stage.faults.switch(Fault.HANG, db.node(db.primary()), True)
+    await assert_left_alone(dbs[0])
+    assert 0 < status_calls(stage) - before <= 3 * len(dbs)
+
+
+@story()
 async def test_a_lease_that_is_renewed_outweighs_the_clouds_word(stage):
     db = await Database(stage).start(3, WRITERS)
     vm = db.vm("db-1")

@@ -147,9 +147,22 @@ async def test_a_person_who_resumes_it_is_not_fought(stage):
     assert len(db.events("PoolerPaused")) == 1
 
 
+@story()
+async def test_a_missed_change_to_the_pooler_does_not_prolong_its_pause(stage):
+    db = await Pooled(stage).start(2)
+    db.resize()
+    await until(db.is_paused, "the pause")
+    await asyncio.sleep(0.5)
+    once = iter([WireFault.DROP])
+    stage.choose_fault = lambda what, faults: next(once, None) if "MODIFIED poolers" in what else None
+    stage.store.patch(POOLERS, db.key[0], "main", {"status": {"phase": "paused"}}, "status")
+    assert await until(lambda: not db.is_paused(), "its end") < 20
+    assert next(once, None) is None
+
+
 class Forbidding(KubeWire):
     async def request(self, method, path, *rest):
-        if (method, resource_of(path)) == ("PATCH", "poolers"):
+        if (method, resource_of(path)) == ("PATCH", getattr(self._stage, "forbidden", "")):
             return 403, b'{"message": "forbidden"}'
         return await super().request(method, path, *rest)
 
@@ -161,8 +174,20 @@ class WithoutTheRight(Process):
 @pytest.mark.parametrize("instances", [1, 2])
 @story(process=WithoutTheRight)
 async def test_a_pause_that_is_refused_holds_no_move_up(stage, instances):
+    stage.forbidden = "poolers"
     db = await Pooled(stage).start(instances)
     db.resize()
     await until(db.is_resized, "the resize")
     assert "pause Pooler main" in db.events("WriteRefused")[0]
     await db.assert_resumed()
+
+
+@pytest.mark.parametrize("cause", ["notice", "resize"])
+@story(process=WithoutTheRight)
+async def test_a_cordon_that_is_refused_carries_no_pause_past_its_limit(stage, cause):
+    db = await Pooled(stage).start(2)
+    await db.give_notice("db-1", 300) if cause == "notice" else db.resize()
+    await until(db.is_paused, "the pause")
+    stage.forbidden = "nodes"
+    assert await until(lambda: not db.is_paused(), "its end") <= 60.5
+    assert await holds_for(100, lambda: not db.is_paused())

@@ -39,6 +39,7 @@ class Pod(Member, frozen=True, gc=False):
     of_job: bool = False
     node: str = ""
     ready: bool = False
+    ready_since: float = 0  # or since when it has not been
     takes_writes: bool = False  # it has the label by which the -rw Service selects
     initialising: bool = False  # it has a Node, and its phase is still Pending
     finished: bool = False
@@ -103,6 +104,7 @@ def read_pod(obj: Json) -> Pod:
         of_job=JOB_ROLE_LABEL in labels,
         node=spec.get("nodeName", ""),
         ready=holds(obj, "Ready") and "deletionTimestamp" not in obj["metadata"],
+        ready_since=parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         takes_writes=labels.get(ROLE_LABEL) == "primary",
         initialising="nodeName" in spec and obj.get("status", {}).get("phase", "Pending") == "Pending",
         finished=obj.get("status", {}).get("phase") in ("Succeeded", "Failed"),

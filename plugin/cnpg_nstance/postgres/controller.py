@@ -31,11 +31,11 @@ from cnpg_nstance.postgres.plan.model.actions import (
     AskShard,
     Buy,
     Plan,
-    ResumePooler,
     SetFences,
     Stop,
     StopPod,
     Why,
+    lets_clients_in,
 )
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
@@ -177,10 +177,13 @@ class Controller:
         if not (cluster and cluster.fences.own) and not self._has_paused(key):
             return
         snapshot = self._snapshot(key, self._reader.cached(key))
-        for action in make_plan(snapshot).actions:
-            if isinstance(action, ResumePooler) or (isinstance(action, SetFences) and not action.added):
-                await self._executor.execute(action, snapshot)
-                self._done(snapshot, action)
+        for action in filter(lets_clients_in, make_plan(snapshot).actions):
+            await self._executor.execute(action, snapshot)
+            self._done(snapshot, action)
+        # The retry backs off, which must not carry a pause past its limit.
+        for since in filter(None, (pooler.our_pause for pooler in snapshot.poolers)):
+            if (left := since + self._config.timeouts.pooler_pause - snapshot.now) > 0:
+                asyncio.get_running_loop().call_later(left + 0.05, self._queue.add, key)
 
     def _has_paused(self, key: Key) -> bool:
         return any(pooler.our_pause is not None for pooler in self._caches.poolers.by("cluster", key))
@@ -261,6 +264,7 @@ class Controller:
             shards_down={
                 name: shard.last_failure for name, shard in self._shards.items() if not shard.reachable
             },
+            suspects=self._probes.suspects,
             brakes=budget.brakes(),
             room=budget.room(key),
             holds_move_slot=key in budget.moving,

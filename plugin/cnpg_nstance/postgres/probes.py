@@ -30,8 +30,9 @@ RECONNECT = Backoff(0.25, 60)
 HELD_SECONDS = 1
 # A renewal is late by this share of its period.
 LATE = 1.25
-# With this many renewals since the connection broke, only our way to the kubelet is blocked.
+# After this many renewals, only our way to the kubelet is blocked. A read that fails counts as one.
 RENEWALS = 5
+READ_AGAIN_SECONDS = 1
 # By then Kubernetes has missed a dead VM by itself.
 INQUIRY_SECONDS = 120
 # A fault in our own network breaks every connection at once.
@@ -64,6 +65,10 @@ class Probes:
         for probe, task in old.items():
             task.cancel()
             self._acquit(key, probe)
+
+    @property
+    def suspects(self) -> int:
+        return len(self._suspects)
 
     async def confirm(self, key: Key) -> None:
         """Before a step with consequences: a suspect whose Leases have been renewed since is none."""
@@ -102,15 +107,15 @@ class Probes:
     async def _inquire(self, key: Key, probe: Probe) -> None:
         ends, renewals = _now() + INQUIRY_SECONDS, 0
         known = await self._read(key, probe)
-        while known and renewals < RENEWALS and _now() < ends:
-            await asyncio.sleep(known.period * LATE)
+        while renewals < RENEWALS and _now() < ends:
+            await asyncio.sleep(known.period * LATE if known else READ_AGAIN_SECONDS)
             latest = await self._read(key, probe)
-            if latest != known:
+            if latest is None or latest != known:
                 known, renewals = latest, renewals + 1
                 self._acquit(key, probe)
             elif (key, probe) not in self._suspects:
                 log.warning("Node %s is out of reach, and its Leases are late", probe.node)
-                self._suspects[key, probe] = known
+                self._suspects[key, probe] = latest
                 self._suspect(key, probe.instance_id, True)
         self._acquit(key, probe)
 

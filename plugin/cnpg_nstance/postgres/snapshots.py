@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg import objects
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Cluster, read_cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
+from cnpg_nstance.cnpg.poolers import Pooler
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -43,6 +45,7 @@ class Objects:
     jobs: list[Job]
     claims: list[Claim]
     backups: list[str]
+    poolers: list[Pooler] = field(default_factory=list)
     volumes: dict[str, Volume] = field(default_factory=dict)  # those of the claims
     nodes: dict[str, Node] = field(default_factory=dict)
     local_volumes: list[Volume] = field(default_factory=list)
@@ -138,7 +141,7 @@ class Reader:
             storage_classes={each.name: each for each in caches.storage_classes.values()},
             nodes=found.nodes,
             backups=tuple(found.backups),
-            poolers=tuple(caches.poolers.by("cluster", key)),
+            poolers=tuple(found.poolers),
             neighbours=found.neighbours,
             being_removed=found.being_removed,
             zone_ids=dict(caches.nodes.indexed("zone id")),
@@ -156,6 +159,7 @@ class Reader:
             caches.jobs.by("cluster", key),
             caches.claims.by("cluster", key),
             [backup.meta.name for backup in caches.backups.by("cluster", key)],
+            caches.poolers.by("cluster", key),
         )
         for name in self._node_names(found):
             if node := caches.nodes.get("", name):
@@ -194,6 +198,10 @@ class Reader:
         )
         running = [backup.meta.name for backup in backups if backup.cluster == name]
         found = Objects(None, records, pods, jobs, claims, running)
+        if caches.poolers.count("cluster", key):
+            with suppress(Refused):  # the right was taken back just now
+                poolers = await self._list(caches.poolers, namespace, "")
+                found.poolers.extend(pooler for pooler in poolers if pooler.cluster == name)
         ours = {node for record in records for node in self._node_names_of(record)}
         if deletes_vm:
             unmatched = (r.spec for r in records if r.spec.provider_id and not self._node_names_of(r))

@@ -18,6 +18,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Reissue,
     Release,
     Report,
+    lets_clients_in,
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
@@ -178,7 +179,9 @@ def _notice_cordons(view: View, actions: tuple[Action, ...]) -> tuple[Action, ..
     # The primary's goes last, or CloudNativePG could switch over to a replica that is leaving too.
     leading = {pod.node for each in view.instances if view.is_primary(each) for pod in each.running}
     cordons.sort(key=lambda cordon: cordon.node.meta.name in leading)
-    return (*cordons, *(a for a in actions if isinstance(a, Amend) and not a.needs_fresh_read))
+    notes = [a for a in actions if isinstance(a, Amend) and not a.needs_fresh_read]
+    # A cordon that is refused again and again must not keep clients out.
+    return (*cordons, *notes, *filter(lets_clients_in, actions))
 
 
 def _depends_on_other_pods(view: View, supply: Supply) -> bool:

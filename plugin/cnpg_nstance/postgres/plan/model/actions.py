@@ -413,6 +413,10 @@ Action = (
 )
 
 
+def lets_clients_in(action: Action) -> bool:
+    return isinstance(action, ResumePooler) or (isinstance(action, SetFences) and not action.added)
+
+
 class Edit(Struct, frozen=True):
     """A change to some fields of a record. All those of one plan become a single `Amend`."""
 

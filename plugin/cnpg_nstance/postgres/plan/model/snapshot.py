@@ -147,6 +147,7 @@ class Snapshot(Struct, frozen=True):
     shards_down: Mapping[str, str] = {}  # and why
     witnesses: Mapping[str, Witness] = {}  # by shard, where a VM is silent or denied
     silences: tuple[float, ...] = ()  # when each Node went silent that we did not expect to
+    suspects: int = 0
     brakes: tuple[Brake, ...] = ()
     room: int | None = None  # VMs that the limits still allow
     holds_move_slot: bool = False

@@ -74,6 +74,8 @@ def is_off(snapshot: Snapshot, machine: Machine) -> bool:
     sighting = machine.contact.sighting
     if not (machine.silent and sighting.seen is Seen.OFF and sighting.is_steady):
         return False
+    if machine.notes.halted and machine.node and machine.node.ready:
+        return False  # the failover was in a hurry, but its disks can wait until Kubernetes has missed it too
     if sighting.detail == MISSING:
         # On GCP any failed call reads so, but the cloud's controller also deletes the Node.
         unconfirmed = machine.spec.cloud is Cloud.GCP and machine.node is not None

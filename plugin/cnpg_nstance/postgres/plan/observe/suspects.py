@@ -31,9 +31,7 @@ def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
             f"The VM of {name} is gone: it is out of reach, and shard {machine.spec.shard} no longer has it"
         )
         return Edit(name, {"gone": True}, halted, why=Why("VMLost", message, warning=True))
-    # A single instance on its own disks has nowhere else to run.
-    replaceable = not machine.holds_data or (snapshot.cluster is not None and snapshot.cluster.instances > 1)
-    if is_stopped(machine) and replaceable:
+    if is_stopped(machine) and _can_be_done_without(snapshot, machine):
         why = Why("VMOff", f"The cloud says that the VM of {name} is stopped", warning=True)
         return Edit(name, notes=halted, why=why)
     return None
@@ -48,18 +46,35 @@ def has_fresh_word(snapshot: Snapshot, machine: Machine) -> bool:
     return contact.sighting.at >= max(contact.suspected_at, snapshot.now - FRESH_SECONDS)
 
 
+def canary_has_vouched(snapshot: Snapshot, machine: Machine) -> float:
+    """When the shard last found an older VM, if it has since it began to deny this one."""
+    sighting, canary = machine.contact.sighting, liveness.witness_for(snapshot, machine).canary
+    if canary is None or canary.record.meta.created > machine.record.meta.created:
+        return 0
+    answer = canary.contact.sighting
+    vouched = sighting.seen is Seen.ABSENT and answer.seen is Seen.ALIVE and answer.at >= sighting.since
+    return answer.at if vouched else 0
+
+
+def _can_be_done_without(snapshot: Snapshot, machine: Machine) -> bool:
+    """A stopped VM may be back in a moment with every commit, which beats a replica that has been down."""
+    if snapshot.cluster is None or snapshot.cluster.instances == 1:
+        return not machine.holds_data
+    died = machine.contact.suspected_at - DETECTION_SECONDS
+    replicas = (pod for pod in snapshot.pods if not pod.of_job and pod.node != machine.node_name)
+    return any(pod.ready and pod.ready_since <= died for pod in replicas)
+
+
 def _is_believable(snapshot: Snapshot, machine: Machine) -> bool:
     """With no time for repeated not-founds, the lack of a doubt is not enough."""
     contact, witness = machine.contact, liveness.witness_for(snapshot, machine)
     if liveness.doubt(snapshot, machine) or liveness.canary_to_ask(snapshot, machine):
         return False
-    if contact.sighting.at - witness.recanted_at < PROOF_SECONDS:
+    if contact.sighting.at - witness.recanted_at < PROOF_SECONDS or snapshot.suspects >= liveness.MANY:
         return False
     place = (machine.spec.shard, machine.spec.group)
     alone = sum((m.spec.shard, m.spec.group) == place and not m.spec.gone for m in snapshot.machines) == 1
     if alone and contact.replaced_at >= contact.suspected_at - DETECTION_SECONDS:
         return True  # the shard has found it dead by itself, and has set out to replace it
-    canary = witness.canary
-    if canary is None or canary.record.meta.created > machine.record.meta.created:
-        return False
-    return canary.contact.sighting.seen is Seen.ALIVE and canary.contact.sighting.at >= contact.sighting.since
+    # It has to say so again, since it may have got its rows back between the two answers.
+    return 0 < canary_has_vouched(snapshot, machine) < contact.sighting.at

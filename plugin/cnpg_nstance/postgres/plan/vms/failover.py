@@ -25,6 +25,7 @@ from cnpg_nstance.postgres.plan.observe.view import View
 
 # The answer about a canary brings a new plan only for the canary's own Cluster.
 CANARY_SECONDS = 0.5
+POLL_SECONDS = 2
 
 
 def probes(view: View) -> tuple[Probe, ...]:
@@ -47,7 +48,12 @@ def ask_about_suspect(view: View, machine: Machine) -> tuple[Effect, ...]:
         return ()
     if liveness.canary_to_ask(view.snapshot, machine):
         view.clock.look_again(CANARY_SECONDS)
-    return ask(view.clock, machine, Call.OBSERVE, at_once=machine.contact.sighting.at < since)
+    last = machine.contact.sighting.at
+    due = last < since or last <= suspects.canary_has_vouched(view.snapshot, machine)
+    # The cloud may lag. But many suspects have more likely one cause, and a throttled cloud can cost a VM.
+    if view.snapshot.suspects < liveness.MANY:
+        due = due or view.clock.reached(last + max((last - since) / 4, POLL_SECONDS))
+    return ask(view.clock, machine, Call.OBSERVE, at_once=due)
 
 
 def hasten(view: View, machine: Machine) -> Iterator[Effect]:
