@@ -4,7 +4,7 @@ import pytest
 
 from cnpg_nstance import names
 from cnpg_nstance.sandbox.objects import annotation, node_of
-from tests.e2e import events
+from tests.e2e import events, surges
 from tests.e2e.expectations import assert_unharmed, promotions
 from tests.e2e.host import assets
 from tests.e2e.pooled import NEEDS_PGBOUNCER, OWNER, PAUSING, POOLED_EVENTS, PooledDatabase
@@ -18,12 +18,18 @@ def pause_of(pooler):
     return pooler["spec"]["pgbouncer"]["paused"], bool(annotation(pooler, names.POOLER_ANNOTATION))
 
 
-def assert_clients_only_waited(db):
+def errors_in(db, outcome):
+    """Of the clients that keep a connection to the Pooler. Before the event, its Service may be too new."""
+    tries = (each for each in db.application.tries if each.done > outcome.began)
+    return [each.error for each in tries if each.error and each.client in ("held", "idle")]
+
+
+def assert_clients_only_waited(db, outcome):
+    assert_unharmed(db, outcome)
     report = db.pgbench_reports[-1]
     assert (report.failed, report.aborted) == (0, 0)
     assert report.committed == sum(rows for _, rows in db.pgbench_rows())
-    # `fresh` gives up on a login after 2 s, and the reader does not use the Pooler.
-    assert [each for each in db.application.tries if each.error and each.client in ("held", "idle")] == []
+    assert errors_in(db, outcome) == []
     assert pause_of(db.pooler()) == (False, False)
 
 
@@ -43,9 +49,8 @@ def test_a_resize_fails_no_transaction(new_stack):
     event = POOLED_EVENTS["resize-pooled"]
     db = event.create(new_stack())
     before = db.pooler()["metadata"]["generation"]
-    assert_unharmed(db, events.play(db, event.act))
+    assert_clients_only_waited(db, events.play(db, event.act))
     assert promotions(db) == 1
-    assert_clients_only_waited(db)
     # One pause and one resumption: none for the replicas.
     assert db.pooler()["metadata"]["generation"] == before + 2
 
@@ -55,12 +60,19 @@ def test_a_restart_fails_no_transaction_and_leaves_other_poolers_alone(new_stack
     db = event.create(new_stack())
     db.add_pooler("sessions", poolMode="session")
     db.add_pooler("paused-by-hand", poolMode="transaction", paused=True)
-    assert_unharmed(db, events.play(db, event.act))
+    assert_clients_only_waited(db, events.play(db, event.act))
     assert promotions(db) == 0
-    assert_clients_only_waited(db)
     for name, paused in (("sessions", False), ("paused-by-hand", True)):
         pooler = db.pooler(name)
         assert (pooler["metadata"]["generation"], pause_of(pooler)) == (1, (paused, False))
+
+
+def test_a_surge_fails_no_transaction(new_stack):
+    db = PooledDatabase(
+        new_stack(), instances=1, parameters={"pausePoolers": "true", "moveStrategy": "surge"}
+    )
+    assert_clients_only_waited(db, events.play(db, surges.resize))
+    assert promotions(db) == 1
 
 
 def test_a_pause_is_lifted_after_the_loss_of_the_plugins_leader(new_stack):
@@ -76,9 +88,8 @@ def test_a_pause_is_lifted_after_the_loss_of_the_plugins_leader(new_stack):
         assert pause_of(db.pooler()) == (True, True)
         stack.wait(lambda: pause_of(db.pooler()) == (False, False), "the next leader to lift the pause", 120)
 
-    assert_unharmed(db, events.play(db, lose_the_leader_in_the_pause))
+    assert_clients_only_waited(db, events.play(db, lose_the_leader_in_the_pause))
     assert promotions(db) == 1
-    assert_clients_only_waited(db)
 
 
 def test_a_pause_does_not_keep_the_owners_clients(new_stack):
@@ -86,7 +97,7 @@ def test_a_pause_does_not_keep_the_owners_clients(new_stack):
     db = POOLED_EVENTS["resize-single-pooled"].create(new_stack())
     db.role = OWNER
     # With no new login, which could renew PgBouncer's keys in time.
-    assert_unharmed(db, events.play(db, events.resize, ["held"]))
-    first = next(each.error for each in db.application.tries if each.error)
-    assert "password authentication failed" in first
+    outcome = events.play(db, events.resize, ["held"])
+    assert_unharmed(db, outcome)
+    assert "password authentication failed" in errors_in(db, outcome)[0]
     assert db.pgbench_reports[-1].aborted
