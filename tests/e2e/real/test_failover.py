@@ -129,6 +129,8 @@ def test_a_primary_that_stays_cut_off_is_left_to_kubernetes(db):
     def trouble(db):
         with dropping(db):
             db.stack.wait(lambda: db.primary != old, "the failover")
+        # It has stopped itself, by a smart shutdown that waits three minutes for the sessions that it lost.
+        db.await_settled()
 
     began = time.monotonic()
     outcome = events.play(db, trouble)
