@@ -57,11 +57,12 @@ Results = Mapping[str, Sequence[Run]]
 
 def table(events: Sequence[str], results: Results) -> str:
     """Each baseline, then the events that it stands beside."""
-    rows = [["Event", "Commits lost", *map(str.capitalize, EVERY_CLIENT), "Writers, each run", "Ended whole"]]
+    clients = map(str.capitalize, EVERY_CLIENT)
+    rows = [["Event", "Commits lost", "Failed in pgbench", *clients, "Writers, each run", "Ended whole"]]
     rows.append(["---"] * len(rows[0]))
     for baseline, group in _groups(events).items():
-        rows.append(_row(f"*CloudNativePG alone: {CATALOGUE[baseline].title}*", results[baseline]))
-        rows += [_row(CATALOGUE[name].title, results[name]) for name in group]
+        rows.append(_row(f"*CloudNativePG alone: {CATALOGUE[baseline].title}*", baseline, results))
+        rows += [_row(CATALOGUE[name].title, name, results) for name in group]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -89,11 +90,13 @@ def _gap(runs: Sequence[Run], client: str) -> float:
     return median(run.gaps[client] for run in runs)
 
 
-def _row(title: str, runs: Sequence[Run]) -> list[str]:
+def _row(title: str, name: str, results: Results) -> list[str]:
+    runs = results[name]
     lost = [run.lost for run in runs]
     return [
         title,
         f"**{median(lost):,.0f}** (worst {max(lost):,})" if any(lost) else "0",
+        ", ".join(str(run.failed) for run in runs) if name in POOLED_EVENTS else "-",
         *(f"{_gap(runs, client):.1f}" if client in runs[0].gaps else "-" for client in EVERY_CLIENT),
         ", ".join(f"{each:.1f}" for each in sorted(run.gap for run in runs)),
         f"{sum(run.whole for run in runs)} of {len(runs)}",
