@@ -14,6 +14,7 @@ from tests.chaos.referee import surge_of
 from tests.chaos.script import ANY_ONE, holds_for, until
 from tests.chaos.store import kind_of
 from tests.overlaps.story import Database, break_image, set_config, set_limits, story
+from tests.overlaps.test_poolers import Pooled
 
 WRITERS = Clients(held=1, fresh=1)
 ZONE = "topology.kubernetes.io/zone"
@@ -266,3 +267,38 @@ async def test_an_adopted_single_instance_needs_only_a_promotion(stage):
     await until(lambda: db.sizes == [1, 2, 1], "the scale-down")
     await db.settled()
     assert (list(db.claims()), db.bought(), db.surge()) == (["db-2"], ["small"], {})
+
+
+@story()
+async def test_a_surge_whose_vm_is_lost_for_good_is_taken_back(stage):
+    set_config(stage, timeouts=replace(stage.config.timeouts, node_join=60))
+    db = await Surging(stage).start(1)
+    db.ask_for("large")
+    await db.cloning()
+    stage.faults.switch(Fault.SOLD_OUT, "large", True)
+    stage.cloud.kill(stage.cloud.live()[-1])
+    await until(lambda: db.sizes == [1, 2, 1] and not db.surge(), "the end of the surge")
+    await until(lambda: db.is_healthy() and len(stage.cloud.live()) == 1, "the Cluster as it was")
+    assert (list(db.claims()), db.bought()) == (["db-1"], ["small", "large"])
+
+
+@story()
+async def test_a_join_that_fails_is_removed_and_stops_the_rollout(stage):
+    db = await Surging(stage).start(1)
+    db.fault(Fault.HOLD_JOB, "db-2")
+    db.ask_for("large")
+    await db.cloning()
+    failed = {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
+    stage.store.patch(JOBS, db.key[0], "db-2-join", failed, "status")
+    assert "db-2-join failed" in await db.shows("NeverReady")
+    await db.ends_with("small")
+    assert (db.sizes, "RolloutStopped" in await db.reasons()) == ([1, 2, 1], True)
+
+
+@story()
+async def test_poolers_are_paused_for_the_switchover_alone(stage):
+    db = await Pooled(stage).start(1)
+    db.set_parameters(pausePoolers="true", moveStrategy="surge", instanceType="large")
+    exposed, idle = await db.watch(db.is_resized)
+    assert (exposed, idle < 8, len(db.events("PoolerPaused"))) == (0, True, 1)
+    assert (db.primary(), db.is_paused()) == ("db-2", False)

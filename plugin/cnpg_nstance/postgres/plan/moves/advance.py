@@ -6,6 +6,7 @@ from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, poolers, recovery, stop, surge
 from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.build import has_pinned_job, needs_a_vm
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -32,14 +33,18 @@ def advance(view: View, moves: list[Move]) -> Steps:
     enabled = view.cluster.stanza is Stanza.ENABLED
     # An instance without a VM has nothing to leave, so it needs no move.
     homeless = [
-        Demand(instance)
+        # An extra replica on a stopgap would only be discarded.
+        Demand(instance, planned=instance is extra.replica(view) and not instance.complete)
         for instance in view.instances
         if needs_a_vm(view, instance) and instance.placeable and (enabled or has_pinned_job(instance))
         if instance.name not in going
     ]
     return Steps(
         tuple(steps),
-        (*homeless, *(step.demand for step in steps if step.demand)),
+        (
+            *homeless,
+            *(step.demand for step in steps if step.demand and step.demand.instance.name not in going),
+        ),
         (
             *fences,
             *pauses,
