@@ -89,7 +89,7 @@ REASONS = {
     "NeedsApproval": (lambda db, row: db.shape.synchronous or row.node.startswith("worker"), fix.approve),
     "NeedsPromotion": (lambda db, row: db.node(db.primary()).startswith("worker"), fix.promote),
     "PluginDisabled": (lambda db, row: db.stanza == "disabled", None),
-    "SurgeReset": (lambda db, row: db.surge and db.size == db.surge["instances"], fix.ignore_instances),
+    "SurgeReset": (lambda db, row: db.name in db.stage.referee.resets, fix.ignore_instances),
     # During a move
     "Surging": (lambda db, row: bool(db.surge), None),
     "NewVM": (lambda db, row: any(each["spec"].get("nodeName") is None for each in db.records()), None),

@@ -66,6 +66,8 @@ class Subject(Database):
         # Asking for the number that a surge has set changes nothing, so no one can know of it.
         if instances != self.size or self.surge.get("instances") != instances - 1:
             self.instances, self.edits = instances, self.edits + 1
+            if instances == self.surge.get("instances") != self.size:
+                self.stage.referee.note_reset(self)
             self.change(instances=instances)
 
     def new_revision(self):
