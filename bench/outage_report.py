@@ -8,8 +8,9 @@ from bench.chart import OURS, THEIRS, Bar, bars
 from tests.e2e.application import EVERY_CLIENT
 from tests.e2e.events import EVENTS
 from tests.e2e.pooled import POOLED_EVENTS
+from tests.e2e.surges import SURGES
 
-CATALOGUE = EVENTS | POOLED_EVENTS
+CATALOGUE = EVENTS | POOLED_EVENTS | SURGES
 # For each event, the nearest thing under CloudNativePG alone.
 BASELINES = {
     "resize": "promote",
@@ -20,7 +21,10 @@ BASELINES = {
     "leader-loss": "promote",
     "notice-in-resize": "promote",
     "notices": "promote",
+    "resize-single-surge": "promote",
+    "resize-local-surge": "promote",
     "resize-sync": "promote-sync",
+    "resize-sync-surge": "promote-sync",
     "notices-sync": "promote-sync",
     "resize-single": "restart",
     "resize-single-unused": "restart",

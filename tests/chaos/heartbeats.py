@@ -95,5 +95,7 @@ class Heartbeats:
         if kind == kind_of(LEASES) and old and new and "holderIdentity" not in new["spec"]:
             pod = self._store.get(PODS, key_of(old)[0], old["spec"]["holderIdentity"])
             if not pod or node_of(pod) not in self._stage.world.ended:
-                self._stage.referee.violation(f"the Lease of {key_of(old)[1]} was taken from a live primary")
+                self._stage.referee.early_failover(
+                    f"the Lease of {key_of(old)[1]} was taken from a live primary"
+                )
             self._stage.postgres.empty_lease(key_of(old))

@@ -54,6 +54,9 @@ class Referee:
     def violation(self, text):
         self.violations.append(f"at {asyncio.get_running_loop().time():.3f} s: {text}")
 
+    def early_failover(self, text):
+        self.violation(text)
+
     @contextmanager
     def plugin_writing(self):
         self._by_plugin = True

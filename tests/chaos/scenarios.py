@@ -107,6 +107,17 @@ SCENARIOS = {
         Scenario(
             "loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False, may_lose=2
         ),
+        Scenario(
+            "power-off",
+            (create(), lose_primary),
+            _THREE,
+            3,
+            bought=1,
+            promotions=1,
+            planned=False,
+            may_lose=2,
+            stage={"probes": True},
+        ),
         Scenario("hibernate", (create(2), hibernation("on")), "", 0),
         Scenario("wake", (create(2), hibernation("on"), hibernation("off")), _TWO, 2, bought=2),
         Scenario("delete", (create(2), delete), "", 0),

@@ -211,6 +211,28 @@ async def amnesia(db, step):
     return _as_trouble(_everyone(db), _switch_on(db, Fault.SHARD_AMNESIA, shards))
 
 
+async def block_probe(db, step):
+    nodes, heartbeats = [vm.hostname for vm in _vms(db, step)], db.stage.heartbeats
+
+    def switch(on):
+        for node in nodes:
+            heartbeats.block(node, on)
+
+    switch(True)
+    return lambda: switch(False)
+
+
+async def slow_api(db, step):
+    """No Lease is renewed, and each of the plugin's reads takes longer."""
+    stage = db.stage
+
+    def end():
+        stage.heartbeats.stalled_at, stage.api_delay = None, 0
+
+    stage.heartbeats.stalled_at, stage.api_delay = stage.heartbeats.stalled_at or stage.clock(), 0.1
+    return end
+
+
 async def crash(db, step):
     if not step.value:
         db.stage.process.crash()
@@ -228,6 +250,7 @@ ACTIONS = {
     **{each.__name__: each for each in (resize, revision, scale, hibernate, delete, pause, backup, typo)},
     **{each.__name__: each for each in (disable, fence, cordon, bystander, limit, notice, loss, hang)},
     **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash, reset_instances)},
+    **{each.__name__: each for each in (block_probe, slow_api)},
     "replace": replace_instance,
     "remove_stanza": disable,
     "never_join": bad_template,

@@ -52,12 +52,13 @@ class Arena(Stage):
             mode=fleet.mode,
             cloud=fleet.cloud,
             boot_seconds=fleet.boot_seconds,
+            probes=fleet.probes,
             process=process,
             referee=StrictReferee,
         )
         limits = Limits(concurrent_moves=fleet.concurrent_moves)
         self.config = replace(self.config, limits=limits, timeouts=Timeouts(node_join=NODE_JOIN_SECONDS))
-        self.watches_end = False
+        self.watches_end, self.agent_timeout = False, fleet.agent_timeout
         self.subjects = [Subject(self, shape) for shape in fleet.clusters]
         self.remedies = []
         self._effects = []
@@ -157,9 +158,9 @@ class Arena(Stage):
         return label(obj, CLUSTER_LABEL) or nodes.get(name_of(obj), name_of(obj))
 
     def _slack(self):
-        """Idle polls would cost most of a run. No timer is late while a deadline is running."""
+        """Idle polls would cost most of a run. No timer is late while a deadline or a pause is running."""
         idle = self.now() - self.active_at
-        if idle < IDLE_SECONDS or any(vm.deadline for vm in self.cloud.live()):
+        if idle < IDLE_SECONDS or self.referee.pauses or any(vm.deadline for vm in self.cloud.live()):
             return 0
         return min(idle / 2, SLACK_SECONDS)
 

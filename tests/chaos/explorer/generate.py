@@ -18,6 +18,8 @@ _OVERLAP = {
     **{"resize": 2, "hibernate": 1, "typo": 1, "disable": 1, "limit": 1, "shard_down": 1, "sold_out": 1},
     **dict.fromkeys(("remove_stanza", "fence", "cordon", "bystander", "amnesia", "delete"), 0.6),
 }
+# What makes a live primary look dead. Only where the plugin reaches the kubelets.
+_DECOYS = {"block_probe": 3, "slow_api": 3, "amnesia": 2, "hang": 2}
 _CUES = {"": 8, "stopping": 3, "stopped": 2, "starting": 2, "launch": 1, "cordon": 1, "election": 1}
 _CUES |= {"not_ready": 1, "job": 1}
 _ONE_INSTANCE = {"primary": 3, "replica": 2, "last_replica": 1}
@@ -26,6 +28,7 @@ _WHO = {
     "loss": _ONE_INSTANCE | {"primary": 5, "newest": 1, "cluster": 0.3, "zone": 0.3},
     "hang": _ONE_INSTANCE | {"newest": 1, "zone": 1, "everything": 3},
     **dict.fromkeys(("replace", "fence", "cordon", "bystander"), _ONE_INSTANCE),
+    "block_probe": {"primary": 2, "everything": 1},
     **{fault: {"zone": 1, "everything": 2} for fault in ("shard_down", "amnesia")},
 }
 _VALUES = {
@@ -44,6 +47,8 @@ _SECONDS = {
     "hang": (25, 75, 75, 400, 0),
     "hibernate": (100, 400, 400, 0),
     "amnesia": (150, 400),
+    "block_probe": (25, 150, 0),
+    "slow_api": (10, 40),
     "reset_instances": (25, 400, 0),
     "never_join": (150, 0, 0),
     "bad_image": (150, 0),
@@ -64,6 +69,10 @@ def sequence(seed, number):
     if focus.surge and dice.random() < 0.25:
         reset = _timed(dice, _step(dice, "reset_instances", focus))
         steps.insert(dice.randrange(len(steps) + 1), reset)
+    if fleet.probes and dice.random() < 0.3:
+        decoys = [_step(dice, _pick(dice, _DECOYS), focus) for _ in range(dice.choice((1, 2, 3, 4)))]
+        place = dice.randrange(len(steps) + 1)
+        steps[place:place] = decoys
     return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
 
 
@@ -77,6 +86,9 @@ def _fleet(dice):
     )
     shapes = (replace(shape, surge=dice.random() < _surge_share(shape)) for shape in fleet.clusters)
     fleet = replace(fleet, clusters=tuple(shapes))
+    shapes = (replace(shape, pooled=dice.random() < 0.3) for shape in fleet.clusters)
+    fleet = replace(fleet, clusters=tuple(shapes), probes=dice.random() < 0.7)
+    fleet = replace(fleet, agent_timeout=dice.choice((1, 30)))
     # In groups mode nothing tells which Node is a Proxmox VM's.
     return replace(fleet, mode="instances") if fleet.cloud == "proxmox" else fleet
 

@@ -9,7 +9,15 @@ from contextvars import Context
 
 import msgspec
 
-from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, NODES, PODS, POSTGRES_MACHINES, VOLUME_ATTACHMENTS
+from cnpg_nstance.kube.resources import (
+    CLAIMS,
+    CLUSTERS,
+    NODES,
+    PODS,
+    POOLERS,
+    POSTGRES_MACHINES,
+    VOLUME_ATTACHMENTS,
+)
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,
     INSTANCE_LABEL,
@@ -39,6 +47,8 @@ DEATH_NEWS_SECONDS = 5
 JOIN_ATTEMPTS = 3
 # This many silent VMs at once are a reason to doubt a shard that denies them.
 MANY = 3
+# A pause may outlast its limit by a lost reply and a restart of the plugin.
+OVERTIME_SECONDS = 15
 
 
 class StrictReferee(Referee):
@@ -53,6 +63,7 @@ class StrictReferee(Referee):
         self.noticed_at, self.forgotten = {}, set()
         self.hung = set()  # by number, every VM that ever did
         self.resets = {}  # by Cluster, the wish whose surge someone has undone
+        self.pauses = {}  # by Pooler that is paused, the timer of its limit
         self._owners = {}
         self._served_on, self._down_since, self._emptied_at = {}, {}, {}
         self._failed_joins, self._tried = defaultdict(dict), set()
@@ -60,6 +71,7 @@ class StrictReferee(Referee):
             kind_of(CLUSTERS): self._cluster_changed,
             kind_of(NODES): self._node_changed,
             kind_of(PODS): self._pod_changed,
+            kind_of(POOLERS): self._pooler_changed,
             kind_of(CLAIMS): self._claim_changed,
             kind_of(POSTGRES_MACHINES): self._record_changed,
             kind_of(VOLUME_ATTACHMENTS): self._attachment_changed,
@@ -78,6 +90,9 @@ class StrictReferee(Referee):
 
     def violation(self, text):
         self.report("hook-failed", text)
+
+    def early_failover(self, text):
+        self.report("early-failover", text)
 
     def count_commits(self):
         for name, commits in self.commits.items():
@@ -176,6 +191,14 @@ class StrictReferee(Referee):
         elif new and name in self.persons_cordons and not new["spec"].get("unschedulable"):
             self.report("undid-a-person", f"the plugin lifted a person's cordon on {name}")
 
+    def _pooler_changed(self, old, new, removed):
+        name, limit = name_of(new), self._stage.config.timeouts.pooler_pause + OVERTIME_SECONDS
+        if timer := self.pauses.pop(name, None):
+            timer.cancel()
+        if new["spec"]["pgbouncer"].get("paused"):
+            text, loop = f"Pooler {name} has been paused for {limit:g} s", asyncio.get_running_loop()
+            self.pauses[name] = loop.call_later(limit, self.report, "long-pause", text, context=Context())
+
     def _attachment_changed(self, old, new, removed):
         if removed and self._by_plugin:
             self._judge_write_off(old["spec"]["nodeName"], "a volume was detached by force")
@@ -259,7 +282,11 @@ class StrictReferee(Referee):
     def _judge_write_off(self, node, what):
         vm = self._stage.cloud.behind(node)
         # A shard's own replacement loses its Node just before it is removed.
-        if vm and vm.instance_id and self.ours(vm) and not self._is_unknowable(vm):
+        if not (vm and vm.instance_id and self.ours(vm)):
+            return
+        if self._stage.world.reads_ready(node):
+            self.early_failover(f"{what} while its VM ran, and before Kubernetes had missed it")
+        elif not self._is_unknowable(vm):
             self.report("live-vm-written-off", f"{what} while its VM ran")
 
     def _is_unknowable(self, vm):

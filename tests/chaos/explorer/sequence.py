@@ -17,6 +17,7 @@ Action = Literal[
     "reset_instances",
     # Faults
     "notice", "loss", "hang", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "crash",
+    "block_probe", "slow_api",
 ]  # fmt: skip
 EVERY_CLUSTER = "*"
 
@@ -32,6 +33,7 @@ class Shape(_Part, frozen=True):
     synchronous: Literal["", "any", "quorum"] = ""
     rebuild_replicas: bool = False
     surge: bool = False
+    pooled: bool = False
     # Connections that stay open, and so prolong a smart shutdown. A client on new connections always writes.
     open_to: Literal["nobody", "primary", "all"] = "nobody"
 
@@ -42,6 +44,9 @@ class Fleet(_Part, frozen=True):
     cloud: Literal["aws", "gcp", "proxmox"] | None = None
     boot_seconds: int = 20
     concurrent_moves: int = 3
+    # Whether the plugin reaches the kubelets, and so can hasten a failover.
+    probes: bool = False
+    agent_timeout: int = 1
 
 
 class Step(_Part, frozen=True):

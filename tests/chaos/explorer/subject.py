@@ -4,7 +4,16 @@ import json
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY
-from cnpg_nstance.kube.resources import BACKUPS, CLAIMS, CLUSTERS, JOBS, NODES, POSTGRES_MACHINES, VOLUMES
+from cnpg_nstance.kube.resources import (
+    BACKUPS,
+    CLAIMS,
+    CLUSTERS,
+    JOBS,
+    NODES,
+    POOLERS,
+    POSTGRES_MACHINES,
+    VOLUMES,
+)
 from cnpg_nstance.sandbox.objects import (
     FENCE_ANNOTATION,
     annotation,
@@ -31,6 +40,7 @@ class Subject(Database):
         self.local = shape.storage == "local"
         self.parameters = {"rebuildReplicas": "true"} if shape.rebuild_replicas else {}
         self.parameters |= {"moveStrategy": "surge"} if shape.surge else {}
+        self.parameters |= {"pausePoolers": "true"} if shape.pooled else {}
         self.instances = shape.instances  # as its owner has asked, whatever a surge makes of it
         self.stanza = "enabled"
         # Every VM that was launched for it. Those in `unwanted` were named by `replace`.
@@ -46,6 +56,11 @@ class Subject(Database):
             self.shape.instances, storage=self.shape.storage, postgresql=_REPLICATION[self.shape.synchronous]
         )
         self.set_parameters()
+        if self.shape.pooled:
+            spec = {"cluster": {"name": self.name}, "pgbouncer": {"poolMode": "transaction"}}
+            self.store.create(
+                POOLERS, {"metadata": {"namespace": self.key[0], "name": self.name}, "spec": spec}
+            )
 
     def connect_clients(self):
         open_to = self.shape.open_to
