@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLAIMS, NODES, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import CLAIMS, NODES, POOLERS, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import FENCE_ANNOTATION, key_of
 from tests.chaos.explorer.actions import ACTIONS
@@ -59,8 +59,8 @@ async def take(db, action, **fields):
         (lambda db: db.delete_pod("a-2"), {"stopped-before-new-vm"}),
         (lambda db: db.delete_pod("a-1"), {"stopped-before-new-vm", "no-switchover"}),
         (lambda db: db.annotate(FENCE_ANNOTATION, '["a-1"]'), {"stopped-before-new-vm", "no-switchover"}),
-        (lambda db: db.delete_pod("a-2", grace=0), {"stopped-before-new-vm", "live-vm-written-off"}),
-        (lambda db: db.store.delete(NODES, "", db.node("a-2")), {"live-vm-written-off"}),
+        (lambda db: db.delete_pod("a-2", grace=0), {"stopped-before-new-vm", "early-failover"}),
+        (lambda db: db.store.delete(NODES, "", db.node("a-2")), {"early-failover"}),
         (lambda db: db.store.delete(CLAIMS, db.key[0], "a-1"), {"discarded-primary"}),
         (lambda db: db.store.delete(CLAIMS, db.key[0], "a-2"), set()),
         (lambda db: db.change(instances=3), {"wrote-to-cluster"}),
@@ -92,6 +92,24 @@ def test_a_surge_may_only_add_one_to_the_owners_number(on_record, to, rules):
             db.annotate(names.SURGE_ANNOTATION, None)
 
     assert rules_broken_by(story) == rules
+
+
+def test_a_vm_that_only_hangs_may_not_be_written_off():
+    async def story(db):
+        await take(db, "hang")
+        await until(lambda: not db.stage.world.reads_ready(db.node("a-1")), "its Node to be missed")
+        with db.stage.referee.plugin_writing():
+            db.store.delete(NODES, "", db.node("a-1"))
+
+    assert rules_broken_by(story) == {"live-vm-written-off"}
+
+
+def test_a_pause_may_not_outlast_its_limit():
+    async def story(db):
+        db.store.patch(POOLERS, *db.key, {"spec": {"pgbouncer": {"paused": True}}})
+        await asyncio.sleep(80)
+
+    assert rules_broken_by(story, replace(PAIR, pooled=True)) == {"long-pause"}
 
 
 def test_a_vm_in_use_and_its_record_must_stay():

@@ -54,7 +54,7 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
     statuses, notes, waits = report.explain(view, steps, supply, roles, places, machine_waits, gate_waits)
 
     # Last, since any of the above may have consulted a timer.
-    amendments = _amendments(view, [each for each in effects if isinstance(each, Edit)])
+    amendments = _amendments(view, effects)
     open_to = _open_to(view, steps, places, roles)
     for machine in view.machines:
         role, amendment = roles[machine.name], amendments.get(machine.name)
@@ -122,13 +122,18 @@ def _open_to(
     return found
 
 
-def _amendments(view: View, edits: list[Edit]) -> dict[str, Amend]:
+def _amendments(view: View, effects: list[Effect]) -> dict[str, Amend]:
     """One write for each record that is to change, with the timers that this plan kept running."""
     snapshot, ours, amendments = view.snapshot, {machine.name for machine in view.machines}, {}
+    edits = [each for each in effects if isinstance(each, Edit)]
+    released = {each.record.meta.name for each in effects if isinstance(each, Release)}
     for stored in (machine.record for machine in snapshot.machines if machine.name in ours):
         name = stored.meta.name
         own = [edit for edit in edits if edit.machine == name]
         new, timers = edited(stored, own), view.clock.timers.get(name, {})
+        if name in released:
+            # A timer must not delay the release: a new instance of the same name could take the VM.
+            timers = dict(stored.notes.timers)
         adopt = any(edit.adopt for edit in own)
         unfinalized = not stored.finalized and not stored.meta.deleting
         if (

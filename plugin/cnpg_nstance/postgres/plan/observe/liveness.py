@@ -121,9 +121,10 @@ def doubt(snapshot: Snapshot, machine: Machine) -> str:
 
 def silent_together(snapshot: Snapshot, machine: Machine) -> int:
     """Counting this one. A deleted Node counts as none: the cloud's controller has found its VM gone."""
-    if not machine.silent or machine.node is None or machine.spec.notice:
+    if not machine.silent or machine.node is None:
         return 0
-    return sum(abs(since - machine.node.unready_since) <= TOGETHER_SECONDS for since in snapshot.silences)
+    count = sum(abs(since - machine.node.unready_since) <= TOGETHER_SECONDS for since in snapshot.silences)
+    return count + bool(machine.spec.notice)  # the fleet's list leaves out the VMs under notice
 
 
 def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
