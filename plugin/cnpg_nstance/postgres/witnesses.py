@@ -19,10 +19,11 @@ def witness_of(shard: str, caches: Caches, contact_of: Callable[[Record], Contac
         if record.notes.disowned and absent:
             denied, since = record.spec.provider_id, max(since, record.notes.disowned)
         # A suspect's Ready Node proves nothing.
-        elif node and node.ready and not _is_leaving(record) and not contact_of(record).suspected_at:
-            if absent:
+        elif node and node.ready and not _is_ending(record) and not contact_of(record).suspected_at:
+            # A VM that is being released still runs until we have asked for its end.
+            if absent and not (record.meta.deleting and contact_of(record).disposal_began):
                 denied, since = record.spec.provider_id, max(since, sighting.since)
-            if canary is None or record.meta.created < canary.meta.created:
+            if not record.meta.deleting and (canary is None or record.meta.created < canary.meta.created):
                 canary = record
     return Witness(Machine(canary, contact_of(canary)) if canary else None, denied, since, recanted_at)
 
@@ -39,6 +40,9 @@ def silences(caches: Caches) -> tuple[float, ...]:
 
 
 def _is_leaving(record: Record) -> bool:
+    return record.meta.deleting or _is_ending(record)
+
+
+def _is_ending(record: Record) -> bool:
     spec = record.spec
-    ending = spec.gone or spec.notice or spec.failure or spec.assume_lost
-    return bool(ending or record.meta.deleting or record.notes.halted)
+    return bool(spec.gone or spec.notice or spec.failure or spec.assume_lost or record.notes.halted)
