@@ -41,6 +41,8 @@ class Store:
         self.listeners = []
         # The UID of each pod that anyone has tried to evict.
         self.asked_to_leave = set()
+        # As an admission policy would.
+        self.refuses_scaling = False
         self._serial = itertools.count(1)
 
     def all(self, resource):
@@ -72,6 +74,8 @@ class Store:
 
     def scale(self, resource, namespace, name, changes):
         """A Cluster's subresource."""
+        if self.refuses_scaling:
+            raise KubeError("denied by a policy", 403)
         replicas = changes["spec"]["replicas"]
         metadata = {"resourceVersion": changes.get("metadata", {}).get("resourceVersion")}
         scaled = self.patch(

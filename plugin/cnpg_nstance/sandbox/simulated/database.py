@@ -25,6 +25,7 @@ class Member:
     """Fenced, or told to step down: a fast shutdown, which closes open connections."""
     grace: float | None = None
     """Its pod's grace period, once that is deleted: a smart shutdown, which waits for them."""
+    can_stream: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Facts:
     target: str = ""
     standbys: Standbys = field(default_factory=Standbys)
     smart_shutdown: float = 0
+    ready_within: float | None = None
+    """How many commits a replica may lack when it first becomes Ready. With None, it need not stream."""
 
 
 @dataclass
@@ -42,6 +45,7 @@ class _Server:
     uid: str
     copy: Copy
     streaming: bool = False
+    started: bool = False
     # A replica takes a while to miss a primary that died.
     receiving_until: float = 0
     deleted_at: float | None = None
@@ -72,6 +76,10 @@ class Database:
     def running(self) -> dict[str, bool]:
         """By pod UID, whether each server that runs takes new connections."""
         return {server.uid: server.deleted_at is None for server in self._servers.values()}
+
+    def started(self) -> set[str]:
+        """The pod UIDs of the servers that have passed their probes once."""
+        return {server.uid for server in self._servers.values() if server.started}
 
     def runs(self, name: str) -> bool:
         return name in self._servers
@@ -122,7 +130,7 @@ class Database:
             return
         written = primary.copy.position = primary.copy.position + (held + fresh) * seconds
         for name, copy in self._streaming().items():
-            sent = written - (held + fresh) * self.lags.get(name, self._timings.replication_lag)
+            sent = written - (held + fresh) * self._lag(name)
             copy.position = max(
                 copy.position, min(sent, copy.position + CATCH_UP_COMMITS_PER_SECOND * seconds)
             )
@@ -138,6 +146,17 @@ class Database:
             member = facts.members[name]
             if not member.halted and member.grace is None:
                 self._run(name, member, facts)
+        for name, server in self._servers.items():
+            server.started = server.started or self._is_near(name, facts.ready_within)
+
+    def _lag(self, name: str) -> float:
+        return self.lags.get(name, self._timings.replication_lag)
+
+    def _is_near(self, name: str, commits: float | None) -> bool:
+        if commits is None or name == self._primary:
+            return True
+        rate = self._clients.held + self._clients.fresh
+        return self._servers[name].streaming and rate * self._lag(name) <= commits
 
     def _streaming(self) -> dict[str, Copy]:
         return {name: server.copy for name, server in self._servers.items() if server.streaming}
@@ -176,12 +195,13 @@ class Database:
     def _run(self, name: str, member: Member, facts: Facts) -> None:
         server = self._servers.get(name) or _Server(member.uid, member.copy)
         copy, primary = server.copy, self.open_primary()
+        server.streaming &= member.can_stream
         if name == facts.leader and self._primary in ("", name):
             self._lead(name, copy)
             self.standbys = facts.standbys
         elif primary and not server.streaming and (copy.of_a_primary or not copy.diverges_from(primary)):
             copy.follow(primary)
-            server.streaming = True
+            server.streaming = member.can_stream
         elif copy.of_a_primary and name != facts.target:
             return  # a former primary starts only once it has been rewound from the new one
         self._servers[name] = server

@@ -112,7 +112,7 @@ class Kubelet:
         return None
 
     async def _probe(self, pod: Json) -> float | None:
-        up = not is_instance(pod) or self._postgres.accepts_connections(pod)
+        up = not is_instance(pod) or self._postgres.passes_probes(pod)
         if up and not ready(pod) and (left := self._left(pod, "readiness", self._world.timings.readiness)):
             return left
         if up != ready(pod):

@@ -28,6 +28,7 @@ from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
 from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
 from cnpg_nstance.sandbox.simulated.wal import Copy
 from cnpg_nstance.sandbox.world import Delays, World, cluster_keys, on_event
+from cnpg_nstance.values import parse_quantity
 
 _DEFAULT_SMART_SHUTDOWN = 180
 _FIRST_LSN = 1 << 24
@@ -83,6 +84,7 @@ class Postgres:
 
     def set_lag(self, key: Key, instance: str, seconds: float) -> None:
         self._update(key).database.lags[instance] = seconds
+        self._changed([key])
 
     def tally(self, key: Key) -> Tally:
         managed = self._update(key)
@@ -110,6 +112,11 @@ class Postgres:
 
     def accepts_connections(self, pod: Json) -> bool:
         return self._running(pod).get(pod["metadata"]["uid"], False)
+
+    def passes_probes(self, pod: Json) -> bool:
+        managed = self._managed_for(pod)
+        started = managed is not None and pod["metadata"]["uid"] in managed.database.started()
+        return started and self.accepts_connections(pod)
 
     def runs(self, pod: Json) -> bool:
         """True during a smart shutdown too."""
@@ -184,9 +191,9 @@ class Postgres:
         if cluster:
             managed.cluster, managed.copies = cluster, self._copies(key)
         database = managed.database
-        before = database.running(), database.open_primary() is None
+        before = database.running(), database.started(), database.open_primary() is None
         database.update(_now(), self._facts(key, managed))
-        if (database.running(), database.open_primary() is None) != before:
+        if (database.running(), database.started(), database.open_primary() is None) != before:
             self.on_change(key)
         return managed
 
@@ -212,12 +219,14 @@ class Postgres:
                 copy=managed.copies.get(name_of(pod)) or Copy(),
                 halted=fenced(cluster, name_of(pod)) or name_of(pod) == _stepping_down(cluster),
                 grace=pod["metadata"].get("deletionGracePeriodSeconds"),
+                can_stream=not self._world.faults.hits_pod(Fault.NO_STREAMING, pod),
             )
             for pod in self._world.pods.by("cluster", key)
             if is_instance(pod) and phase(pod) == "Running" and self._answers(pod)
         }
         smart_shutdown = cluster["spec"].get("smartShutdownTimeout", _DEFAULT_SMART_SHUTDOWN)
-        return Facts(members, current or target, target, standbys_of(cluster), smart_shutdown)
+        standbys = standbys_of(cluster)
+        return Facts(members, current or target, target, standbys, smart_shutdown, _ready_within(cluster))
 
     async def _sync(self, key: Key) -> float | None:
         world, managed = self._world, self._update(key)
@@ -261,6 +270,14 @@ class Postgres:
         status = {"currentPrimary": target, "currentPrimaryTimestamp": world.timestamp()}
         await world.patch(world.clusters, cluster, {"status": status})
         return None
+
+
+def _ready_within(cluster: Json) -> float | None:
+    """A streaming readiness probe counts as a startup probe: a replica that falls behind stays Ready."""
+    probes = cluster["spec"].get("probes", {}).values()
+    limits = [each.get("maximumLag") for each in probes if each.get("type") == "streaming"]
+    sizes = (float("inf") if each is None else parse_quantity(each) / 1000 for each in limits)
+    return min((size / _COMMIT_BYTES for size in sizes), default=None)
 
 
 def _stepping_down(cluster: Json) -> str:
