@@ -3,7 +3,10 @@
 from tests.e2e.events import Event
 
 _SURGE = {"parameters": {"moveStrategy": "surge"}}
-_SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
+_SYNCHRONOUS = {
+    "postgresql": {"synchronous": {"method": "any", "number": 1}},
+    "probes": {"startup": {"type": "streaming", "maximumLag": "16Mi"}},
+}
 
 
 def resize(db):

@@ -18,6 +18,7 @@ from tests.overlaps.test_poolers import Pooled
 
 WRITERS = Clients(held=1, fresh=1)
 ZONE = "topology.kubernetes.io/zone"
+SYNCHRONOUS = {"postgresql": ANY_ONE, "probes": {"startup": {"type": "streaming", "maximumLag": "4Ki"}}}
 
 
 class Surging(Database):
@@ -74,7 +75,7 @@ async def test_a_single_instance_is_resized_with_one_switchover(stage, storage):
 @story()
 async def test_two_synchronous_instances_need_no_approval_and_keep_their_zones_apart(stage):
     apart = {"podAntiAffinityType": "required", "topologyKey": ZONE}
-    db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE, affinity=apart)
+    db = await Surging(stage).start(2, WRITERS, affinity=apart, **SYNCHRONOUS)
     db.ask_for("large")
     await db.ends_with("large", "large")
     assert (db.sizes, stage.referee.promotions) == ([2, 3, 2, 3, 2], 1)
@@ -183,12 +184,20 @@ async def test_a_persons_own_number_of_instances_stays(stage):
     assert db.sizes == [1, 2, 3]
 
 
+QUORUMS = {
+    "required": SYNCHRONOUS,
+    "preferred": {"postgresql": {"synchronous": {**ANY_ONE["synchronous"], "dataDurability": "preferred"}}},
+    "maxSyncReplicas": {"maxSyncReplicas": 1},
+}
+
+
+@pytest.mark.parametrize("quorum", QUORUMS)
 @story()
-async def test_a_quorum_that_is_raised_keeps_the_extra_replica(stage):
+async def test_a_quorum_that_is_raised_keeps_the_extra_replica(stage, quorum):
     db = await Surging(stage).start(1)
     db.ask_for("large")
     await db.cloning()
-    db.change(postgresql=ANY_ONE)
+    db.change(**QUORUMS[quorum])
     await db.ends_with("large", "large")
     assert min(db.sizes[1:]) == 2
 

@@ -31,6 +31,8 @@ class Cluster(Struct, frozen=True, gc=False):
     stanza: Stanza = Stanza.ENABLED
     parameters: Mapping[str, str] = {}
     instances: int = 1
+    instances_edited: bool = False  # the number is known to be someone else's write, and not ours
+    fewest_instances: int = 1  # that CloudNativePG accepts with the synchronous settings
     generation: int = 0  # it rises with each change of the spec
     phase: str = HEALTHY
     phase_reason: str = ""
@@ -49,6 +51,7 @@ class Cluster(Struct, frozen=True, gc=False):
     supervised: bool = False
     discards_unschedulable: bool = False  # CloudNativePG deletes an Unschedulable pod with its volumes
     synchronous_replicas: int = 0  # how many of its own replicas a commit waits for
+    probes_lag: bool = False  # a new replica is Ready only once it has caught up
     smart_shutdown_seconds: int = 180
     lease_renewal_seconds: int = 2  # how often the primary renews the Cluster's Lease
 
@@ -83,6 +86,8 @@ def read_cluster(obj: Json) -> Cluster:
         stanza=_stanza_state(stanza),
         parameters=(stanza or {}).get("parameters") or {},
         instances=spec.get("instances", 1),
+        instances_edited=_instances_edited(obj),
+        fewest_instances=max(_own_standbys(spec), spec.get("maxSyncReplicas", 0)) + 1,
         generation=obj["metadata"].get("generation", 0),
         phase=status.get("phase", ""),
         phase_reason=status.get("phaseReason", ""),
@@ -94,12 +99,13 @@ def read_cluster(obj: Json) -> Cluster:
         hibernated=hibernating and holds(obj, HIBERNATION),
         paused=annotations.get(names.PAUSE_ANNOTATION, "").strip().lower() == "true",
         fences=read_fences(annotations),
-        surge=read_surge(annotations),
+        surge=read_surge(annotations, obj["metadata"].get("uid", "")),
         reconciliation_disabled=annotations.get("cnpg.io/reconciliationLoop") == "disabled",
         upgrading=status.get("phase") == MAJOR_UPGRADE or bool(status.get("targetPgDataImageInfo")),
         supervised=spec.get("primaryUpdateStrategy") == "supervised",
         discards_unschedulable=window.get("reusePVC") is False,
         synchronous_replicas=_synchronous_replicas(spec),
+        probes_lag=_probes_lag(spec),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
         lease_renewal_seconds=spec.get("primaryLease", {}).get("retryPeriodSeconds", 2),
         node_terms=read_terms(required, affinity.get("nodeSelector")),
@@ -135,11 +141,32 @@ def _is_replica_cluster(obj: Json) -> bool:
     return bool(replica.get("enabled", follows))
 
 
+def _instances_edited(obj: Json) -> bool:
+    """We write only through the scale subresource, and a write that changes a field becomes its owner."""
+    owners = [
+        entry
+        for entry in obj["metadata"].get("managedFields") or ()
+        if "f:instances" in entry.get("fieldsV1", {}).get("f:spec", {})
+    ]
+    return bool(owners) and all(
+        entry.get("subresource") != "scale" or entry.get("manager", "").startswith("kubectl")
+        for entry in owners
+    )
+
+
+def _probes_lag(spec: Json) -> bool:
+    probes = ((spec.get("probes") or {}).get(kind) or {} for kind in ("startup", "readiness"))
+    return any(each.get("type") == "streaming" and each.get("maximumLag") is not None for each in probes)
+
+
 def _synchronous_replicas(spec: Json) -> int:
-    quorum = spec.get("postgresql", {}).get("synchronous")
+    quorum = spec.get("postgresql", {}).get("synchronous") or {}
     # Under minSyncReplicas, as under "preferred", CloudNativePG lowers the quorum to the Ready replicas.
-    if not quorum or quorum.get("dataDurability") == "preferred":
-        return 0
+    return 0 if quorum.get("dataDurability") == "preferred" else _own_standbys(spec)
+
+
+def _own_standbys(spec: Json) -> int:
+    quorum = spec.get("postgresql", {}).get("synchronous") or {}
     outside = len(quorum.get("standbyNamesPre") or ()) + len(quorum.get("standbyNamesPost") or ())
     return max(int(quorum.get("number", 0)) - outside, 0)
 

@@ -24,14 +24,16 @@ class Surge(Struct, frozen=True, gc=False):
     staying: tuple[str, ...] = ()
     progress: Progress = Progress.RAISING
     generation: int = 0  # of the Cluster, before it was raised
+    uid: str = ""  # of the Cluster, since a copy of its manifest has the annotation too
 
 
-def read_surge(annotations: Mapping[str, str]) -> Surge | None:
+def read_surge(annotations: Mapping[str, str], uid: str) -> Surge | None:
     text = annotations.get(names.SURGE_ANNOTATION)
     try:
-        return msgspec.json.decode(text, type=Surge) if text else None
+        surge = msgspec.json.decode(text, type=Surge) if text else None
     except msgspec.DecodeError:
         return None
+    return surge if surge and surge.uid == uid else None
 
 
 def surge_annotation(surge: Surge | None) -> dict[str, str | None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza
-from cnpg_nstance.cnpg.objects import Pod
+from cnpg_nstance.cnpg.objects import Job, Pod
 from cnpg_nstance.postgres.plan.model.actions import (
     Action,
     DeleteClaim,
@@ -20,7 +20,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import copies, fit
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -40,7 +40,7 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
         why = Why("Unblocking", f"Abandoning the join of {instance.name}: {cause}", warning=True)
         # The Job goes last: it is what brings us back here after a crash. A pod goes once its claims have.
         yield from (DeleteClaim(claim, why=why if instance.joining else None) for claim in instance.claims)
-        yield from (DeleteJob(job, why=why) for job in instance.unfinished_jobs)
+        yield from (DeleteJob(job, why=why) for job in _open_jobs(view, instance))
         return
     # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
     own = instance.pod
@@ -83,6 +83,8 @@ def _is_open(view: View, machine: Machine, instance: Instance) -> bool:
 def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> str:
     """A selector cannot be added or taken back, but CloudNativePG makes a deleted pod again."""
     enabled = view.cluster.stanza is Stanza.ENABLED
+    if instance.departing and _holds_a_place(view, instance):
+        return ""
     if instance.departing and (pod.pinned_to or enabled):
         return "its claims are gone"
     if not pod.pinned_to:
@@ -99,6 +101,13 @@ def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> 
     if not has_a_place and (first := _shuts_out(view, instance)):
         return f"it has no VM, and keeps {first.name} from getting a pod"
     return ""
+
+
+def _holds_a_place(view: View, instance: Instance) -> bool:
+    """Until a surge's `instances` is lowered, the old instance's pod keeps CloudNativePG from making more."""
+    surge, others = extra.raised(view), view.others(instance)
+    replaced = surge is not None and surge.leaving == instance.name and len(others) == surge.instances
+    return replaced and all(other.ready for other in others)
 
 
 def _shuts_out(view: View, instance: Instance) -> Instance | None:
@@ -130,7 +139,7 @@ def _primary_is_shut_out(view: View) -> bool:
 
 def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
     """Its claims are empty, and CloudNativePG starts the join again when it has nothing better to do."""
-    joining = instance.joining or any(job.role in _REPLICA_JOBS for job in instance.unfinished_jobs)
+    joining = instance.joining or any(job.role in _REPLICA_JOBS for job in _open_jobs(view, instance))
     if not joining or view.is_primary(instance) or any(claim.initialised for claim in instance.claims):
         return ""
     if _primary_is_shut_out(view):
@@ -142,9 +151,17 @@ def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
         heirs = [other.name for other in copies.intact_others(view, instance) if other.lacks_a_pod]
         if heirs:
             return f"the primary is lost, and it keeps {heirs[0]} from taking over"
+    lacking = [other.name for other in others if other.lacks_a_pod]
+    if lacking and instance is extra.replica(view):
+        return f"it is only the extra replica, and keeps {lacking[0]} from getting a pod"
     if instance.running or has_a_place or not instance.pending:
         return ""
     if len(others) >= view.cluster.instances:
         return "it has no VM, and is no longer wanted"
-    lacking = [other.name for other in others if other.lacks_a_pod]
     return f"it has no VM, and keeps {lacking[0]} from getting a pod" if lacking else ""
+
+
+def _open_jobs(view: View, instance: Instance) -> list[Job]:
+    """A failed Job stops CloudNativePG too, and the extra replica's is ours to remove."""
+    failed = [job for job in instance.jobs if job.failed and instance is extra.replica(view)]
+    return [*instance.unfinished_jobs, *failed]

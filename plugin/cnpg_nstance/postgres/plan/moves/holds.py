@@ -17,6 +17,7 @@ from cnpg_nstance.wording import listed
 BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)
 # Stopping a local replica can still be taken back, so what forbids its rebuild holds it once more.
 BEFORE_ANY_HARM = BEFORE_THE_STOP | {Stage.DISCARD}
+LAG_PROBE = "the Cluster's probes.startup has type: streaming and a maximumLag"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def stopped_rollout(view: View) -> Wait | None:
         instance = failed[0].spec.instance
         what = f"{instance} did not become Ready on {failed[0].name}, and went back"
         if all(each.name != instance for each in extra.members(view)):
-            what = f"A new replica did not become Ready on {failed[0].name}, and was removed"
+            what = f"A new replica failed on {failed[0].name}, and was removed"
         return Wait(Reason.ROLLOUT_STOPPED, f"{what}. {remedy}")
     ours = f"{view.snapshot.namespace}/{view.snapshot.name}"
     for brake in view.snapshot.brakes:
@@ -123,6 +124,8 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
         cause = "it is the only instance, so moving restarts the database"
     elif 0 < others <= cluster.synchronous_replicas:
         cause = "writes would stop without it, as the synchronous quorum needs every instance"
+        if view.wanted.surge and extra.lag_is_unseen(view):
+            cause += f". A surge avoids that once {LAG_PROBE}"
     else:
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"

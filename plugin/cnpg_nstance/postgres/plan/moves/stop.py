@@ -11,7 +11,7 @@ from cnpg_nstance.cnpg.fences import OwnFence
 from cnpg_nstance.postgres.plan.model.actions import SetFences, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
-from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe import copies, extra
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -70,7 +70,9 @@ def settle_fences(view: View, steps: list[Step]) -> list[SetFences]:
         name, pod = instance.name, instance.pod
         fence = fences.own.get(name) if name in fences.instances else None
         if name in asked and pod and not _own_fence(view, instance):
-            standbys = tuple(each.pod.meta.uid for each in view.others(instance) if each.ready and each.pod)
+            # An extra replica that streamed would have taken over.
+            others = (each for each in view.others(instance) if each is not extra.replica(view))
+            standbys = tuple(each.pod.meta.uid for each in others if each.ready and each.pod)
             own[name] = OwnFence(pod.meta.uid, round(view.clock.now, 3), standbys)
         elif fence and (name in asked or _is_needed(view, instance, fence)):
             if view.clock.elapsed(_patience(view, instance, fence), fence.since):

@@ -26,6 +26,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Why,
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import holds, steps, stop
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Move, Stage, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
@@ -34,6 +35,9 @@ from cnpg_nstance.postgres.plan.observe.notices import is_guess
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
 from cnpg_nstance.values import format_time
+
+# Under a notice, a switchover that has not begun by then is not counted on.
+REFUSED_SECONDS = 10
 
 
 class Scaling(Struct, frozen=True):
@@ -51,18 +55,30 @@ def shape(view: View, move: Move) -> Move:
     if surge is None or surge.leaving != instance.name:
         # A move that has its VM is finished as it began. Two instances elsewhere are not ours to remove.
         fresh = move.cause in PLANNED and move.stage is Stage.NEED_VM and not move.down
-        if not (fresh and extra.would_help(view)) or (instance.elsewhere and view.cluster.instances > 1):
+        helps = extra.would_help(view) and not extra.lag_is_unseen(view)
+        if not (fresh and helps) or (instance.elsewhere and view.cluster.instances > 1):
             return move
         target = None if surge else extra.spare(view)
         stage = Stage.PREPARE if target else Stage.NEED_VM
         return replace(move, strategy=Strategy.SURGE, target=target, stage=stage)
 
-    replaced = extra.others_are_safe(view, instance)
+    replaced = extra.has_replaced(view, instance)
     if move.cause is Cause.NOTICE:
-        goes = _is_sure_to_end(move) and (replaced or bool(instance.hosts))
+        goes = _is_sure_to_end(move) and (bool(instance.hosts) or (replaced and not _needs_a_vm(view, move)))
     else:
         goes = move.cause in PLANNED and (not move.down or (replaced and not copies.why_keep(view, instance)))
     return _as_leaving(view, move) if goes else move
+
+
+def _needs_a_vm(view: View, move: Move) -> bool:
+    """For a primary under notice, in case no one takes over. A VM that it has stays until someone has."""
+    return view.is_primary(move.instance) and (bool(move.target) or _is_refused(view, move, REFUSED_SECONDS))
+
+
+def _is_refused(view: View, move: Move, seconds: float) -> bool:
+    """CloudNativePG switches over to no replica that does not stream, however Ready it is."""
+    leads = move.instance is view.primary
+    return leads and move.source is not None and view.clock.waited(move.source, "switchover", seconds)
 
 
 def _as_leaving(view: View, move: Move) -> Move:
@@ -84,7 +100,7 @@ def homeless_leaver(view: View, instance: Instance) -> Move | None:
     """The old instance gets no other VM if its own has gone, and the Cluster is whole without it."""
     if not extra.raised(view) or instance is not extra.leaving(view) or instance.vm or instance.running:
         return None
-    if not extra.others_are_safe(view, instance) or copies.why_keep(view, instance):
+    if not extra.has_replaced(view, instance) or copies.why_keep(view, instance):
         return None
     why = "the extra replica has taken its place"
     return Move(instance, Cause.OUTDATED, Strategy.SURGE, Stage.DISCARD, why, down=True)
@@ -124,6 +140,8 @@ def settle(view: View, taken: list[Step]) -> Scaling:
     ready = next((step.move for step in taken if step.surges), None)
     if surge is None:
         return Scaling(cluster.instances, (_begin(view, ready),) if ready else ())
+    if rest := _finish_discard(view, taken):
+        return Scaling(cluster.instances if extra.raised(view) is None else surge.instances, rest)
     if extra.raised(view):
         return _carry_on(view, surge, [step.move for step in taken])
     if cluster.instances != surge.instances:
@@ -153,9 +171,24 @@ def _is_sure_to_end(move: Move) -> bool:
 
 def _begin(view: View, move: Move) -> SetSurge:
     cluster, staying = view.cluster, tuple(other.name for other in view.others(move.instance))
-    return SetSurge(
-        cluster, Surge(cluster.instances, move.instance.name, staying, generation=cluster.generation)
-    )
+    surge = Surge(cluster.instances, move.instance.name, staying)
+    return SetSurge(cluster, replace(surge, generation=cluster.generation, uid=cluster.meta.uid))
+
+
+def _finish_discard(view: View, taken: list[Step]) -> tuple[Effect, ...]:
+    """After a crash between two claims there is no way back, whatever has become of the move."""
+    old = extra.leaving(view)
+    if (
+        old is None
+        or not extra.is_half_discarded(old)
+        or holds.admin_hold(view)
+        or copies.why_keep(view, old)
+    ):
+        return ()
+    if any(isinstance(e, DeleteClaim) and e.claim in old.claims for step in taken for e in step.effects):
+        return ()
+    move = Move(old, Cause.OUTDATED, Strategy.SURGE, Stage.DISCARD, "some of them are gone already")
+    return steps.discard(view, Step(move)).effects
 
 
 def _carry_on(view: View, surge: Surge, moves: list[Move]) -> Scaling:
@@ -174,11 +207,10 @@ def _carry_on(view: View, surge: Surge, moves: list[Move]) -> Scaling:
         return Scaling(cluster.instances, (SetSurge(cluster, swapped),))
     if cause := extra.why_give_up(view) or ("its move is no longer due" if over else ""):
         return _take_back(view, surge, cause)
-    return Scaling(cluster.instances, _fail_if_late(view))
+    return Scaling(cluster.instances, _fail_if_late(view) or _fail_if_refused(view, moves))
 
 
 def _fail_if_late(view: View) -> tuple[Edit, ...]:
-    """The failure ends the surge, and holds every later move to these settings."""
     cluster, new, vm = view.cluster, extra.replica(view), extra.machine(view)
     if vm is None or not vm.ready or extra.has_arrived(view) or (new and extra.is_cloning(new)):
         return ()
@@ -194,10 +226,27 @@ def _fail_if_late(view: View) -> tuple[Edit, ...]:
     message = f"The extra replica did not become Ready on {vm.name}" + (
         f": Job {failed} failed" if failed else " in time"
     )
-    failure = Failure(format_time(view.clock.now), Reason.NEVER_READY, message)
     # If nothing ever came to run there, other Clusters have no reason to avoid such a VM.
-    notes = {"blameless": not (new and new.vm)}
-    return (Edit(vm.name, {"failure": failure}, notes, why=Why("RollingBack", message, warning=True)),)
+    return (_failure(view, vm, message, blameless=not (new and new.vm)),)
+
+
+def _fail_if_refused(view: View, moves: list[Move]) -> tuple[Edit, ...]:
+    """A failover would promote that replica, with whatever it lacks."""
+    old, new = extra.leaving(view), extra.replica(view)
+    move = next((each for each in moves if each.instance is old and each.cause in PLANNED), None)
+    if not (new and new.vm and move) or move.held or move.stage is not Stage.SWITCHOVER:
+        return ()
+    if not _is_refused(view, move, view.config.timeouts.instance_start):
+        return ()
+    message = f"CloudNativePG did not switch over to {new.name} in time. It was Ready, but may not stream"
+    return (_failure(view, new.vm, message, blameless=True),)
+
+
+def _failure(view: View, vm: Machine, message: str, *, blameless: bool) -> Edit:
+    """It ends the surge, and holds every later move to these settings."""
+    failure = Failure(format_time(view.clock.now), Reason.NEVER_READY, message)
+    why = Why("RollingBack", message, warning=True)
+    return Edit(vm.name, {"failure": failure}, {"blameless": blameless}, why=why)
 
 
 def _take_back(view: View, surge: Surge, cause: str) -> Scaling:
@@ -209,6 +258,13 @@ def _take_back(view: View, surge: Surge, cause: str) -> Scaling:
         spared = spared or next((each for each in present if not view.is_primary(each)), present[-1])
         if waiting := _await_sparing(view, surge, spared):
             return waiting
+        last = [each for each in present if not view.is_primary(each)][-1:]
+        if spared.ready and spared is new and last != [new] and extra.lag_is_unseen(view):
+            message = (
+                f"CloudNativePG would remove {last[0].name}, and {new.name} may lack its commits. "
+                f"The surge goes on once {holds.LAG_PROBE}"
+            )
+            return Scaling(surge.instances, wait=Wait(Reason.SURGING, message))
     if surge.progress is Progress.LOWERING:
         write: Effect = Scale(cluster, surge.instances)
     else:
@@ -238,7 +294,7 @@ def _await_sparing(view: View, surge: Surge, instance: Instance) -> Scaling | No
     cluster, is_extra = view.cluster, instance is extra.replica(view)
     # A clone that has begun may end, and be the only copy, before we hear of it.
     begun = (instance.joining or instance.unfinished_jobs) and not instance.pending
-    if is_extra and not (instance.complete or begun):
+    if is_extra and not (instance.complete or (begun and not extra.delays_a_switchover(view))):
         return None
     settled = (is_extra and not instance.ready) or (cluster.phase == HEALTHY and copies.is_safe(instance))
     if not (settled and extra.others_are_safe(view, instance)) or cluster.fences.instances:

@@ -18,13 +18,20 @@ def would_help(view: View) -> bool:
     return view.wanted.surge and own - 1 == cluster.synchronous_replicas
 
 
+def lag_is_unseen(view: View) -> bool:
+    """A synchronous replica may only give way to one that has its commits, and Ready does not say so."""
+    return view.cluster.synchronous_replicas > 0 and not view.cluster.probes_lag
+
+
 def raised(view: View) -> Surge | None:
     """The surge, while `instances` is one higher by our doing."""
     surge = view.cluster.surge
     if surge is None or surge.progress is Progress.RESET or view.cluster.instances != surge.instances + 1:
         return None
+    if surge.progress is Progress.RAISING and view.cluster.instances_edited:
+        return None  # someone asked for that number before our write went through
     # A quorum that was raised since needs the extra replica for good.
-    return surge if view.cluster.synchronous_replicas < surge.instances else None
+    return surge if view.cluster.fewest_instances <= surge.instances else None
 
 
 def was_reset(view: View) -> bool:
@@ -73,6 +80,20 @@ def others_are_safe(view: View, instance: Instance) -> bool:
     return surge is not None and len(others) >= surge.instances and all(map(copies.is_safe, others))
 
 
+def has_replaced(view: View, instance: Instance) -> bool:
+    """Whether the extra replica can stand in for this instance."""
+    extra = replica(view)
+    caught_up = not lag_is_unseen(view) or (extra is not None and extra is view.primary)
+    return caught_up and others_are_safe(view, instance)
+
+
+def is_half_discarded(instance: Instance) -> bool:
+    """It has lost some of its claims, so it can never start again."""
+    needed = {name for pod in instance.pending for name in pod.claims if name.startswith(instance.name)}
+    whole = {instance.name, *needed} <= {claim.meta.name for claim in instance.claims}
+    return instance.complete and not (whole or instance.running or instance.unfinished_jobs)
+
+
 def like(view: View, instance: Instance) -> Instance:
     """What the extra replica will need of a VM: this instance's pod, on new volumes."""
     classes = filter(None, (view.snapshot.storage_classes.get(c.storage_class) for c in instance.claims))
@@ -84,6 +105,15 @@ def spare(view: View) -> Machine | None:
     """The VM that was bought for it, until CloudNativePG has made it."""
     bought = (machine for machine in view.free if machine.notes.planned and not machine.spec.instance)
     return min(bought, key=lambda machine: not machine.ready, default=None)
+
+
+def vacated(view: View) -> list[Machine]:
+    """Its VM, while an abandoned join still has a pod there. The next join goes to it again."""
+    if not raised(view) or replica(view) or not leaving(view):
+        return []
+    taken = {instance.name for instance in members(view)}
+    bought = (each for each in view.usable if each.notes.planned and each.spec.instance not in taken)
+    return [each for each in bought if each.pods and not view.why_leave(each)]
 
 
 def machine(view: View) -> Machine | None:
@@ -107,14 +137,24 @@ def why_give_up(view: View) -> str:
     if extra and view.is_primary(extra):
         return ""
     if view.failures(Reason.NEVER_READY):
-        return "the extra replica did not become Ready"
+        return "the extra replica has failed"
+    if lag_is_unseen(view):
+        return "no probe tells any more whether the extra replica has caught up"
     if extra and extra.vm and (why := view.why_leave(extra.vm)):
         return f"{extra.name} would have to move too, as {why}"
     if has_arrived(view):
         return ""
+    if delays_a_switchover(view):
+        return "the primary is under notice, and CloudNativePG switches over only once no replica is missing"
     if cluster.hibernating or cluster.hibernation_waits:
         return "the Cluster is to hibernate"
     return "the extra replica has no VM" if _has_lacked_a_vm(view) else ""
+
+
+def delays_a_switchover(view: View) -> bool:
+    """It has no data yet, and a safe replica could take over from a primary under notice."""
+    extra = replica(view)
+    return not (extra and extra.complete) and any(map(copies.is_safe, copies.takers(view)))
 
 
 def _has_lacked_a_vm(view: View) -> bool:

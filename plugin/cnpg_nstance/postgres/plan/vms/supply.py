@@ -12,7 +12,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import holds
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Demand, Strategy
-from cnpg_nstance.postgres.plan.observe import fit
+from cnpg_nstance.postgres.plan.observe import extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.records import free_names
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -64,8 +64,8 @@ def provide(view: View, steps: Steps) -> Supply:
         else:
             to_buy.append(demand)
 
-    spares: list[Machine] = []
     spares_wanted = max(steps.scaling.size - len(served), 0) if view.wants_vms else 0
+    spares = extra.vacated(view)[:spares_wanted]
     while free and len(spares) < spares_wanted:
         spares.append(spare := min(free, key=lambda machine: (crowd[view.zone(machine)], not machine.ready)))
         free.remove(spare)
