@@ -148,7 +148,9 @@ class StrictReferee(Referee):
 
     def _judge_way_back(self, subject, instance, old):
         new = subject.home(instance)
-        sound = old.deadline is None and self._stage.world.alive(old.node)
+        # A VM that a person had ended because it hung is no way back, though it has come to since.
+        given_up = old.number in self.hung and old in subject.unwanted
+        sound = old.deadline is None and self._stage.world.alive(old.node) and not given_up
         if sound and new and new.bad_image and subject.stanza == "enabled" and not subject.hibernating:
             text = f"the VM that {instance} last ran on was deleted, and it cannot start on its new one"
             self.report("no-way-back", text)
