@@ -39,6 +39,8 @@ BINDINGS = Resource("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clust
 # Creating one only asks a question: nothing is stored.
 REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", False)
 
+# Each needs a TLS connection of its own, and a busy API server lets dozens of handshakes time out.
+_REVIEWS_AT_ONCE = 6
 _SHIPPED = Path(cnpg_nstance.__file__).parent / "install"
 _DEFAULT_CONFIG = Source(f"{DEFAULT_NAME}-config", "config.yaml")
 _EXAMPLE_KUBECONFIG = "prod--default-kubeconfig"
@@ -133,7 +135,9 @@ class Reader:
         )
         # One alone first, so that a user who may not ask is told once.
         if await self._try(self._allowed(rights[0])) is not None:
-            allowed = await asyncio.gather(*map(self._allowed, rights))
+            allowed: list[bool] = []
+            for start in range(0, len(rights), _REVIEWS_AT_ONCE):
+                allowed += await asyncio.gather(*map(self._allowed, rights[start : start + _REVIEWS_AT_ONCE]))
             facts.denied = [right for right, granted in zip(rights, allowed, strict=True) if not granted]
 
     async def _allowed(self, right: Right) -> bool:
