@@ -3,10 +3,7 @@
 from tests.e2e.events import Event
 
 _SURGE = {"parameters": {"moveStrategy": "surge"}}
-_SYNCHRONOUS = {
-    "postgresql": {"synchronous": {"method": "any", "number": 1}},
-    "probes": {"startup": {"type": "streaming", "maximumLag": "16Mi"}},
-}
+_SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
 
 
 def resize(db):

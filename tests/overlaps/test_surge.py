@@ -72,16 +72,30 @@ async def test_a_single_instance_is_resized_with_one_switchover(stage, storage):
     assert db.tally().fresh_gap < 10
 
 
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [({"postgresql": ANY_ONE}, [2, 3, 2]), ({"storage": "local", **SYNCHRONOUS}, [2, 3, 2, 3, 2])],
+    ids=["network", "local"],
+)
 @story()
-async def test_two_synchronous_instances_need_no_approval_and_keep_their_zones_apart(stage):
+async def test_two_synchronous_instances_need_no_approval_and_keep_their_zones_apart(stage, options, sizes):
     apart = {"podAntiAffinityType": "required", "topologyKey": ZONE}
-    db = await Surging(stage).start(2, WRITERS, affinity=apart, **SYNCHRONOUS)
+    db = await Surging(stage).start(2, WRITERS, affinity=apart, **options)
     db.ask_for("large")
     await db.ends_with("large", "large")
-    assert (db.sizes, stage.referee.promotions) == ([2, 3, 2, 3, 2], 1)
+    assert (db.sizes, stage.referee.promotions) == (sizes, 1)
     assert db.bought() == ["small", "small", "large", "large"]
     assert db.tally().fresh_gap < 10
     assert not db.events("NeedsApproval")
+
+
+@story()
+async def test_one_surge_serves_any_quorum_that_needs_every_replica(stage):
+    db = await Surging(stage).start(3, WRITERS, postgresql={"synchronous": {"method": "any", "number": 2}})
+    db.ask_for("large")
+    await db.ends_with("large", "large", "large")
+    assert (db.sizes, len(db.bought()), stage.referee.promotions) == ([3, 4, 3], 6, 1)
+    assert db.tally().fresh_gap < 10
 
 
 @story()

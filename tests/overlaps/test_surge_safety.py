@@ -8,6 +8,7 @@ import pytest
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, JOBS
+from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.script import ANY_ONE, holds_for, until, within
 from tests.chaos.store import kind_of
@@ -43,7 +44,7 @@ async def test_under_a_notice_the_primary_does_not_count_on_such_a_replica(stage
 
 @story()
 async def test_a_synchronous_replica_stays_until_the_extra_one_has_caught_up(stage):
-    db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE)
+    db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE, primaryUpdateStrategy="supervised")
     db.set_lag("db-3", 300)
     db.ask_for("large")
     assert "probes.startup" in await db.shows("NeedsApproval")
@@ -59,6 +60,47 @@ async def test_a_synchronous_replica_stays_until_the_extra_one_has_caught_up(sta
     assert db.tally().lost == 0
 
 
+@story()
+async def test_a_lagging_extra_replica_takes_over_with_every_commit(stage):
+    db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE)
+    claim = db.claims()["db-2"]
+    db.set_lag("db-3", 300)
+    db.ask_for("large")
+    await db.ends_with("large", "large")
+    assert (db.primary(), db.claims()["db-2"], db.tally().lost) == ("db-3", claim, 0)
+
+
+@pytest.mark.parametrize("new", ["db-3", "db-1"])
+@story()
+async def test_no_synchronous_instance_gives_way_to_one_that_does_not_stream(stage, new):
+    db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE)
+    if new == "db-1":  # it gets the free number, and CloudNativePG's scale-down would remove another
+        await ask_for_replacement(stage.api, db.key[0], "db-1", assume_lost=False)
+        await until(lambda: db.sizes == [2, 3, 2], "the first surge")
+        await db.ends_with("small", "small")
+    claims, primary = db.claims(), db.primary()
+    db.fault(Fault.NO_STREAMING, new)
+    db.ask_for("large")
+    await until(lambda: new in db.claims(), "the extra replica")
+    await db.shows("RolloutStopped")
+    await until(lambda: not db.surge() and len(stage.cloud.live()) == 2, "the end of the surge")
+    await db.settled()
+    assert (db.claims(), db.primary(), sorted(db.types())) == (claims, primary, ["large", "small"])
+    assert db.tally().fresh_gap < 60
+    db.assert_unharmed()
+
+
+@story()
+async def test_an_old_instance_that_is_lost_with_its_volume_gets_no_vm(stage):
+    db = await Surging(stage).start(1, storage="local")
+    old = db.vm("db-1")
+    db.ask_for("large")
+    await until(lambda: db.primary() == "db-2", "the switchover")
+    stage.cloud.kill(old)
+    await db.ends_with("large")
+    assert db.bought() == ["small", "large"]
+
+
 async def during_a_long_clone(stage, **spec):
     db = await Surging(stage).start(2, WRITERS, **SYNCHRONOUS, **spec)
     db.fault(Fault.HOLD_JOB, "db-3")
@@ -70,7 +112,7 @@ async def during_a_long_clone(stage, **spec):
 
 @story()
 async def test_a_synchronous_surge_that_loses_its_probe_is_taken_back(stage):
-    db = await during_a_long_clone(stage)
+    db = await during_a_long_clone(stage, storage="local")
     claims = db.claims()
     db.set_lag("db-3", 300)
     db.change(probes=None)
@@ -86,9 +128,11 @@ async def test_a_clone_gives_way_to_a_repair_and_keeps_its_vm(stage, storage):
     db.delete_pod("db-2", 0)
     await asyncio.sleep(120)
     assert (db.serves("db-2"), db.tally().fresh_gap < 60) == (True, True)
+    assert db.bought() == ["small", "small", "large"]
+    bought = stage.cloud.live()[-1]
     db.fault(Fault.HOLD_JOB, "db-3", on=False)
     await until(lambda: db.serves("db-3"), "the second clone")
-    assert db.bought() == ["small", "small", "large"]
+    assert db.vm("db-3") is bought
 
 
 @story()

@@ -4,7 +4,16 @@ from msgspec import Struct
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
-from cnpg_nstance.postgres.plan.moves import deadline, holds, planned, poolers, recovery, stop, surge
+from cnpg_nstance.postgres.plan.moves import (
+    deadline,
+    holds,
+    planned,
+    poolers,
+    recovery,
+    steering,
+    stop,
+    surge,
+)
 from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.build import has_pinned_job, needs_a_vm
@@ -23,7 +32,7 @@ def advance(view: View, moves: list[Move]) -> Steps:
     steps: list[Step] = []
     for move in moves:
         steps.append(_next_step(view, move, steps))
-    steps, pauses = poolers.pause_around(view, steps)
+    steps, pauses = poolers.pause_around(view, steering.steer(view, steps))
     fences, scaling = stop.settle_fences(view, steps), surge.settle(view, steps)
     going = {scaling.unwanted} | {
         step.move.instance.name

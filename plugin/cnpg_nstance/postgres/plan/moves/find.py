@@ -21,7 +21,7 @@ def find_moves(view: View) -> list[Move]:
     def turn(move: Move) -> tuple[bool, float, bool, bool, bool]:
         """Deadlines first, then what is under way, then replicas, of which those first that have their VM."""
         leads, begun = view.is_primary(move.instance), move.stage >= Stage.SHUTDOWN or move.down
-        begun |= move.instance is extra.leaving(view)
+        begun |= surge.goes_first(view, move)
         return move.cause in PLANNED, move.deadline or 0, not begun, leads, move.target is None
 
     moves: list[Move] = []

@@ -124,8 +124,9 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
         cause = "it is the only instance, so moving restarts the database"
     elif 0 < others <= cluster.synchronous_replicas:
         cause = "writes would stop without it, as the synchronous quorum needs every instance"
-        if view.wanted.surge and extra.lag_is_unseen(view):
-            cause += f". A surge avoids that once {LAG_PROBE}"
+        if view.wanted.surge and extra.lag_is_unseen(view) and not extra.due_primary(view):
+            also = "" if instance.hosts or instance.elsewhere else "the primary is to move too, or once "
+            cause += f". A surge avoids that once {also}{LAG_PROBE}"
     else:
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
@@ -140,7 +141,14 @@ def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 
 
 def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return approval(view, move.instance, surges=move.strategy is Strategy.SURGE)
+    # A replica that waits for the primary's surge will have the extra one to keep the quorum.
+    covered = any(
+        each.strategy is Strategy.SURGE
+        and each.instance is extra.due_primary(view)
+        and not (each.held and each.held.needs_a_person)
+        for each in before
+    )
+    return approval(view, move.instance, surges=covered or move.strategy is Strategy.SURGE)
 
 
 def _surge_reset(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -160,6 +168,8 @@ def _surge_reset(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 def _surge(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     surge, name = extra.raised(view), move.instance.name
     if surge is None or (move.down and move.strategy is not Strategy.SURGE):
+        return None
+    if extra.covers_for(view, move.instance):
         return None
     if name != surge.leaving:
         return Wait(Reason.NOT_ITS_TURN, f"{name} moves after {surge.leaving}")
@@ -188,6 +198,8 @@ def _urgent_move(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 def _after(move: Move, first: Move | None) -> Wait | None:
     if first is None:
         return None
+    if first.strategy is Strategy.SURGE and first.stage <= Stage.PREPARE:
+        return Wait(Reason.NOT_ITS_TURN, f"{move.instance.name} waits for the surge of {first.instance.name}")
     return Wait(Reason.NOT_ITS_TURN, f"{move.instance.name} moves after {first.instance.name}")
 
 

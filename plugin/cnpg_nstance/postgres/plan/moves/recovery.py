@@ -8,7 +8,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import ending, steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
-from cnpg_nstance.postgres.plan.observe import copies, liveness
+from cnpg_nstance.postgres.plan.observe import copies, extra, liveness
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Phase
@@ -26,7 +26,8 @@ def rebuild_stranded(view: View, move: Move) -> Step:
         return Step(move, loss, keeps_target=False)
     if not view.wants_vms:
         return Step(move, keeps_target=False)
-    step = steps.prepare_target(view, Step(move))
+    replaced = extra.raised(view) and extra.replica(view) and instance is extra.leaving(view)
+    step = Step(move, keeps_target=False) if replaced else steps.prepare_target(view, Step(move))
     if instance.running:
         # On a new VM with the lost one's host name, a pod finds no data and only holds the rebuild up.
         astray = [pod for pod in instance.running if move.source and pod.node != move.source.node_name]

@@ -5,6 +5,9 @@
 3. The old instance leaves as in a rebuild: cordon, switchover, eviction, and then its claims are deleted.
 4. `instances` is lowered while the old instance's Pending pod keeps CloudNativePG from making another.
 
+A synchronous Cluster on network volumes needs only its primary's surge. Between steps 2 and 3 its replicas
+make ordinary moves, while the extra one keeps the quorum.
+
 CloudNativePG's own scale-down would remove the replica with the highest number, which can be the new one.
 So it only gets to choose when a surge is taken back.
 """
@@ -55,7 +58,8 @@ def shape(view: View, move: Move) -> Move:
     if surge is None or surge.leaving != instance.name:
         # A move that has its VM is finished as it began. Two instances elsewhere are not ours to remove.
         fresh = move.cause in PLANNED and move.stage is Stage.NEED_VM and not move.down
-        helps = extra.would_help(view) and not extra.lag_is_unseen(view)
+        primary = extra.due_primary(view)
+        helps = instance is primary if primary else extra.would_help(view) and not extra.lag_is_unseen(view)
         if not (fresh and helps) or (instance.elsewhere and view.cluster.instances > 1):
             return move
         target = None if surge else extra.spare(view)
@@ -68,6 +72,14 @@ def shape(view: View, move: Move) -> Move:
     else:
         goes = move.cause in PLANNED and (not move.down or (replaced and not copies.why_keep(view, instance)))
     return _as_leaving(view, move) if goes else move
+
+
+def goes_first(view: View, move: Move) -> bool:
+    """A surge does, except that a primary lets the replicas move once the extra one is there."""
+    if move.instance is extra.due_primary(view) and move.strategy is Strategy.SURGE:
+        surge = extra.raised(view)
+        return move.stage <= Stage.PREPARE and (surge is None or surge.leaving == move.instance.name)
+    return move.instance is extra.leaving(view)
 
 
 def _needs_a_vm(view: View, move: Move) -> bool:
@@ -201,10 +213,29 @@ def _carry_on(view: View, surge: Surge, moves: list[Move]) -> Scaling:
 
     due = {m.instance.name for m in moves if m.strategy is Strategy.SURGE or m.cause is Cause.NOTICE}
     over = surge.leaving not in due and not view.wanted.problem
-    if over and old and old.ready and new and new.ready and new.name in due and view.wanted.surge:
+    if (
+        over
+        and old
+        and old.ready
+        and new
+        and new.ready
+        and new is not old
+        and new.name in due
+        and view.wanted.surge
+    ):
         # The wish was taken back, so the two change places.
         swapped = replace(surge, leaving=new.name, progress=Progress.RAISED)
         return Scaling(cluster.instances, (SetSurge(cluster, swapped),))
+    primary, unproven = (
+        extra.due_primary(view),
+        extra.lag_is_unseen(view) and surge.progress is Progress.RAISED,
+    )
+    if primary and primary.name in surge.staying and old and old.ready and unproven:
+        # Another instance leads by now, so the extra replica takes that one's place.
+        staying = tuple(old.name if name == primary.name else name for name in surge.staying)
+        return Scaling(
+            cluster.instances, (SetSurge(cluster, replace(surge, leaving=primary.name, staying=staying)),)
+        )
     if cause := extra.why_give_up(view) or ("its move is no longer due" if over else ""):
         return _take_back(view, surge, cause)
     return Scaling(cluster.instances, _fail_if_late(view) or _fail_if_refused(view, moves))
@@ -259,18 +290,26 @@ def _take_back(view: View, surge: Surge, cause: str) -> Scaling:
         if waiting := _await_sparing(view, surge, spared):
             return waiting
         last = [each for each in present if not view.is_primary(each)][-1:]
-        if spared.ready and spared is new and last != [new] and extra.lag_is_unseen(view):
-            message = (
-                f"CloudNativePG would remove {last[0].name}, and {new.name} may lack its commits. "
-                f"The surge goes on once {holds.LAG_PROBE}"
-            )
-            return Scaling(surge.instances, wait=Wait(Reason.SURGING, message))
+        if spared.complete and spared is new and last != [new] and extra.lag_is_unseen(view):
+            return _remove_first(view, surge, new, cause)
     if surge.progress is Progress.LOWERING:
         write: Effect = Scale(cluster, surge.instances)
     else:
         why = Why("SurgeEnded", f"Setting `instances` back to {surge.instances}: {cause}")
         write = SetSurge(cluster, replace(surge, progress=Progress.LOWERING), why=why)
     return Scaling(surge.instances, (write,), new.name if new else "")
+
+
+def _remove_first(view: View, surge: Surge, new: Instance, cause: str) -> Scaling:
+    """CloudNativePG would remove another replica, whose commits the extra one may lack."""
+    staying = tuple(other.name for other in view.others(new))
+    noted = replace(surge, leaving=new.name, staying=staying, progress=Progress.LOWERING)
+    if noted != surge:
+        why = Why("SurgeEnded", f"Setting `instances` back to {surge.instances}: {cause}")
+        return Scaling(surge.instances, (SetSurge(view.cluster, noted, why=why),), new.name)
+    # A running replica could be promoted with its claims half deleted.
+    stops = tuple(StopPod(pod, Stop.DELETE) for pod in new.running if not pod.meta.deleting)
+    return Scaling(surge.instances, stops or _removal(new), new.name)
 
 
 def _clear_away(view: View, surge: Surge, *, forget: bool) -> Scaling:
@@ -280,13 +319,17 @@ def _clear_away(view: View, surge: Surge, *, forget: bool) -> Scaling:
         return Scaling(surge.instances, done)
     if waiting := _await_sparing(view, surge, new):
         return waiting
+    return Scaling(surge.instances, (*_removal(new), *done), new.name)
+
+
+def _removal(new: Instance) -> tuple[Effect, ...]:
     why = Why("SurgeEnded", f"Removing {new.name}, the extra replica", warning=True)
     removal: list[Effect] = [DeleteJob(job) for job in new.jobs]
     if new.pod and not new.pod.meta.deleting:
         removal.append(StopPod(new.pod, Stop.DELETE))
     # The claims go last: they are what brings us back here after a crash.
     removal += (DeleteClaim(claim, why=why) for claim in new.claims)
-    return Scaling(surge.instances, (*removal, *done), new.name)
+    return tuple(removal)
 
 
 def _await_sparing(view: View, surge: Surge, instance: Instance) -> Scaling | None:

@@ -23,6 +23,31 @@ def lag_is_unseen(view: View) -> bool:
     return view.cluster.synchronous_replicas > 0 and not view.cluster.probes_lag
 
 
+def due_primary(view: View) -> Instance | None:
+    """Of a synchronous Cluster, if one surge in its place can serve every move.
+
+    The replicas keep their volumes, and the switchover shows that the extra one has every commit.
+    """
+    cluster, primary = view.cluster, view.primary
+    vm = primary.home if primary else None
+    if not (would_help(view) and cluster.synchronous_replicas and vm and view.why_leave(vm)):
+        return None
+    approved = vm.spec.replace or not cluster.supervised
+    return primary if approved and not (vm.spec.notice or _has_local_volumes(view)) else None
+
+
+def covers_for(view: View, instance: Instance) -> bool:
+    """Whether the extra replica is there to keep the quorum while this one takes its volumes elsewhere."""
+    surge, primary = raised(view), due_primary(view)
+    if not (surge and primary and surge.leaving == primary.name and instance.name in surge.staying):
+        return False
+    return has_arrived(view) and not why_give_up(view)
+
+
+def _has_local_volumes(view: View) -> bool:
+    return any(instance.hosts for instance in members(view))
+
+
 def raised(view: View) -> Surge | None:
     """The surge, while `instances` is one higher by our doing."""
     surge = view.cluster.surge
@@ -58,7 +83,9 @@ def replica(view: View) -> Instance | None:
     surge, present = view.cluster.surge, members(view)
     if surge is None or len(present) <= surge.instances:
         return None
-    new = [each for each in present if each.name not in (surge.leaving, *surge.staying)]
+    # If as many stay as the Cluster has by itself, the one that leaves is the extra one.
+    own = surge.staying if len(surge.staying) >= surge.instances else (surge.leaving, *surge.staying)
+    new = [each for each in present if each.name not in own]
     return min(new, key=lambda each: (each.ready, each.complete), default=None)
 
 
@@ -137,9 +164,9 @@ def why_give_up(view: View) -> str:
     if extra and view.is_primary(extra):
         return ""
     if view.failures(Reason.NEVER_READY):
-        return "the extra replica has failed"
-    if lag_is_unseen(view):
-        return "no probe tells any more whether the extra replica has caught up"
+        return "an instance has failed on a new VM"
+    if lag_is_unseen(view) and (_has_local_volumes(view) or not (old and view.is_primary(old))):
+        return "neither a probe nor a switchover will show that the extra replica has caught up"
     if extra and extra.vm and (why := view.why_leave(extra.vm)):
         return f"{extra.name} would have to move too, as {why}"
     if has_arrived(view):
