@@ -89,6 +89,8 @@ def _fleet(dice):
     shapes = (replace(shape, pooled=dice.random() < 0.3) for shape in fleet.clusters)
     fleet = replace(fleet, clusters=tuple(shapes), probes=dice.random() < 0.7)
     fleet = replace(fleet, agent_timeout=dice.choice((1, 30)))
+    shapes = (replace(shape, lag_probe=dice.random() < _probe_share(shape)) for shape in fleet.clusters)
+    fleet = replace(fleet, clusters=tuple(shapes))
     # In groups mode nothing tells which Node is a Proxmox VM's.
     return replace(fleet, mode="instances") if fleet.cloud == "proxmox" else fleet
 
@@ -96,6 +98,13 @@ def _fleet(dice):
 def _surge_share(shape):
     """Most where a surge helps. Any other Cluster can be scaled down to that."""
     return 0.5 if shape.instances == 1 + bool(shape.synchronous) else 0.15
+
+
+def _probe_share(shape):
+    """On local volumes a synchronous Cluster surges only with the probe."""
+    if not (shape.surge and shape.synchronous):
+        return 0
+    return 0.8 if shape.storage == "local" else 0.3
 
 
 def _shape(dice, name):

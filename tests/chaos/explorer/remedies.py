@@ -111,6 +111,9 @@ def heal_instance(db, row):
         if db.pod(row.instance):
             db.delete_pod(row.instance)
         return True
+    if "streaming probe" in row.message and db.cluster["spec"].get("probes"):
+        db.change(probes=None)
+        return True
     copy = db.copies().get(row.instance)
     if "kubectl cnpg promote" in row.message and copy and copy.of_a_primary and db.target() == db.primary():
         db.stage.referee.commits[db.name].blow()

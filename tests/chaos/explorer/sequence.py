@@ -33,6 +33,7 @@ class Shape(_Part, frozen=True):
     synchronous: Literal["", "any", "quorum"] = ""
     rebuild_replicas: bool = False
     surge: bool = False
+    lag_probe: bool = False
     pooled: bool = False
     # Connections that stay open, and so prolong a smart shutdown. A client on new connections always writes.
     open_to: Literal["nobody", "primary", "all"] = "nobody"

@@ -29,6 +29,7 @@ from tests.chaos.script import ANY_ONE, QUORUM, Database
 
 HIBERNATION = "cnpg.io/hibernation"
 _REPLICATION = {"": {}, "any": ANY_ONE, "quorum": QUORUM}
+_LAG_PROBE = {"probes": {"startup": {"type": "streaming", "maximumLag": "4Ki"}}}
 # A copy that is this many commits behind another, as a streaming replica always is, counts as its equal.
 LAG_COMMITS = 3
 
@@ -52,8 +53,10 @@ class Subject(Database):
     # What its owner does
 
     def apply(self):
+        shape = self.shape
+        probes = _LAG_PROBE if shape.lag_probe else {}
         self.create(
-            self.shape.instances, storage=self.shape.storage, postgresql=_REPLICATION[self.shape.synchronous]
+            shape.instances, storage=shape.storage, postgresql=_REPLICATION[shape.synchronous], **probes
         )
         self.set_parameters()
         if self.shape.pooled:

@@ -18,6 +18,8 @@ from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
 
 _UNUSED_PHASES = {Role.BACKOFF: Phase.FAILED, Role.FROZEN: Phase.RETAINED, Role.KEEPS_DATA: Phase.RETAINED}
+# A move that shows one of these waits for something else to happen first.
+_FOR_OTHERS = (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN, Reason.SURGING)
 
 
 def explain(
@@ -95,8 +97,11 @@ def _wait_of(
     # A risk to the data outranks the lack of a VM.
     if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST, Reason.VOLUME_LOST):
         return of_move
-    if late and of_move and of_move.reason in (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN, Reason.SURGING):
+    if late and of_move and of_move.reason in _FOR_OTHERS:
         of_move = None  # it is what the moves wait for
+    headless = _probe_blocks(view, instance) or _no_primary(view)
+    if headless and vm and (of_move is None or of_move.reason in _FOR_OTHERS):
+        of_move = None if at_gate else headless
     if wait := no_vm or of_move or next(iter(at_gate), None):
         return wait
     if needs_a_vm(view, instance) and instance.pending and instance.claims and not instance.placeable:
@@ -138,6 +143,37 @@ def _wait_of(
         Reason.INSTANCE_NOT_READY,
         f"Waiting for CloudNativePG to start {instance.name}. "
         "If this lasts, see the Cluster's phase, and the pod's Events and log",
+    )
+
+
+def _probe_blocks(view: View, instance: Instance) -> Wait | None:
+    """CloudNativePG neither promotes nor makes a pod while the most advanced replica runs unready."""
+    cluster, primary = view.cluster, view.primary
+    if not (cluster.probes_lag and instance.running and copies.has_data(instance)) or instance.ready:
+        return None
+    returns = primary is not None and copies.has_data(primary) and not primary.lacks_a_pod
+    if returns or cluster.switching or not cluster.current_primary:
+        return None
+    return Wait(
+        Reason.INSTANCE_NOT_READY,
+        f"The primary is down, and a streaming probe keeps {instance.name} from becoming Ready, which can "
+        "hold CloudNativePG up. If this lasts, remove that from the Cluster's probes until a primary serves",
+    )
+
+
+def _no_primary(view: View) -> Wait | None:
+    """Nothing is left of the primary, and `failoverQuorum` can keep a Ready replica from taking over."""
+    cluster, ready = view.cluster, [each.name for each in extra.members(view) if each.ready]
+    # An instance that joins can get the lost primary's name.
+    remains = view.primary is not None and view.primary.complete
+    if remains or cluster.switching or not (cluster.current_primary and ready):
+        return None
+    heir = ready[0] if len(ready) == 1 else "INSTANCE"
+    return Wait(
+        Reason.NO_HEALTHY_PRIMARY,
+        f"The primary, {cluster.current_primary}, is gone. If CloudNativePG promotes no replica, as under "
+        f"failoverQuorum, run `kubectl cnpg promote {cluster.meta.name} {heir} -n {cluster.meta.namespace}`. "
+        "Commits that this replica lacks are then lost",
     )
 
 
