@@ -149,7 +149,10 @@ class Rig:
 
         async def hold(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             self.probes.add(writer)
-            with suppress(OSError), closing(writer):
+            with (
+                suppress(OSError, asyncio.CancelledError),
+                closing(writer),
+            ):  # or asyncio logs each at the end
                 await reader.read()
             self.probes.discard(writer)
 
