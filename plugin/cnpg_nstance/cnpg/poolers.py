@@ -1,5 +1,7 @@
 """Poolers: PgBouncers in front of a Cluster, which can queue their clients while it has no primary."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from cnpg_nstance import names
@@ -14,6 +16,10 @@ class Pooler(Struct, frozen=True, gc=False):
     our_pause: float | None = None  # when it began; a person may have ended it since
     # It leads to the primary, in transaction mode. In session mode a pause might never take effect.
     pausable: bool = True
+
+
+def any_paused_by_us(poolers: Iterable[Pooler]) -> bool:
+    return any(pooler.our_pause is not None for pooler in poolers)
 
 
 def read_pooler(obj: Json) -> Pooler | None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from cnpg_nstance import metrics
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.cnpg.poolers import any_paused_by_us
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube import keepalive
 from cnpg_nstance.kube.api import KubeApi
@@ -174,7 +175,9 @@ class Controller:
     async def _let_clients_in(self, key: Key) -> None:
         """A fence or a pause keeps a database down, so no other request that fails may keep it standing."""
         cluster = self._caches.clusters.get(*key)
-        if not (cluster and cluster.fences.own) and not self._has_paused(key):
+        if not (cluster and cluster.fences.own) and not any_paused_by_us(
+            self._caches.poolers.by("cluster", key)
+        ):
             return
         snapshot = self._snapshot(key, self._reader.cached(key))
         for action in filter(lets_clients_in, make_plan(snapshot).actions):
@@ -185,12 +188,9 @@ class Controller:
             if (left := since + self._config.timeouts.pooler_pause - snapshot.now) > 0:
                 asyncio.get_running_loop().call_later(left + 0.05, self._queue.add, key)
 
-    def _has_paused(self, key: Key) -> bool:
-        return any(pooler.our_pause is not None for pooler in self._caches.poolers.by("cluster", key))
-
     async def _plan_and_act(self, key: Key) -> float | None:
         objects = self._reader.cached(key)
-        if _is_not_ours(objects) and key not in self._distrusted and not self._has_paused(key):
+        if _is_not_ours(objects) and key not in self._distrusted:
             self._remember(key, Plan())
             return None
         snapshot = self._snapshot(key, objects)
@@ -317,7 +317,7 @@ def _is_not_ours(objects: Objects) -> bool:
         cluster.stanza is not Stanza.ABSENT or cluster.fences.own or cluster.surge
     )
     traces = any(pod.wait_note or (pod.pinned_to and not pod.node) for pod in objects.pods)
-    return not (uses_us or objects.records or traces)
+    return not (uses_us or objects.records or traces or any_paused_by_us(objects.poolers))
 
 
 def _deletes_vm(plan: Plan) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from cnpg_nstance.cnpg.poolers import any_paused_by_us
 from cnpg_nstance.postgres.plan import report
 from cnpg_nstance.postgres.plan.model.actions import (
     Action,
@@ -86,7 +87,7 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
             if not m.spec.failure
         )
         or bool(view.cluster.fences.own)
-        or any(pooler.our_pause is not None for pooler in view.snapshot.poolers),
+        or any_paused_by_us(view.snapshot.poolers),
         distrusts_caches=not first and (_depends_on_other_pods(view, supply) or _discard_is_overdue(view)),
     )
 

@@ -62,6 +62,16 @@ class _Harmless(_Action, frozen=True):
         return True
 
 
+class _Disturbing(_Action, frozen=True):
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+
 class Buy(_Action, frozen=True):
     """Store a record, and only then start its VM. The executor mints the id."""
 
@@ -193,18 +203,10 @@ class EvictIntruders(_Harmless, frozen=True):
         return f"evict the pods that do not tolerate our taint from Node {self.node.meta.name}"
 
 
-class EvictGuests(_Action, frozen=True):
+class EvictGuests(_Disturbing, frozen=True):
     """Evict every pod but databases and daemons, within their budgets. The executor lists them afresh."""
 
     node: Node
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
 
     def __str__(self) -> str:
         return f"drain Node {self.node.meta.name}"
@@ -253,7 +255,7 @@ class AnnotatePod(_Harmless, frozen=True):
         return f"set {self.key} on pod {self.pod.meta.name}"
 
 
-class SetFences(_Action, frozen=True):
+class SetFences(_Disturbing, frozen=True):
     cluster: Cluster
     fences: Fences
 
@@ -262,31 +264,15 @@ class SetFences(_Action, frozen=True):
         """The instances that it stops."""
         return [name for name, new in self.fences.own.items() if self.cluster.fences.own.get(name) != new]
 
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
-
     def __str__(self) -> str:
         return f"fence {', '.join(self.fences.own)}" if self.fences.own else "lift our fences"
 
 
-class SetSurge(_Action, frozen=True):
+class SetSurge(_Disturbing, frozen=True):
     """Record a surge on the Cluster, or with None that it is over."""
 
     cluster: Cluster
     surge: Surge | None
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
 
     def __str__(self) -> str:
         return "record a surge" if self.surge else "record the end of the surge"
@@ -308,17 +294,9 @@ class Scale(_Action, frozen=True):
         return f"scale the Cluster to {self.instances}"
 
 
-class PausePooler(_Action, frozen=True):
+class PausePooler(_Disturbing, frozen=True):
     pooler: Pooler
     since: float
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
 
     def __str__(self) -> str:
         return f"pause Pooler {self.pooler.meta.name}"
@@ -331,19 +309,11 @@ class ResumePooler(_Harmless, frozen=True):
         return f"resume Pooler {self.pooler.meta.name}"
 
 
-class EmptyLease(_Action, frozen=True):
+class EmptyLease(_Disturbing, frozen=True):
     """Give up the Cluster's Lease for a dead primary. Its successor would wait 15 s for it."""
 
     cluster: Cluster
     holder: str
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
 
     def __str__(self) -> str:
         return f"empty the Lease that {self.holder} holds"
