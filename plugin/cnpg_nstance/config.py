@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Literal
+
+from cnpg_nstance.window import Window
 
 ShardMode = Literal["instances", "groups"]
 MoveStrategy = Literal["restart", "surge"]
+OnDrain = Literal["wait", "replace"]
 Streams = Literal["auto", "always", "never"]
 
 # CSI drivers that keep their data on the Nodes where they run, and whose volumes do not say so.
@@ -25,6 +29,7 @@ class ShardConfig:
     mode: ShardMode = "instances"
     zone_id: str = ""
     spot_notice: float | None = None  # seconds; None goes by the cloud
+    cordoned: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Defaults:
     vars: Mapping[str, str] = field(default_factory=dict)
     move_strategy: MoveStrategy = "restart"
     pause_poolers: bool = False
+    maintenance_window: Window | None = None
+    fallback_types: tuple[str, ...] = ()
+    on_drain: OnDrain = "wait"
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,16 @@ class Allow:
     templates: tuple[str, ...] | None = None
     instance_types: tuple[str, ...] | None = None
     vars: tuple[str, ...] = ()
+    subnet_pools: tuple[str, ...] | None = None
+    shards: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Template:
+    """When the VMs of a Nstance template are renewed."""
+
+    revision: str = ""
+    max_age: float | None = None  # seconds
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,23 @@ class Limits:
     machines: int | None = None
     machines_per_namespace: int | None = None
     concurrent_moves: int = 3
+
+
+@dataclass(frozen=True)
+class Team:
+    """What holds in the namespaces that match `glob`, with the top level's values filled in."""
+
+    glob: str
+    defaults: Defaults = Defaults()
+    allow: Allow = Allow()
+    # Only those that it sets itself. They count its namespaces alone.
+    limits: Mapping[str, int] = field(default_factory=dict)
+    own_allow: frozenset[str] = frozenset()  # the keys of `allow` that it sets itself
+
+    def key(self, section: str, name: str) -> str:
+        """Where the config sets that rule, for a refusal to name."""
+        own = name in (self.limits if section == "limits" else self.own_allow)
+        return f"namespaces.{self.glob}.{section}.{name}" if own else f"{section}.{name}"
 
 
 @dataclass(frozen=True)
@@ -105,6 +140,12 @@ class Config:
     storage: Storage = Storage()
     # CloudNativePG recommends selecting Nodes by this one, which a kubelet may not give itself.
     node_labels: Mapping[str, str] = field(default_factory=lambda: {"node-role.kubernetes.io/postgres": ""})
+    templates: Mapping[str, Template] = field(default_factory=dict)
+    teams: tuple[Team, ...] = ()
+
+    def team_of(self, namespace: str) -> Team:
+        matching = (team for team in self.teams if fnmatchcase(namespace, team.glob))
+        return next(matching, None) or Team("", self.defaults, self.allow)
 
     def zone_of(self, shard: str) -> str:
         """Also for a shard that has left the config."""

@@ -13,20 +13,20 @@ from msgspec.structs import asdict
 from cnpg_nstance import config_schema as schema
 from cnpg_nstance import names
 from cnpg_nstance.addresses import split_address
-from cnpg_nstance.cnpg.parameters import value_problem, variable_name_problem
 from cnpg_nstance.config import (
     Allow,
     Config,
     Defaults,
     Environment,
     Limits,
-    MoveStrategy,
     ShardConfig,
     ShardMode,
     Storage,
     Streams,
+    Template,
     Timeouts,
 )
+from cnpg_nstance.config_policy import read_allow, read_defaults, read_limits, read_teams, vm_value
 from cnpg_nstance.config_schema import BadSetting, read_section, read_value
 from cnpg_nstance.documents import parse_documents, read_documents, source_name
 from cnpg_nstance.errors import UserError
@@ -34,16 +34,16 @@ from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_ID_LABEL, is_zone_
 from cnpg_nstance.wording import quoted
 
 _CONFIGMAP_KEY = "config.yaml"
-_OTHER_SPELLINGS = {
-    "instance_type": "instanceType",
-    "subnet_pool": "subnetPool",
-    "move_strategy": "moveStrategy",
-    "pause_poolers": "pausePoolers",
-}
-_OWN_LABELS = (names.NODE_CLUSTER_LABEL, names.NODE_INSTANCE_LABEL, HOSTNAME_LABEL)
+_OWN_LABELS = (
+    names.NODE_CLUSTER_LABEL,
+    names.NODE_INSTANCE_LABEL,
+    names.NODE_NAMESPACE_LABEL,
+    names.NODE_CLUSTER_NAME_LABEL,
+    HOSTNAME_LABEL,
+)
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-_DURATION_PART = re.compile(rf"({schema.NUMBER})(ms|s|m|h|)")
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
+_DURATION_PART = re.compile(rf"({schema.NUMBER})(ms|s|m|h|d|)")
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
 
 
 def load_config(
@@ -53,17 +53,21 @@ def load_config(
     source = source_name(path)
     try:
         file = read_section(schema.File, _settings_in(read_documents(path), source))
+        shards = _shards(file.shards)
+        defaults, allow = read_defaults(file.defaults, Defaults()), read_allow(file.allow, Allow(), shards)
         config = Config(
             cluster_id=file.cluster_id,
             tenant=file.tenant,
-            shards=_shards(file.shards),
+            shards=shards,
             streams=cast(Streams, file.streams.lower() or Config.streams),
-            defaults=_defaults(file.defaults),
-            allow=_allow(file.allow),
+            defaults=defaults,
+            allow=allow,
             timeouts=_timeouts(file.timeouts),
-            limits=_limits(file.limits),
+            limits=Limits(**read_limits(file.limits)),
             environment=_environment(environ, namespace),
             storage=_storage(file.storage),
+            templates=_templates(file.templates),
+            teams=read_teams(file.namespaces, defaults, allow, shards),
         )
         if file.node_labels is None:
             return config
@@ -106,6 +110,7 @@ def _shards(section: dict[str, Any]) -> dict[str, ShardConfig]:
             cast(ShardMode, shard.mode.lower() or ShardConfig.mode),
             shard.zone_id,
             _seconds(shard.spot_notice) or None,
+            shard.cordoned.lower() == "true",
         )
     if not shards:
         raise BadSetting(("shards",), "must name at least one shard")
@@ -119,46 +124,6 @@ def _address(text: str, *keys: str) -> str:
     raise BadSetting(keys, f"must be HOST:PORT, such as shard.example:8993 or [::1]:8993, not {quoted(text)}")
 
 
-def _defaults(section: dict[str, Any]) -> Defaults:
-    for other, key in _OTHER_SPELLINGS.items():
-        if other in section and key in section:
-            raise BadSetting(("defaults", other), f"is the same key as defaults.{key}: keep one")
-    renamed = {_OTHER_SPELLINGS.get(key, key): value for key, value in section.items()}
-    defaults = read_section(schema.Defaults, renamed, "defaults")
-    variables = {}
-    for name, value in defaults.vars.items():
-        keys = ("defaults", "vars", name)
-        if problem := variable_name_problem(name):
-            raise BadSetting(keys, problem)
-        variables[name] = _vm_value(read_value(schema.Text, "" if value is None else value, *keys), *keys)
-    return Defaults(
-        template=_vm_value(defaults.template, "defaults", "template"),
-        instance_type=_vm_value(defaults.instance_type, "defaults", "instanceType"),
-        subnet_pool=_vm_value(defaults.subnet_pool, "defaults", "subnetPool"),
-        vars=variables,
-        move_strategy=cast(MoveStrategy, defaults.move_strategy.lower() or Defaults.move_strategy),
-        pause_poolers=defaults.pause_poolers.lower() == "true",
-    )
-
-
-def _vm_value(text: str, *keys: str) -> str:
-    if problem := value_problem(text):
-        raise BadSetting(keys, problem)
-    return text
-
-
-def _allow(section: dict[str, Any]) -> Allow:
-    allow = read_section(schema.Allow, section, "allow")
-    for name in allow.vars:
-        if problem := variable_name_problem(name):
-            raise BadSetting(("allow", "vars"), f"lists {quoted(name)}, which {problem}")
-    return Allow(_distinct(allow.templates), _distinct(allow.instance_types), _distinct(allow.vars) or ())
-
-
-def _distinct(items: list[str] | None) -> tuple[str, ...] | None:
-    return None if items is None else tuple(dict.fromkeys(items))
-
-
 def _timeouts(section: dict[str, Any]) -> Timeouts:
     given = asdict(read_section(schema.Timeouts, section, "timeouts"))
     return Timeouts(**{key: _seconds(text) for key, text in given.items() if text})
@@ -168,9 +133,14 @@ def _seconds(duration: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(duration))
 
 
-def _limits(section: dict[str, Any]) -> Limits:
-    given = asdict(read_section(schema.Limits, section, "limits"))
-    return Limits(**{key: int(float(text)) for key, text in given.items() if text})
+def _templates(section: dict[str, Any]) -> dict[str, Template]:
+    templates = {}
+    for name, entry in section.items():
+        given = read_section(schema.Template, entry, "templates", name)
+        templates[vm_value(name.strip(), "templates", name)] = Template(
+            given.revision, _seconds(given.max_age) or None
+        )
+    return templates
 
 
 def _storage(section: dict[str, Any]) -> Storage:

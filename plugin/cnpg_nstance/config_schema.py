@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from cnpg_nstance.config import MoveStrategy, ShardMode, Streams
+from cnpg_nstance.config import MoveStrategy, OnDrain, ShardMode, Streams
 from cnpg_nstance.wording import listed, nearest, quoted
 
 NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?"
@@ -18,6 +18,11 @@ def _form(pattern: str, description: str) -> Meta:
 
 def _one_of(choices: Any) -> Meta:
     return _form(f"|(?i:{'|'.join(get_args(choices))})", f"one of {listed(get_args(choices))}")
+
+
+def _duration(units: str, examples: str) -> Meta:
+    pattern = f"|(?=.*[1-9])({NUMBER}|({NUMBER}({units}))++)"
+    return _form(pattern, f"seconds above 0 or a duration such as {examples}")
 
 
 # Every scalar is text, as it was spelt. Where a form allows empty text, that is unset.
@@ -44,12 +49,12 @@ LabelKey = Annotated[
 LabelValue = Annotated[
     str, _form(f"|{_LABEL}", "a label's value: up to 63 letters and digits, with ._- between them")
 ]
-Duration = Annotated[
-    str,
-    _form(
-        f"|(?=.*[1-9])({NUMBER}|({NUMBER}(ms|s|m|h))++)", "seconds above 0 or a duration such as 90s or 1h30m"
-    ),
+Duration = Annotated[str, _duration("ms|s|m|h", "90s or 1h30m")]
+Age = Annotated[str, _duration("ms|s|m|h|d", "30d or 12h")]
+Glob = Annotated[
+    str, _form(r"[a-z0-9*?!\[\]-]{1,253}", 'a namespace, or a pattern in lower case such as "team-*"')
 ]
+Revision = Annotated[str, Meta(max_length=200, description="one value of up to 200 characters")]
 Flag = Annotated[str, _form("|(?i:true|false)", "true or false")]
 Count = Annotated[str, _form(r"|[0-9]{1,9}(\.0)?", "a whole number, 0 or more")]
 # Its keys are read one by one, since msgspec's errors leave out the key of a mapping.
@@ -67,6 +72,8 @@ class File(Struct):
     limits: Section = {}
     storage: Section = {}
     node_labels: Section | None = None
+    templates: Section = {}
+    namespaces: Section = {}
     # The stock operator's policy for putting a tenant to sleep, which we do not carry out.
     sleep: Section = {}
 
@@ -78,6 +85,18 @@ class Shard(Struct):
     mode: Annotated[str, _one_of(ShardMode)] = ""
     zone_id: LabelValue = ""
     spot_notice: Duration = ""
+    cordoned: Flag = ""
+
+
+class Template(Struct):
+    revision: Revision = ""
+    max_age: Age = ""
+
+
+class Team(Struct):
+    defaults: Section = {}
+    allow: Section = {}
+    limits: Section = {}
 
 
 class Defaults(Struct, rename="camel"):
@@ -87,12 +106,17 @@ class Defaults(Struct, rename="camel"):
     vars: Section = {}
     move_strategy: Annotated[str, _one_of(MoveStrategy)] = ""
     pause_poolers: Flag = ""
+    maintenance_window: Text = ""
+    fallback_types: Annotated[str | list[str], Meta(description="a list of names, such as [a, b]")] = ""
+    on_drain: Annotated[str, _one_of(OnDrain)] = ""
 
 
 class Allow(Struct):
     templates: Names | None = None
     instance_types: Names | None = None
-    vars: Names = []
+    vars: Names | None = None
+    subnet_pools: Names | None = None
+    shards: Names | None = None
 
 
 class Timeouts(Struct):

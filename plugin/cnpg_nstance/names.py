@@ -9,6 +9,9 @@ FINALIZER = f"{PLUGIN}/release"
 # A kubelet cannot set labels under this prefix, so no Node can attract a database to itself.
 NODE_CLUSTER_LABEL = "node-restriction.kubernetes.io/cnpg-cluster-uid"
 NODE_INSTANCE_LABEL = "node-restriction.kubernetes.io/cnpg-instance"
+# On a Node, for people and cost reports: whose it is.
+NODE_NAMESPACE_LABEL = f"{PLUGIN}/namespace"
+NODE_CLUSTER_NAME_LABEL = f"{PLUGIN}/cluster"
 # On a Node: its PostgresMachine as JSON, enough to re-apply a lost record.
 NODE_RECORD_ANNOTATION = f"{PLUGIN}/record"
 # On a Node: the cordon is ours, so we may lift it.
@@ -29,8 +32,12 @@ SURGE_ANNOTATION = f"{PLUGIN}/surge"
 POOLER_ANNOTATION = f"{PLUGIN}/paused"
 # On a Cluster: hold planned moves.
 PAUSE_ANNOTATION = f"{PLUGIN}/pause"
+# On a Cluster: the shards whose zones its instances are to leave. We remove it once they have.
+EVACUATE_ANNOTATION = f"{PLUGIN}/evacuate"
 # On an instance pod: a person asked for, or approved, its move off a Node that is not ours.
 REPLACE_ANNOTATION = f"{PLUGIN}/replace"
+# As that annotation's value, also on a PostgresMachine with `replace`: past a pause and a window.
+REPLACE_NOW = "now"
 # On an instance pod: changed only to make CloudNativePG look at the Cluster again.
 NUDGE_ANNOTATION = f"{PLUGIN}/nudge"
 # On a pod whose instance has no PostgresMachine to say so: why it waits.

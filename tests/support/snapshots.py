@@ -70,6 +70,7 @@ class Scene:
         created = replace(meta(name), created=NOW - 3600 + n)
         record = self.records[n] = Record(created, "db", spec, Status("Ready", node), ready=True)
         labels = {ZONE_LABEL: zone, HOSTNAME_LABEL: node, names.NODE_CLUSTER_LABEL: UID, **CONFIG.node_labels}
+        labels |= {names.NODE_NAMESPACE_LABEL: "ns", names.NODE_CLUSTER_NAME_LABEL: "db"}
         labels |= {names.NODE_INSTANCE_LABEL: instance} if labelled and instance else {}
         annotations = {names.NODE_RECORD_ANNOTATION: stamp(record, spec)}
         self.nodes[n] = Node(

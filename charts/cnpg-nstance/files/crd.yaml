@@ -140,7 +140,7 @@ spec:
                 phase: {type: string}
                 nodeName: {type: string}
                 conditions:
-                  description: Ready, and Waiting with the reason for any wait.
+                  description: Ready; Waiting, with the reason for any wait; and Outdated, with what differs.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

@@ -77,7 +77,7 @@ spec:
             description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances"}) > 0
+            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances"}) > 0
           for: 15m
           labels: {severity: warning}
           annotations:

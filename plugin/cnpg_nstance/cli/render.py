@@ -51,7 +51,7 @@ def command(cluster_file: str, object_file: str, patch_only: bool, config_file: 
     try:
         cluster = decode_cluster(json.dumps(definition).encode())
         if cluster.stanza:
-            parse_parameters(cluster.stanza.raw_parameters(), config)
+            parse_parameters(cluster.stanza.raw_parameters(), config, cluster.metadata.namespace)
     except UserError as error:
         raise UserError(f"{source_name(cluster_file)}: {error}") from None
     try:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import Fences, read_fences
+from cnpg_nstance.cnpg.parameters import split_names
 from cnpg_nstance.cnpg.surge import Surge, read_surge
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
@@ -44,6 +45,7 @@ class Cluster(Struct, frozen=True, gc=False):
     hibernating: bool = False  # asked for, and not waiting
     hibernated: bool = False  # asked for, and done
     paused: bool = False
+    evacuating: tuple[str, ...] = ()  # the shards whose zones it is to leave
     fences: Fences = Fences()
     surge: Surge | None = None
     reconciliation_disabled: bool = False
@@ -98,6 +100,7 @@ def read_cluster(obj: Json) -> Cluster:
         hibernating=hibernating and not waits,
         hibernated=hibernating and holds(obj, HIBERNATION),
         paused=annotations.get(names.PAUSE_ANNOTATION, "").strip().lower() == "true",
+        evacuating=split_names(annotations.get(names.EVACUATE_ANNOTATION, "")),
         fences=read_fences(annotations),
         surge=read_surge(annotations, obj["metadata"].get("uid", "")),
         reconciliation_disabled=annotations.get("cnpg.io/reconciliationLoop") == "disabled",

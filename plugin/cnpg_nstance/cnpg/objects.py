@@ -52,6 +52,7 @@ class Pod(Member, frozen=True, gc=False):
     claims: tuple[str, ...] = ()
     needs: Needs = Needs()
     replace_asked: bool = False
+    urged: bool = False  # past a pause and a window
     nudged_at: float = 0
     wait_note: str = ""
 
@@ -117,6 +118,7 @@ def read_pod(obj: Json) -> Pod:
         claims=_claims(spec),
         needs=_shared(needs),
         replace_asked=names.REPLACE_ANNOTATION in annotations,
+        urged=annotations.get(names.REPLACE_ANNOTATION) == names.REPLACE_NOW,
         nudged_at=_nudged_at(annotations),
         wait_note=annotations.get(names.WAIT_ANNOTATION, ""),
     )

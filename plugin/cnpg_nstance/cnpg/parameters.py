@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Config, MoveStrategy
+from cnpg_nstance.config import Config, MoveStrategy, OnDrain, Team
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.window import BadWindow, Window, parse_window
 from cnpg_nstance.wording import listed, nearest, quoted
 
 MAX_LENGTH = 1024
+MAX_FALLBACK_TYPES = 8
 _VARS = "vars."
 _KEYS = (
     "template",
@@ -21,6 +23,9 @@ _KEYS = (
     "rebuildReplicas",
     "moveStrategy",
     "pausePoolers",
+    "maintenanceWindow",
+    "fallbackTypes",
+    "onDrain",
 )
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 # Nstance puts these values into the VM's boot script unescaped, and root runs it.
@@ -44,9 +49,12 @@ class Parameters:
     rebuild_replicas: bool = False
     move_strategy: str = ""
     pause_poolers: bool | None = None
+    maintenance_window: Window | None = None
+    fallback_types: tuple[str, ...] = ()
+    on_drain: str = ""
 
 
-def parse_parameters(raw: Mapping[str, str], config: Config | None) -> Parameters:
+def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: str = "") -> Parameters:
     """Without a config, the checks that need one are skipped."""
     variables = {}
     for key, value in sorted(raw.items()):
@@ -61,21 +69,36 @@ def parse_parameters(raw: Mapping[str, str], config: Config | None) -> Parameter
         if problem:
             raise ParameterError(f"Parameter {quoted(key)} {problem}.")
 
-    shards = (shard.strip() for shard in raw.get("shards", "").split(","))
     parameters = Parameters(
         template=_vm_setting(raw, "template"),
         instance_type=_vm_setting(raw, "instanceType"),
         subnet_pool=_vm_setting(raw, "subnetPool"),
-        shards=tuple(dict.fromkeys(shard for shard in shards if shard)),
+        shards=split_names(raw.get("shards", "")),
         vars=variables,
         revision=raw.get("revision", ""),
         rebuild_replicas=bool(_flag(raw, "rebuildReplicas")),
         move_strategy=_choice(raw, "moveStrategy", get_args(MoveStrategy)),
         pause_poolers=_flag(raw, "pausePoolers"),
+        maintenance_window=_window(raw, "maintenanceWindow"),
+        fallback_types=_types(raw, "fallbackTypes"),
+        on_drain=_choice(raw, "onDrain", get_args(OnDrain)),
     )
     if config is not None:
-        _check_against(config, parameters)
+        _check_against(config, config.team_of(namespace), parameters)
     return parameters
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+
+
+def types_problem(types: tuple[str, ...]) -> str | None:
+    """Why these cannot be the fallback types, as the end of a sentence."""
+    if len(types) > MAX_FALLBACK_TYPES:
+        return f"lists more than {MAX_FALLBACK_TYPES} types: keep the best"
+    if any(len(each.split()) > 1 for each in types):
+        return "needs commas between its types"
+    return next(filter(None, map(value_problem, types)), None)
 
 
 def variable_name_problem(name: str) -> str | None:
@@ -133,8 +156,23 @@ def _choice(raw: Mapping[str, str], key: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _check_against(config: Config, parameters: Parameters) -> None:
-    if not (parameters.template or config.defaults.template):
+def _window(raw: Mapping[str, str], key: str) -> Window | None:
+    try:
+        return parse_window(raw[key]) if raw.get(key, "").strip() else None
+    except BadWindow as problem:
+        raise ParameterError(f"Parameter {quoted(key)} {problem}.") from None
+
+
+def _types(raw: Mapping[str, str], key: str) -> tuple[str, ...]:
+    types = split_names(raw.get(key, ""))
+    if problem := types_problem(types):
+        raise ParameterError(f"Parameter {quoted(key)} {problem}.")
+    return types
+
+
+def _check_against(config: Config, team: Team, parameters: Parameters) -> None:
+    allow, defaults = team.allow, team.defaults
+    if not (parameters.template or defaults.template):
         raise ParameterError(
             'No Nstance template: set the parameter "template", or defaults.template in the plugin\'s config.'
         )
@@ -144,26 +182,25 @@ def _check_against(config: Config, parameters: Parameters) -> None:
                 f'Parameter "shards" names the unknown shard {quoted(shard)}. '
                 f"The shards are {listed(sorted(config.shards))}."
             )
-    allow, defaults = config.allow, config.defaults
-    for key, value, default, allowed, setting in (
-        ("template", parameters.template, defaults.template, allow.templates, "templates"),
-        (
-            "instanceType",
-            parameters.instance_type,
-            defaults.instance_type,
-            allow.instance_types,
-            "instance_types",
-        ),
-    ):
-        # Naming the default asks for no more than leaving it out.
-        if allowed is not None and value not in ("", default, *allowed):
+    # Naming the default asks for no more than leaving it out.
+    asked = {
+        ("template", "templates"): {parameters.template} - {defaults.template},
+        ("instanceType", "instance_types"): {parameters.instance_type} - {defaults.instance_type},
+        ("fallbackTypes", "instance_types"): {*parameters.fallback_types}
+        - {defaults.instance_type, *defaults.fallback_types},
+        ("subnetPool", "subnet_pools"): {parameters.subnet_pool} - {defaults.subnet_pool},
+        ("shards", "shards"): {*parameters.shards},
+    }
+    for (key, rule), values in asked.items():
+        allowed = getattr(allow, rule)
+        if allowed is not None and (refused := values - {"", *allowed}):
             raise ParameterError(
-                f"Parameter {quoted(key)} may not be {quoted(value)}. An administrator can add it to "
-                f"allow.{setting} in the plugin's config, which lists {listed(allowed)}."
+                f"Parameter {quoted(key)} may not be {quoted(min(refused))}. An administrator can add it to "
+                f"{team.key('allow', rule)} in the plugin's config, which lists {listed(allowed)}."
             )
     for name in parameters.vars:
         if name not in allow.vars:
             raise ParameterError(
                 f"Parameter {quoted(_VARS + name)} is not allowed. An administrator can add {name} to "
-                f"allow.vars in the plugin's config, which lists {listed(allow.vars)}."
+                f"{team.key('allow', 'vars')} in the plugin's config, which lists {listed(allow.vars)}."
             )

@@ -104,7 +104,7 @@ class Hooks:
         cluster, kind = self._reconciling(message)
         # An error shows in the Cluster's phase, but it also skips failover: only before the first instance.
         if kind != "Backup" and not cluster.has_started and (stanza := cluster.stanza):
-            parse_parameters(stanza.raw_parameters(), self._config)
+            parse_parameters(stanza.raw_parameters(), self._config, cluster.metadata.namespace)
         return _CONTINUE
 
     def _post(self, message: bytes) -> bytes:

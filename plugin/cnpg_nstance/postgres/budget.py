@@ -4,12 +4,14 @@ Each is derived from the records, so a new leader takes them over.
 """
 
 from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
-from cnpg_nstance.config import Limits
-from cnpg_nstance.postgres.caches import Caches, Key, settings_key
+from cnpg_nstance.config import Config
+from cnpg_nstance.postgres.caches import Caches, Key, patch_key, settings_key
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Brake
-from cnpg_nstance.postgres.record import Phase, Record
+from cnpg_nstance.postgres.record import Phase, Record, Settings
 
 # Settings are given up once moves to them have failed in this many Clusters. One is enough if its instance
 # did not start, and none runs on them anywhere.
@@ -19,14 +21,15 @@ _IN_MOTION = (
     Reason.SURGING,
     Reason.SWITCHOVER,
     Reason.STOPPING,
+    Reason.NO_SPARE_COPY,
     Reason.CLUSTER_UNHEALTHY,
     Reason.INSTANCE_NOT_READY,
 )
 
 
 class Budget:
-    def __init__(self, limits: Limits, caches: Caches) -> None:
-        self._limits, self._caches = limits, caches
+    def __init__(self, config: Config, caches: Caches) -> None:
+        self._config, self._caches = config, caches
         self.moving: set[Key] = set()
         self.buying: Counter[Key] = Counter()  # records that may be stored, but are not counted yet
 
@@ -45,25 +48,62 @@ class Budget:
                     r.status.phase == Phase.MOVING and r.status.reason not in _IN_MOTION for r in records
                 )
                 under_way.append((held, not any(record.notes.planned for record in records), key))
-        self.moving = {key for _, _, key in sorted(under_way)[: self._limits.concurrent_moves]}
+        self.moving = set()
+        for _, _, key in sorted(under_way):
+            if not self.slot_rule(key):
+                self.moving.add(key)
 
-    def has_free_slot(self) -> bool:
-        return len(self.moving) < self._limits.concurrent_moves
+    def slot_rule(self, key: Key) -> str:
+        """The limit that leaves this Cluster no slot. Empty if one is free."""
+        for rule, limit, covers in self._limits(key[0], "concurrent_moves"):
+            if sum(covers(namespace) for namespace, _ in self.moving) >= limit:
+                return f"{rule} is {limit}"
+        return ""
 
-    def room(self, key: Key) -> int | None:
-        """How many more VMs this Cluster may have."""
-        limits, usage = self._limits, self._caches.usage
-        if limits.machines is None and limits.machines_per_namespace is None:
-            return None
-        buying = Counter({other: count for other, count in self.buying.items() if other != key})
-        buying.subtract(filter(self._has_extra_vm, self.moving))
-        rooms = []
-        if limits.machines is not None:
-            rooms.append(limits.machines - usage.total() - sum(buying.values()))
-        if limits.machines_per_namespace is not None:
-            nearby = sum(count for other, count in buying.items() if other[0] == key[0])
-            rooms.append(limits.machines_per_namespace - usage[key[0]] - nearby)
-        return min(rooms, default=None)
+    def room(self, key: Key) -> tuple[int | None, str]:
+        """How many more VMs this Cluster may have, and the limit that says so."""
+        limits = [*self._limits(key[0], "machines"), *self._limits(key[0], "machines_per_namespace")]
+        if not limits:
+            return None, ""
+        usage = self._caches.usage.copy()
+        for other, count in self.buying.items():
+            usage[other[0]] += count * (other != key)
+        usage.subtract(namespace for namespace, _ in filter(self._has_extra_vm, self.moving))
+        return min(
+            (
+                limit - sum(count for namespace, count in usage.items() if covers(namespace)),
+                f"{rule} is {limit}",
+            )
+            for rule, limit, covers in limits
+        )
+
+    def _limits(self, namespace: str, name: str) -> Iterator[tuple[str, int, Callable[[str], bool]]]:
+        """Each with its key in the config, and which namespaces count towards it.
+
+        A team's limit for each namespace replaces the top level's. Its other two hold beside the fleet's.
+        """
+        config, team = self._config, self._config.team_of(namespace)
+        of_fleet, of_team = getattr(config.limits, name), team.limits.get(name)
+        if name == "machines_per_namespace":
+            if (limit := of_fleet if of_team is None else of_team) is not None:
+                yield team.key("limits", name), limit, namespace.__eq__
+            return
+        if of_team is not None:
+            yield team.key("limits", name), of_team, lambda other: config.team_of(other) is team
+        if of_fleet is not None:
+            yield f"limits.{name}", of_fleet, lambda other: True
+
+    def facts(self, key: Key) -> dict[str, Any]:
+        """The fields of that Cluster's snapshot that come from here."""
+        (room, room_rule), slot_rule = self.room(key), self.slot_rule(key)
+        return {
+            "brakes": self.brakes(),
+            "room": room,
+            "room_rule": room_rule,
+            "holds_move_slot": key in self.moving,
+            "move_slot_free": not slot_rule,
+            "slot_rule": slot_rule,
+        }
 
     def _has_extra_vm(self, key: Key) -> bool:
         """That of a surge. It is no instance's second VM, so the caches count it."""
@@ -75,11 +115,24 @@ class Budget:
         return cluster is not None and cluster.surge is not None and len(places) > cluster.surge.instances
 
     def brakes(self) -> tuple[Brake, ...]:
-        by_settings: dict[bytes, list[Record]] = {}
-        for record in self._caches.records.by("failed move", True):
-            by_settings.setdefault(settings_key(record), []).append(record)
-        brakes = []
-        for key, failed in by_settings.items():
+        """On each set of settings; and on each patch, which brings a template to Clusters of every size."""
+        failed = self._caches.records.by("failed move", True)
+        renewals = [record for record in failed if record.notes.renewal]
+        return (
+            *(Brake(r.spec.settings, clusters) for r, clusters in self._given_up(failed, settings_key)),
+            *(
+                Brake(Settings(r.spec.settings.template, revision=r.spec.template_revision), clusters, True)
+                for r, clusters in self._given_up(renewals, patch_key)
+            ),
+        )
+
+    def _given_up(
+        self, records: list[Record], key_of: Callable[[Record], Hashable]
+    ) -> Iterator[tuple[Record, tuple[str, ...]]]:
+        alike: dict[Hashable, list[Record]] = {}
+        for record in records:
+            alike.setdefault(key_of(record), []).append(record)
+        for key, failed in alike.items():
             clusters = sorted({f"{record.meta.namespace}/{record.cluster}" for record in failed})
             did_not_start = any(
                 not r.spec.failure or r.spec.failure.reason == Reason.NEVER_READY for r in failed
@@ -87,5 +140,4 @@ class Budget:
             if len(clusters) >= BRAKE_CLUSTERS or (
                 did_not_start and not self._caches.records.count("proven", key)
             ):
-                brakes.append(Brake(failed[0].spec.settings, tuple(clusters)))
-        return tuple(brakes)
+                yield failed[0], tuple(clusters)

@@ -49,6 +49,10 @@ def settings_key(record: Record) -> bytes:
     return msgspec.json.encode(record.spec.settings, order="sorted")
 
 
+def patch_key(record: Record) -> tuple[str, str]:
+    return record.spec.settings.template, record.spec.template_revision
+
+
 def _is_live(record: Record) -> bool:
     return record.genuine and bool(record.spec.node_name) and not record.spec.gone
 
@@ -95,7 +99,9 @@ class Caches:
                 "group": lambda record: [(record.spec.shard, record.spec.group)],
                 "shard": lambda record: [record.spec.shard] if _is_live(record) else [],
                 "proven": lambda r: (
-                    [settings_key(r)] if _is_live(r) and r.spec.instance and not r.notes.untried else []
+                    [settings_key(r), patch_key(r)]
+                    if _is_live(r) and r.spec.instance and not r.notes.untried
+                    else []
                 ),
                 "failed move": lambda record: [True] if _is_a_failed_move(record) else [],
             },

@@ -72,6 +72,7 @@ class Controller:
         hold: keepalive.Hold = keepalive.hold,
     ) -> None:
         self._config, self._caches, self._shards, self._clock = config, caches, shards, _steady(clock)
+        self._wall_clock = clock
         self._queue: WorkQueue[Key] = WorkQueue()
         self._reader = Reader(api, caches)
         self._contacts = Contacts(shards, self._clock, self._queue.add)
@@ -79,7 +80,7 @@ class Controller:
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
         self._strays = Strays(api, shards, caches, config.zone_of, self._contacts.note_replacement)
-        self._budget = Budget(config.limits, caches)
+        self._budget = Budget(config, caches)
         self._early_notices: list[Notice] = []
         self._woken: set[Key] = set()  # filled by the hook threads
         self._cordon_is_notice = False
@@ -256,7 +257,7 @@ class Controller:
         return snapshot, plan
 
     def _snapshot(self, key: Key, objects: Objects) -> Snapshot:
-        now, budget = self._clock(), self._budget
+        now = self._clock()
         if self._cannot_fence_until.get(key, now) < now:
             del self._cannot_fence_until[key]
         return replace(
@@ -265,12 +266,10 @@ class Controller:
                 name: shard.last_failure for name, shard in self._shards.items() if not shard.reachable
             },
             suspects=self._probes.suspects,
-            brakes=budget.brakes(),
-            room=budget.room(key),
-            holds_move_slot=key in budget.moving,
-            move_slot_free=budget.has_free_slot(),
+            wall_offset=self._wall_clock() - now,
             cordon_is_notice=self._cordon_is_notice,
             can_fence=key not in self._cannot_fence_until,
+            **self._budget.facts(key),
         )
 
     def _remember(self, key: Key, plan: Plan) -> None:

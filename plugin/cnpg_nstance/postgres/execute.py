@@ -96,6 +96,9 @@ class Executor:
                 await self._patch(
                     caches.clusters, cluster.meta, {"metadata": {"annotations": surge_annotation(surge)}}
                 )
+            case do.EndEvacuation(cluster):
+                done = {"metadata": {"annotations": {names.EVACUATE_ANNOTATION: None}}}
+                await self._patch(caches.clusters, cluster.meta, done)
             case do.Scale(cluster, instances):
                 await self._scale(cluster.meta, instances)
             case do.PausePooler(pooler, since):
@@ -162,6 +165,18 @@ class Executor:
                     "reason": status.reason,
                     "message": status.message,
                     "lastTransitionTime": format_time(waiting_since),
+                }
+            )
+        if status.outdated:
+            conditions.append(
+                {
+                    "type": "Outdated",
+                    "status": "True",
+                    "reason": "MoveDue",
+                    "message": status.outdated,
+                    "lastTransitionTime": format_time(
+                        (record.status.outdated and record.outdated_since) or now
+                    ),
                 }
             )
         return {

@@ -44,6 +44,7 @@ class Settings(_Stored, frozen=True):
     instance_type: str = ""
     subnet_pool: str = ""
     vars: Mapping[str, str] = {}
+    # The Cluster's, then "@" and the template's if that has one. An older CRD would drop a field of its own.
     revision: str = ""
 
 
@@ -88,6 +89,10 @@ class Spec(_Stored, frozen=True):
         return {self.provider_id, self.instance_id} - {""}
 
     @property
+    def template_revision(self) -> str:
+        return template_revision(self.settings, self.requested)
+
+    @property
     def cloud(self) -> Cloud:
         return cloud_of(self.provider_id)
 
@@ -116,6 +121,8 @@ class Notes(_Stored, frozen=True):
     ending: float = 0  # on Proxmox, the latest sign that it was off or being deleted
     storage: tuple[str, ...] = ()  # the storage systems that have ever run on it
     no_storage: bool = False  # the annotation of that name, kept since a cloud may delete the Node
+    instead_of: str | None = None  # it is of a fallback type, since this one could not be had
+    renewal: bool = False  # it was bought for the template's revision or max_age
     timers: Mapping[str, float] = {}  # by name, when each began
 
 
@@ -127,6 +134,7 @@ class Status(Struct, frozen=True, gc=False):
     node_name: str = ""
     reason: str = ""
     message: str = ""
+    outdated: str = ""  # why its instance is to leave it, with what differs
 
 
 class Record(Struct, frozen=True, gc=False):
@@ -136,11 +144,21 @@ class Record(Struct, frozen=True, gc=False):
     status: Status = Status()
     notes: Notes = Notes()
     waiting_since: float = 0
+    outdated_since: float = 0
     ready: bool = False
     ready_since: float = 0
     finalized: bool = True  # it carries our finalizer
     other_finalizers: tuple[str, ...] = ()
     genuine: bool = True  # its seal is ours
+    urged: bool = False  # its `replace` goes past a pause and a window
+
+
+def joint_revision(of_cluster: str, of_template: str) -> str:
+    return f"{of_cluster}@{of_template}" if of_template else of_cluster
+
+
+def template_revision(settings: Settings, requested: Settings) -> str:
+    return settings.revision[len(requested.revision) + 1 :]
 
 
 def _seal(installation: str, namespace: str, cluster: str, name: str, spec: Spec) -> str:
@@ -170,6 +188,7 @@ def read_record(obj: Json, installation: str | None) -> Record:
     status, waiting = obj.get("status", {}), condition(obj, "Waiting")
     if waiting.get("status") != "True":
         waiting = {}
+    outdated = condition(obj, "Outdated")
     finalizers = obj["metadata"].get("finalizers") or ()
     return Record(
         meta=meta,
@@ -180,13 +199,16 @@ def read_record(obj: Json, installation: str | None) -> Record:
             status.get("nodeName", ""),
             waiting.get("reason", ""),
             waiting.get("message", ""),
+            outdated.get("message", ""),
         ),
         notes=_read_notes(annotations_of(obj).get(names.NOTES_ANNOTATION)),
         waiting_since=parse_time(waiting.get("lastTransitionTime")) or 0,
+        outdated_since=parse_time(outdated.get("lastTransitionTime")) or 0,
         ready=holds(obj, "Ready"),
         ready_since=parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         finalized=names.FINALIZER in finalizers,
         other_finalizers=tuple(each for each in finalizers if each != names.FINALIZER),
+        urged=spec.replace and annotations_of(obj).get(names.REPLACE_ANNOTATION) == names.REPLACE_NOW,
         genuine=installation is None
         or spec.seal == _seal(installation, meta.namespace, cluster, meta.name, spec),
     )

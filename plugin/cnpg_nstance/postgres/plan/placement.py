@@ -28,6 +28,9 @@ def place(
         return Placement.ELSEWHERE
     if any(record.spec.gone or record.spec.assume_lost for record in holders):
         return Placement.WAITING  # a new VM with the same host name does not have the data
+    nodes = filter(None, (node_named(record.spec.node_name) for record in own))
+    if any(node.cordoned and not node.cordoned_by_us for node in nodes):
+        return Placement.WAITING  # a drain may be under way: see `gates.py`
     for record in assigned:
         node = node_named(record.spec.node_name)
         if (

@@ -9,13 +9,14 @@ from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, 
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import copies, extra, starts
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
+from cnpg_nstance.wording import printable
 
 _UNUSED_PHASES = {Role.BACKOFF: Phase.FAILED, Role.FROZEN: Phase.RETAINED, Role.KEEPS_DATA: Phase.RETAINED}
 # A move that shows one of these waits for something else to happen first.
@@ -67,12 +68,13 @@ def explain(
 
     # Alerts read the records, so a fault in the Cluster's own spec shows on them too.
     problem += [wait for wait in supply.cluster_waits if wait.reason == Reason.TOO_MANY_INSTANCES]
-    statuses = []
+    statuses, housing = [], {vm.name for vm in places.values()}
     for machine in view.machines:
         # A doubt outranks all else: what the record waits for may never come.
         found = sorted([*waits[machine.name], *problem], key=lambda wait: wait.reason != Reason.SHARD_DOUBTED)
         phase = _phase(machine, roles[machine.name], phases.get(machine.name))
-        statuses += _report(machine, phase, next(iter(found), None))
+        outdated = _why_outdated(view, machine) if machine.name in housing else ""
+        statuses += _report(machine, phase, next(iter(found), None), outdated)
     for machine in view.snapshot.machines:
         if not machine.record.genuine and not machine.deleting:
             message = (
@@ -119,8 +121,7 @@ def _wait_of(
             "See its pod's Events and log. If the VM is at fault, mend the template and use `replace`",
         )
     if instance.ready or cluster.hibernating:
-        ignored = view.wanted.ignored_by(vm.spec, if_changed=True)
-        return Wait(Reason.IGNORED, ignored) if ignored else None
+        return _unmet_wish(view, instance, vm)
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
     if instance.running and copies.has_no_one_to_follow(view, instance):
@@ -144,6 +145,33 @@ def _wait_of(
         f"Waiting for CloudNativePG to start {instance.name}. "
         "If this lasts, see the Cluster's phase, and the pod's Events and log",
     )
+
+
+def _unmet_wish(view: View, instance: Instance, vm: Machine) -> Wait | None:
+    """Of an instance that serves, and has no move."""
+    if vm.cordoned_by_others and view.wants_vms:
+        return fit.cordoned(view, instance, vm)
+    if ignored := view.wanted.ignored_by(vm.spec, if_changed=True):
+        return Wait(Reason.IGNORED, ignored)
+    if view.wanted.from_parameters and view.zone(vm) not in map(view.config.zone_of, view.wanted.shards):
+        return Wait(
+            Reason.EXCLUDED_ZONE,
+            f"{instance.name} is in zone {view.zone(vm)}, which `shards` or allow.shards now excludes. "
+            f"`cnpg-nstance evacuate {vm.spec.shard} -n {view.snapshot.namespace}` moves it",
+        )
+    return None
+
+
+def _why_outdated(view: View, machine: Machine) -> str:
+    """What differs, or else why the VM is to be left all the same."""
+    if not view.wants_vms or not (why := view.why_leave(machine)):
+        return ""
+    changes = view.wanted.differences(machine.spec)
+    if view.wanted.is_unpatched(spec := machine.spec):
+        key = f"templates.{spec.settings.template}.revision"
+        changes[key] = (spec.template_revision, view.wanted.template_of(spec.settings).revision)
+    shown = (f"{key}: {old or '(none)'} -> {new or '(none)'}" for key, (old, new) in changes.items())
+    return printable(", ".join(shown) or why)
 
 
 def _probe_blocks(view: View, instance: Instance) -> Wait | None:
@@ -189,9 +217,11 @@ def _phase(machine: Machine, role: Role, of_move: Phase | None) -> Phase:
     return Phase.JOINING if machine.spec.provider_id else Phase.PROVISIONING
 
 
-def _report(machine: Machine, phase: Phase, wait: Wait | None) -> list[Action]:
+def _report(machine: Machine, phase: Phase, wait: Wait | None, outdated: str = "") -> list[Action]:
     record, old = machine.record, machine.record.status
-    status = Status(phase, machine.node_name, wait.reason if wait else "", wait.message if wait else "")
+    status = Status(
+        phase, machine.node_name, wait.reason if wait else "", wait.message if wait else "", outdated
+    )
     ready = machine.ready and machine.joined and not machine.lost
     if (status, ready) == (old, record.ready):
         return []

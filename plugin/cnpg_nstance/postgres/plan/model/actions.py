@@ -278,6 +278,13 @@ class SetSurge(_Disturbing, frozen=True):
         return "record a surge" if self.surge else "record the end of the surge"
 
 
+class EndEvacuation(_Disturbing, frozen=True):
+    cluster: Cluster
+
+    def __str__(self) -> str:
+        return "record the end of the evacuation"
+
+
 class Scale(_Action, frozen=True):
     cluster: Cluster
     instances: int
@@ -373,6 +380,7 @@ Action = (
     | AnnotatePod
     | SetFences
     | SetSurge
+    | EndEvacuation
     | Scale
     | PausePooler
     | ResumePooler

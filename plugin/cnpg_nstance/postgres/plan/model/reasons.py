@@ -18,6 +18,7 @@ class Reason(StrEnum):
     NEVER_JOINED = "NeverJoined"
     GAVE_UP = "GaveUp"
     IGNORED = "Ignored"
+    EXCLUDED_ZONE = "ExcludedZone"
     # Placing a pod
     CLAIM_UNBOUND = "ClaimUnbound"
     DOES_NOT_FIT = "DoesNotFit"
@@ -35,6 +36,9 @@ class Reason(StrEnum):
     MAJOR_UPGRADE = "MajorUpgrade"
     RECONCILIATION_DISABLED = "ReconciliationDisabled"
     PAUSED = "Paused"
+    OUTSIDE_WINDOW = "OutsideWindow"
+    CANNOT_EVACUATE = "CannotEvacuate"
+    NO_SPARE_COPY = "NoSpareCopy"
     HIBERNATING = "Hibernating"
     BEING_DELETED = "BeingDeleted"
     TOO_MANY_MOVES = "TooManyMoves"
@@ -85,6 +89,7 @@ WARNINGS = frozenset(
         Reason.NEEDS_APPROVAL,
         Reason.NEEDS_PROMOTION,
         Reason.SURGE_RESET,
+        Reason.CANNOT_EVACUATE,
         Reason.LOCAL_VOLUME,
         Reason.ONLY_COPY,
         Reason.DATA_LOST,

@@ -79,6 +79,10 @@ class Machine(Struct, frozen=True, eq=False):
         return self.node is not None and self.node.cordoned_by_us
 
     @property
+    def cordoned_by_others(self) -> bool:
+        return self.node is not None and self.node.cordoned and not self.node.cordoned_by_us
+
+    @property
     def silent(self) -> bool:
         """It was a Ready Node once and is not now, and nothing proves that it is gone."""
         return self.joined and not self.ready and not self.spec.gone
@@ -119,6 +123,8 @@ class Brake(Struct, frozen=True):
 
     settings: Settings
     clusters: tuple[str, ...]
+    # A patch has failed, so only the template and the template's revision count.
+    of_template: bool = False
 
 
 class Snapshot(Struct, frozen=True):
@@ -152,5 +158,9 @@ class Snapshot(Struct, frozen=True):
     room: int | None = None  # VMs that the limits still allow
     holds_move_slot: bool = False
     move_slot_free: bool = True
+    # The limit behind each of those, and its value.
+    room_rule: str = ""
+    slot_rule: str = ""
+    wall_offset: float = 0  # how far the wall clock has jumped ahead of `now`, which is steady
     cordon_is_notice: bool = False  # the stock operator has the shards' streams
     can_fence: bool = True  # false after Kubernetes has refused us

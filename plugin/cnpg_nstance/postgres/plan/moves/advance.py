@@ -6,10 +6,12 @@ from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.moves import (
     deadline,
+    evacuation,
     holds,
     planned,
     poolers,
     recovery,
+    scaling,
     steering,
     stop,
     surge,
@@ -25,7 +27,7 @@ class Steps(Struct, frozen=True):
     demands: tuple[Demand, ...]
     effects: tuple[Effect, ...]
     keeps_slot: bool  # for the end of a move that no step stands for
-    scaling: surge.Scaling
+    scaling: scaling.Scaling
 
 
 def advance(view: View, moves: list[Move]) -> Steps:
@@ -33,8 +35,8 @@ def advance(view: View, moves: list[Move]) -> Steps:
     for move in moves:
         steps.append(_next_step(view, move, steps))
     steps, pauses = poolers.pause_around(view, steering.steer(view, steps))
-    fences, scaling = stop.settle_fences(view, steps), surge.settle(view, steps)
-    going = {scaling.unwanted} | {
+    fences, scaled = stop.settle_fences(view, steps), scaling.settle(view, steps)
+    going = {scaled.unwanted} | {
         step.move.instance.name
         for step in steps
         if step.move.strategy is Strategy.SURGE and step.cordons_source
@@ -59,10 +61,11 @@ def advance(view: View, moves: list[Move]) -> Steps:
             *pauses,
             *(e for step in steps for e in step.effects),
             *deadline.hurry_replicas(view),
-            *(() if fences else scaling.effects),  # only one write to the Cluster can succeed
+            # Only one write to the Cluster can succeed.
+            *(() if fences else scaled.effects or evacuation.finish(view)),
         ),
         keeps_slot=view.snapshot.holds_move_slot and _is_finishing(view, moves),
-        scaling=scaling,
+        scaling=scaled,
     )
 
 

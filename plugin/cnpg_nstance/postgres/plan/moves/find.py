@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import holds, surge
+from cnpg_nstance.postgres.plan.moves import evacuation, holds, surge
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.moves.stop import is_stopping
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
@@ -18,11 +18,12 @@ def find_moves(view: View) -> list[Move]:
         move for instance in view.instances if not instance.departing and (move := _move_of(view, instance))
     ]
 
-    def turn(move: Move) -> tuple[bool, float, bool, bool, bool]:
-        """Deadlines first, then what is under way, then replicas, of which those first that have their VM."""
+    def turn(move: Move) -> tuple[bool, float, bool, bool, bool, bool]:
+        """Deadlines, what is under way, what a person waits for; then replicas, first those with a VM."""
         leads, begun = view.is_primary(move.instance), move.stage >= Stage.SHUTDOWN or move.down
         begun |= surge.goes_first(view, move)
-        return move.cause in PLANNED, move.deadline or 0, not begun, leads, move.target is None
+        awaited = move.urged or move.cause is Cause.DRAINED
+        return move.cause in PLANNED, move.deadline or 0, not begun, not awaited, leads, move.target is None
 
     moves: list[Move] = []
     for move in sorted(due, key=turn):
@@ -62,8 +63,12 @@ def _move_of(view: View, instance: Instance) -> Move | None:
     own = [machine for machine in view.assigned(instance) if machine is not source]
     # With time to spare, only an up-to-date VM will do.
     fresh = [machine for machine in own if not view.why_leave(machine)]
+    if cause is Cause.EVACUATED:
+        if not evacuation.can_take_volumes(view, instance):
+            strategy, fresh = Strategy.RELOCATE, list(filter(None, [extra.spare(view)]))
+        fresh = [machine for machine in fresh if not view.in_evacuated_zone(machine)]
     target = next(iter(fresh if cause in PLANNED else fresh or own), None)
-    stage = _stage(view, instance, source, target)
+    stage = _stage(view, instance, strategy, source, target)
     down = _is_down(view, instance, stage)
     move = Move(instance, cause, strategy, stage, why, source, target, copies.deadline(instance), down)
     return surge.shape(view, move)
@@ -86,11 +91,21 @@ def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:
         return Cause.HUNG, f"its Node {vm.spec.node_name} does not answer"
     if vm.spec.failure:
         return Cause.ROLLBACK, view.why_leave(vm)
+    if evacuation.is_due(view, instance, vm):
+        return Cause.EVACUATED, f"zone {view.zone(vm)} is being evacuated"
     if why := view.why_leave(vm):
-        return Cause.REQUESTED if asked else Cause.OUTDATED, why
+        return _planned_cause(view, vm), why
     if view.wanted.problem and len(view.assigned(instance)) > 1:
         return Cause.OUTDATED, "its move had begun"  # parameters that cannot be read cancel nothing
     return None
+
+
+def _planned_cause(view: View, vm: Machine) -> Cause:
+    if vm.spec.replace or vm.deleting:
+        return Cause.REQUESTED
+    if view.is_drained(vm):
+        return Cause.DRAINED
+    return Cause.PATCH if view.wanted.accepts(vm.spec) and view.why_renew(vm) else Cause.OUTDATED
 
 
 def _has_hung(view: View, vm: Machine) -> bool:
@@ -101,17 +116,20 @@ def _has_hung(view: View, vm: Machine) -> bool:
     return vm.contact.sighting.seen is Seen.ALIVE or "hung" in vm.notes.timers
 
 
-def _stage(view: View, instance: Instance, source: Machine | None, target: Machine | None) -> Stage:
+def _stage(
+    view: View, instance: Instance, strategy: Strategy, source: Machine | None, target: Machine | None
+) -> Stage:
     cordoned = source is None or source.node is None or source.node.cordoned
     if target is None:
         return Stage.NEED_VM
-    if not target.ready or not fit.is_labelled(target, instance):
+    # A spare is labelled only for the replica that is yet to come.
+    if not target.ready or not (strategy is Strategy.RELOCATE or fit.is_labelled(target, instance)):
         return Stage.PREPARE
     if not cordoned:
         return Stage.CORDON
     if is_stopping(view, instance):
         return Stage.SHUTDOWN
-    if not instance.running and instance.hosts:
+    if not instance.running and strategy is not Strategy.REATTACH:
         return Stage.DISCARD
     return Stage.SWITCHOVER if view.is_primary(instance) and view.others(instance) else Stage.STOP
 
@@ -123,6 +141,8 @@ def _is_down(view: View, instance: Instance, stage: Stage) -> bool:
         recovering = vm is not None and vm.notes.stopgap and not vm.spec.replace
         late = starts.is_late(view, instance) and not recovering
         return late or (stage is Stage.SHUTDOWN and bool(vm and vm.notes.untried))
-    return vm is None or any(
-        pod.unschedulable or fit.obstacle(view, instance, vm) for pod in instance.pending
+    return (
+        vm is None
+        or view.is_drained(vm)
+        or any(pod.unschedulable or fit.obstacle(view, instance, vm) for pod in instance.pending)
     )

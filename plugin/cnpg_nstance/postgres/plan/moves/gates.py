@@ -28,6 +28,8 @@ from cnpg_nstance.postgres.plan.observe.view import View
 SCHEDULER_LAG_SECONDS = 1
 # CloudNativePG has begun a failover by then, if it is going to.
 ELECTION_SECONDS = 30
+# `kubectl drain` tries a refused eviction again every five seconds.
+DRAIN_RETRY_SECONDS = 6
 _REPLICA_JOBS = ("join", "snapshot-recovery")
 
 
@@ -45,6 +47,7 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
     # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
     own = instance.pod
     abandoned = [own] if own and own.initialising and instance.departing and not own.meta.deleting else []
+    awaits_drain = _awaits_drain(view, instance, machine)
     for pod in (*instance.pending, *abandoned):
         if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
             yield StopPod(
@@ -58,8 +61,19 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
             and has_a_place
             and _is_open(view, machine, instance)
             and pod.pinned_to == view.cluster.meta.uid
+            and not awaits_drain
         ):
             yield from _admit(view, machine, pod)
+
+
+def _awaits_drain(view: View, instance: Instance, machine: Machine | None) -> bool:
+    """`kubectl drain` evicts by name. If it found a single instance running again, it would never end."""
+    if view.others(instance) or any(not pod.meta.deleting for pod in instance.running):
+        return False
+    old = next((m for m in view.usable if m.spec.instance == instance.name and m.cordoned_by_others), None)
+    if old is None or (old is machine and len(view.assigned(instance)) < 2):
+        return False
+    return not view.clock.waited(old, "drain-retry", DRAIN_RETRY_SECONDS)
 
 
 def _admit(view: View, machine: Machine, pod: Pod) -> Iterator[Action | Wait]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
+from cnpg_nstance.postgres.plan.moves import evacuation, maintenance
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, extra
 from cnpg_nstance.postgres.plan.observe.instances import Instance
@@ -28,7 +29,8 @@ class Hold:
     stages: frozenset[Stage] = BEFORE_THE_STOP
     even_if_down: bool = False
     keeps_slot: bool = False  # it passes soon, so the Cluster keeps its turn
-    needs_a_person: bool = False  # so no VM is kept for the move, and other replicas go ahead
+    # Until a person acts or a window opens. So no VM is kept for the move, and other replicas go ahead.
+    lasts: bool = False
 
 
 def first_hold(view: View, move: Move, before: Sequence[Move]) -> Held | None:
@@ -37,17 +39,17 @@ def first_hold(view: View, move: Move, before: Sequence[Move]) -> Held | None:
             move.cause in hold.causes and move.stage in hold.stages and (hold.even_if_down or not move.down)
         )
         if applies and (wait := hold.check(view, move, before)):
-            return Held(wait, hold.keeps_slot, hold.needs_a_person)
+            return Held(wait, hold.keeps_slot, hold.lasts)
     return None
 
 
 def admin_hold(view: View) -> Wait | None:
     if view.snapshot.being_removed:
         return Wait(Reason.BEING_DELETED, "The namespace or the PostgresMachine CRD is being deleted")
-    if view.cluster.paused:
-        return Wait(Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}")
     if view.cluster.reconciliation_disabled:
         return Wait(Reason.RECONCILIATION_DISABLED, "The Cluster has cnpg.io/reconciliationLoop: disabled")
+    if view.cluster.paused:  # last, since it alone has exceptions
+        return Wait(Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}")
     return None
 
 
@@ -62,10 +64,19 @@ def stopped_rollout(view: View) -> Wait | None:
     ours = f"{view.snapshot.namespace}/{view.snapshot.name}"
     for brake in view.snapshot.brakes:
         # A Cluster whose own VMs fail has a limit of its own, and a reason that says more.
-        if brake.settings == view.wanted.settings and ours not in brake.clusters:
+        if _is_braked(view, brake) and ours not in brake.clusters:
             message = "Moves to the same settings have failed in other Clusters: `status -A` shows which"
             return Wait(Reason.ROLLOUT_STOPPED, f"{message}. {remedy}")
     return None
+
+
+def _is_braked(view: View, brake: Brake) -> bool:
+    wanted, settings = view.wanted, brake.settings
+    if not brake.of_template:
+        return settings == wanted.settings
+    in_use = (wanted.settings, *(machine.spec.settings for machine in view.usable))
+    is_ours = any(each and each.template == settings.template for each in in_use)
+    return is_ours and wanted.template_of(settings).revision == settings.revision
 
 
 def lacks_a_slot(view: View) -> bool:
@@ -137,7 +148,28 @@ def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # A pause would only buy a VM for an instance that has none, and has been replaced.
     replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
     wait = admin_hold(view)
-    return None if wait and wait.reason == Reason.PAUSED and replaced else wait
+    return None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged) else wait
+
+
+def _window(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    # A pause outlasts the window, so it is the reason to show.
+    return (
+        None if admin_hold(view) else maintenance.wait_for_window(view, move, lead=maintenance.LEAD_SECONDS)
+    )
+
+
+def _window_opens_soon(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return maintenance.wait_for_window(view, move)
+
+
+def _cannot_evacuate(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return None if move.instance is extra.leaving(view) else evacuation.refusal(view, move.instance)
+
+
+def _spare_copy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return (
+        evacuation.lack_of_a_spare_copy(view, move.instance) if move.strategy is Strategy.RELOCATE else None
+    )
 
 
 def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -145,7 +177,7 @@ def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     covered = any(
         each.strategy is Strategy.SURGE
         and each.instance is extra.due_primary(view)
-        and not (each.held and each.held.needs_a_person)
+        and not (each.held and each.held.lasts)
         for each in before
     )
     return approval(view, move.instance, surges=covered or move.strategy is Strategy.SURGE)
@@ -184,10 +216,8 @@ def _surge(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 
 def _turn(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # The primary goes last even after replicas that cannot move, unless a person asked for it.
-    after_all = view.is_primary(move.instance) and move.cause is not Cause.REQUESTED
-    ahead = (
-        m for m in before if m.cause in PLANNED and (after_all or not (m.held and m.held.needs_a_person))
-    )
+    after_all = view.is_primary(move.instance) and move.cause not in (Cause.REQUESTED, Cause.DRAINED)
+    ahead = (m for m in before if m.cause in PLANNED and (after_all or not (m.held and m.held.lasts)))
     return _after(move, next(ahead, None))
 
 
@@ -243,7 +273,9 @@ def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if not lacks_a_slot(view):
         return None
     view.clock.look_again(2)
-    return Wait(Reason.TOO_MANY_MOVES, "As many Clusters as limits.concurrent_moves allows are moving")
+    return Wait(
+        Reason.TOO_MANY_MOVES, f"As many Clusters are moving as are allowed: {view.snapshot.slot_rule}"
+    )
 
 
 def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -258,16 +290,20 @@ _AND_HUNG = PLANNED | {Cause.HUNG}
 
 HOLDS = (
     Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
-    Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, needs_a_person=True),
-    Hold(_approval, needs_a_person=True),
-    Hold(_surge_reset, needs_a_person=True),
-    Hold(_rollout, even_if_down=True, needs_a_person=True),
+    Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, lasts=True),
+    Hold(_cannot_evacuate, frozenset({Cause.EVACUATED}), BEFORE_ANY_HARM, even_if_down=True, lasts=True),
+    Hold(_approval, lasts=True),
+    Hold(_surge_reset, lasts=True),
+    Hold(_rollout, even_if_down=True, lasts=True),
+    Hold(_window, lasts=True),
     Hold(_turn),
     Hold(_admin, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_surge, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_urgent_move, keeps_slot=True),
     Hold(_busy),
     Hold(_unhealthy, keeps_slot=True),
+    Hold(_spare_copy, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_extra_vm, stages=frozenset({Stage.NEED_VM}), keeps_slot=True),
     Hold(_no_slot),
+    Hold(_window_opens_soon, stages=BEFORE_THE_STOP - {Stage.NEED_VM}, keeps_slot=True),
 )

@@ -13,6 +13,9 @@ from cnpg_nstance.postgres.record import Phase
 
 class Cause(Enum):
     OUTDATED = auto()  # the Cluster's parameters changed
+    PATCH = auto()  # its template's revision changed, or its VM has reached max_age
+    DRAINED = auto()  # someone cordoned its Node, under onDrain: replace
+    EVACUATED = auto()  # it is to leave its zone
     REQUESTED = auto()  # by `replace`, or by deleting the record
     ADOPTION = auto()  # it runs on a Node that is not ours
     HUNG = auto()  # its Node is silent, and a move was requested or timeouts.node_hung has passed
@@ -22,12 +25,15 @@ class Cause(Enum):
 
 
 # These can wait, so they take turns.
-PLANNED = frozenset({Cause.OUTDATED, Cause.REQUESTED, Cause.ADOPTION})
+PLANNED = frozenset(
+    {Cause.OUTDATED, Cause.PATCH, Cause.DRAINED, Cause.EVACUATED, Cause.REQUESTED, Cause.ADOPTION}
+)
 
 
 class Strategy(Enum):
     REATTACH = auto()  # its volumes follow it
     REBUILD = auto()  # they are local, so they are discarded and CloudNativePG clones a new replica
+    RELOCATE = auto()  # the same, for volumes of any kind that cannot leave an evacuated zone
     SURGE = auto()  # a new replica is cloned first, and then they are discarded
 
 
@@ -40,14 +46,14 @@ class Stage(IntEnum):
     SWITCHOVER = auto()
     STOP = auto()
     SHUTDOWN = auto()  # the instance is fenced, or its pod is Terminating
-    DISCARD = auto()  # only in a rebuild or a surge
+    DISCARD = auto()  # unless its volumes follow it
     START = auto()  # until it is Ready on the new VM
 
 
 class Held(Struct, frozen=True):
     wait: Wait
     keeps_slot: bool = False
-    needs_a_person: bool = False
+    lasts: bool = False
 
 
 class Move(Struct, frozen=True):
@@ -66,6 +72,12 @@ class Move(Struct, frozen=True):
     def discards(self) -> bool:
         return self.strategy is not Strategy.REATTACH
 
+    @property
+    def urged(self) -> bool:
+        """By `replace --now`."""
+        pod = self.instance.pod
+        return self.source.record.urged if self.source else pod is not None and pod.urged
+
 
 class Demand(Struct, frozen=True):
     """An instance needs a VM."""
@@ -73,6 +85,7 @@ class Demand(Struct, frozen=True):
     instance: Instance
     planned: bool = False  # only the wanted kind will do
     extra: Instance | None = None  # the VM is for this replica, which is to take the instance's place
+    evacuates: bool = False  # so no VM in an evacuated zone will do
 
 
 class Step(Struct, frozen=True):

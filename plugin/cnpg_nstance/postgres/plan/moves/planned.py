@@ -10,7 +10,7 @@ DISCARD     Local volumes cannot follow, so their claims are deleted, and a new 
 START       The pod starts on the new VM. The old one is kept until it is Ready, as the way back.
 
 `find.py` derives the stage from the facts, and `holds.py` says whether the move may go on.
-`surge.py` has what differs in a surge.
+`surge.py` and `evacuation.py` have what differs in those.
 """
 
 from msgspec.structs import replace
@@ -60,7 +60,7 @@ def advance(view: View, move: Move) -> Step:
 
 def _hold(view: View, step: Step, held: Held) -> Step:
     move = step.move
-    if held.needs_a_person:
+    if held.lasts:
         blocked = held.wait.reason in (Reason.LOCAL_VOLUME, Reason.ONLY_COPY)
         return Step(move, held.wait, keeps_target=False, phase=Phase.BLOCKED if blocked else None)
     # A switchover makes the Cluster unhealthy itself, so that hold takes nothing back. Any other lifts the
@@ -69,7 +69,9 @@ def _hold(view: View, step: Step, held: Held) -> Step:
         prepared = steps.prepare_target(view, step)
         cordoned = move.source is not None and move.source.cordoned_by_us
         step = replace(prepared, cordons_source=cordoned and not prepared.wait)
-    step = replace(step, wait=held.wait)
+    step = replace(
+        step, wait=held.wait, phase=None if held.wait.reason == Reason.OUTSIDE_WINDOW else step.phase
+    )
     return _within_its_time(view, step, uses_slot=held.keeps_slot and view.snapshot.holds_move_slot)
 
 

@@ -63,7 +63,7 @@ def end_hung_vm(view: View, move: Move) -> Step:
     instance, source = move.instance, move.source
     assert source is not None
     if move.held:
-        return Step(move, move.held.wait, keeps_target=not move.held.needs_a_person)
+        return Step(move, move.held.wait, keeps_target=not move.held.lasts)
     long_enough = view.clock.waited(source, "hung", HUNG_SECONDS)
     step = steps.prepare_target(view, Step(move, phase=Phase.MOVING))
     if step.wait:

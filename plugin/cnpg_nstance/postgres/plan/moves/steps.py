@@ -7,8 +7,8 @@ from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import AnnotatePod, Call, DeleteClaim, DeleteJob, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Demand, Step, Strategy
-from cnpg_nstance.postgres.plan.observe import copies, fit
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.values import format_time
 
@@ -20,8 +20,11 @@ def prepare_target(view: View, step: Step) -> Step:
     instance, target = step.move.instance, step.move.target
     if step.move.strategy is Strategy.SURGE:
         return step  # the extra replica has taken its place
+    if step.move.strategy is Strategy.RELOCATE:
+        return prepare_spare(view, step)
     if target is None:
-        demand = Demand(instance, planned=step.move.cause in PLANNED)
+        cause = step.move.cause
+        demand = Demand(instance, planned=cause in PLANNED, evacuates=cause is Cause.EVACUATED)
         return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
     if obstacle := fit.obstacle(view, instance, target) or fit.still_starting(view, instance, target):
         view.clock.look_again(10)  # nothing tells us when other pods leave that Node
@@ -29,6 +32,21 @@ def prepare_target(view: View, step: Step) -> Step:
     labelled = fit.is_labelled(target, instance)
     wait = None if labelled else Wait(Reason.NEW_VM, f"Waiting for {target.name} to join")
     return replace(step, opens_target=True, wait=wait)
+
+
+def prepare_spare(view: View, step: Step) -> Step:
+    """The same for the replica that is to take the instance's place, on new volumes."""
+    move = step.move
+    newcomer = extra.like(view, move.instance)
+    if move.target is None:
+        demand = Demand(move.instance, planned=True, extra=newcomer, evacuates=move.cause is Cause.EVACUATED)
+        return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
+    if obstacle := fit.obstacle(view, newcomer, move.target) or fit.still_starting(
+        view, newcomer, move.target
+    ):
+        view.clock.look_again(10)  # nothing tells us when other pods leave that Node
+        return replace(step, wait=obstacle)
+    return step
 
 
 def is_cordoned(step: Step) -> bool:

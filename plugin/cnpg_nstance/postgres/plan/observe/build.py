@@ -72,12 +72,15 @@ def _next_vm(view: View, instance: Instance, unclaimed: list[Machine]) -> Machin
         return known and not fit.obstacle(view, instance, machine)
 
     # An outdated VM that is still booting is not worth the wait, unless it was bought as a stopgap.
-    wanted_fails = any(m.spec.failure and m.spec.settings == view.wanted.settings for m in view.machines)
+    wanted_fails = any(m.spec.failure and view.wanted.would_buy_again(m) for m in view.machines)
     own = [
         m
         for m in view.assigned(instance)
         if m.joined or m.notes.stopgap or wanted_fails or not view.why_leave(m)
     ]
+    if not (instance.complete or instance.bound_to_zone):
+        # A rebuilt replica can have the name of the old one, and must not return to its zone.
+        own = [machine for machine in own if not view.is_evacuated(machine)]
     if working := list(filter(works_now, own)):
         # A held move's target has no label, so the instance returns to where it was.
         return min(working, key=lambda m: (not fit.is_labelled(m, instance), bool(view.why_leave(m))))
@@ -127,6 +130,12 @@ def _adopt(view: View, ours: list[Machine]) -> Iterator[Effect]:
         best = wanted.best if wanted.from_parameters and machine in view.usable else None
         if best and spec.requested != best.requested and wanted.accepts(spec):
             yield Edit(machine.name, {"requested": best.requested})
+        if (
+            best
+            and machine.notes.instead_of is not None
+            and spec.settings.instance_type == best.settings.instance_type
+        ):
+            yield Edit(machine.name, notes={"instead_of": None})  # its type has become the wanted one
 
 
 def _note_instances(view: View) -> Iterator[Edit]:

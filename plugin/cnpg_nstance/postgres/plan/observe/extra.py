@@ -13,9 +13,11 @@ from cnpg_nstance.postgres.plan.observe.view import View
 
 def would_help(view: View) -> bool:
     """The Cluster asks for surges, and cannot take writes with one instance fewer."""
-    cluster = view.cluster
-    own = cluster.surge.instances if cluster.surge else cluster.instances
-    return view.wanted.surge and own - 1 == cluster.synchronous_replicas
+    return view.wanted.surge and own_instances(view) - 1 == view.cluster.synchronous_replicas
+
+
+def own_instances(view: View) -> int:
+    return view.cluster.surge.instances if view.cluster.surge else view.cluster.instances
 
 
 def lag_is_unseen(view: View) -> bool:
@@ -33,7 +35,7 @@ def due_primary(view: View) -> Instance | None:
     if not (would_help(view) and cluster.synchronous_replicas and vm and view.why_leave(vm)):
         return None
     approved = vm.spec.replace or not cluster.supervised
-    return primary if approved and not (vm.spec.notice or _has_local_volumes(view)) else None
+    return primary if approved and not (vm.spec.notice or _has_volumes_that_stay(view)) else None
 
 
 def covers_for(view: View, instance: Instance) -> bool:
@@ -44,8 +46,10 @@ def covers_for(view: View, instance: Instance) -> bool:
     return has_arrived(view) and not why_give_up(view)
 
 
-def _has_local_volumes(view: View) -> bool:
-    return any(instance.hosts for instance in members(view))
+def _has_volumes_that_stay(view: View) -> bool:
+    """Local ones, or a replica's in a zone that is being evacuated."""
+    replicas = (each.vm for each in members(view) if each.vm and not view.is_primary(each))
+    return any(instance.hosts for instance in members(view)) or any(map(view.is_evacuated, replicas))
 
 
 def raised(view: View) -> Surge | None:
@@ -165,7 +169,7 @@ def why_give_up(view: View) -> str:
         return ""
     if view.failures(Reason.NEVER_READY):
         return "an instance has failed on a new VM"
-    if lag_is_unseen(view) and (_has_local_volumes(view) or not (old and view.is_primary(old))):
+    if lag_is_unseen(view) and (_has_volumes_that_stay(view) or not (old and view.is_primary(old))):
         return "neither a probe nor a switchover will show that the extra replica has caught up"
     if extra and extra.vm and (why := view.why_leave(extra.vm)):
         return f"{extra.name} would have to move too, as {why}"

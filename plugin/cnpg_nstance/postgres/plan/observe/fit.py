@@ -33,8 +33,8 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
             return Wait(Reason.NODE_NOT_READY, f"Node {machine.spec.node_name} is not Ready")
         return Wait(Reason.NEW_VM, f"Waiting for {machine.name} to join")
     name = node.meta.name
-    if node.cordoned and not node.cordoned_by_us:
-        return Wait(Reason.NODE_CORDONED, f"Someone cordoned Node {name}. Uncordon it, or use `replace`")
+    if machine.cordoned_by_others:
+        return cordoned(view, instance, machine)
     labels = {**node.labels, **view.config.node_labels}  # as they are about to be
     if lacking := [need for terms in instance.network_terms for need in unmet(terms, name, labels)]:
         message = f"The volumes of {instance.name} need the label {lacking[0]}, which Node {name} lacks"
@@ -62,6 +62,23 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
             "Cluster's affinity.tolerations, or mend what sets it or should lift it",
         )
     return None
+
+
+def cordoned(view: View, instance: Instance, machine: Machine) -> Wait:
+    """For a Node that someone else has cordoned."""
+    node, namespace = machine.node_name, view.snapshot.namespace
+    if machine is not instance.vm:
+        remedy = f"delete PostgresMachine {machine.name} to get another"
+        return Wait(Reason.NODE_CORDONED, f"Someone cordoned the new Node {node}. Uncordon it, or {remedy}")
+    stuck = "waits for it"
+    if instance.running:
+        stuck = "stays there" if view.others(instance) else "cannot be evicted, so a drain does not finish"
+    hint = "" if view.wanted.replace_on_drain else ", as onDrain: replace would do"
+    return Wait(
+        Reason.NODE_CORDONED,
+        f"Someone cordoned Node {node}, and {instance.name} {stuck}. Run `kubectl uncordon {node}`, or move "
+        f"it to a new VM with `cnpg-nstance replace {instance.name} -n {namespace}`{hint}",
+    )
 
 
 def still_starting(view: View, instance: Instance, machine: Machine) -> Wait | None:
@@ -148,9 +165,10 @@ def rules_against_zone(view: View, zone: str, siblings: list[str]) -> list[PodRu
 
 
 def open_zones(view: View) -> set[str]:
-    """Those that both the `shards` parameter and the node affinity allow."""
+    """Those that both the `shards` parameter and the node affinity allow, less those being evacuated."""
     zones = (shard.zone for name, shard in view.config.shards.items() if name in view.wanted.shards)
-    return {zone for zone in zones if admits_zone(view.cluster.node_terms, zone)}
+    allowed = {zone for zone in zones if admits_zone(view.cluster.node_terms, zone)}
+    return allowed - view.wanted.evacuated or allowed
 
 
 def next_pod(instance: Instance) -> Pod | None:

@@ -8,6 +8,7 @@ from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.model.clock import Clock
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.observe import age
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.wanted import Wanted
 
@@ -52,6 +53,11 @@ class View:
 
     def why_leave(self, machine: Machine) -> str:
         """Why no instance should stay on this VM. Empty if it may."""
+        evacuated = f"zone {self.zone(machine)} is being evacuated" if self.is_evacuated(machine) else ""
+        return self.why_replace(machine) or evacuated
+
+    def why_replace(self, machine: Machine) -> str:
+        """Of those reasons, one that a new VM in the same zone would end."""
         spec = machine.spec
         if spec.notice:
             return f"its VM will be deleted at {spec.notice.deadline} ({spec.notice.reason})"
@@ -61,7 +67,26 @@ class View:
             return "its PostgresMachine was deleted"
         if spec.replace or spec.assume_lost:
             return "a fresh VM was asked for"
-        return "" if self.wanted.accepts(spec) else "its VM's parameters changed"
+        if not self.wanted.accepts(spec):
+            return "its VM's parameters changed"
+        return "someone cordoned its Node" if self.is_drained(machine) else self.why_renew(machine)
+
+    def why_renew(self, machine: Machine) -> str:
+        template, primary = machine.spec.settings.template, self.primary
+        if self.wanted.is_unpatched(machine.spec):
+            return f"templates.{template}.revision changed"
+        too_old = age.is_too_old(self.wanted, self.clock, machine, primary.home if primary else None)
+        return f"its VM has reached templates.{template}.max_age" if too_old else ""
+
+    # Neither of these two holds of a VM before it has served: each new one might be replaced at once.
+    def is_drained(self, machine: Machine) -> bool:
+        return self.wanted.replace_on_drain and machine.cordoned_by_others and not machine.notes.untried
+
+    def is_evacuated(self, machine: Machine) -> bool:
+        return self.in_evacuated_zone(machine) and not machine.notes.untried
+
+    def in_evacuated_zone(self, machine: Machine) -> bool:
+        return self.zone(machine) in self.wanted.evacuated
 
     def assigned(self, instance: Instance) -> list[Machine]:
         """The VMs that are the instance's and could still receive it, oldest first."""
@@ -88,6 +113,7 @@ class View:
             machine
             for machine in self.machines
             if machine.spec.failure
-            and (machine.spec.failure.reason, machine.spec.settings) == (reason, self.wanted.settings)
+            and machine.spec.failure.reason == reason
+            and self.wanted.would_buy_again(machine)
             and not machine.deleting
         ]

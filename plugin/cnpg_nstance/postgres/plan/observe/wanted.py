@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.parameters import ParameterError, parse_parameters
+from cnpg_nstance.config import Template
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
-from cnpg_nstance.postgres.record import Settings, Spec
+from cnpg_nstance.postgres.record import Settings, Spec, joint_revision
+from cnpg_nstance.window import Window
 
-# Proxmox takes a VM's size and network from its template alone. By field, with the parameter's name.
-_IGNORED_ON_PROXMOX = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
+# By field, where the parameter has another name.
+_PARAMETERS = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
+_NO_RENEWALS = Template()
 
 
 class Candidate(Struct, frozen=True):
@@ -19,6 +23,8 @@ class Candidate(Struct, frozen=True):
 
     settings: Settings
     requested: Settings = Settings()  # the part that the Cluster itself asked for
+    instead_of: str | None = None  # as in a record's notes
+    renewal: bool = False
 
 
 class Wanted(Struct, frozen=True):
@@ -27,6 +33,11 @@ class Wanted(Struct, frozen=True):
     rebuild_replicas: bool = False
     surge: bool = False
     pause_poolers: bool = False
+    window: Window | None = None
+    fallback_types: tuple[str, ...] = ()
+    replace_on_drain: bool = False
+    evacuated: frozenset[str] = frozenset()  # zones
+    templates: Mapping[str, Template] = {}
     from_parameters: bool = False
     problem: str = ""
 
@@ -35,14 +46,64 @@ class Wanted(Struct, frozen=True):
         return self.best.settings if self.best else None
 
     def accepts(self, spec: Spec) -> bool:
-        """A difference counts only if the Cluster has, or had, a say in it: new defaults move nothing."""
-        if not self.from_parameters or self.best is None:
-            return True
-        if (spec.settings, spec.requested) == (self.best.settings, self.best.requested):
-            return True
-        has, wants = _flat(spec.settings), _flat(self.best.settings)
-        said = (_flat(spec.requested) | _flat(self.best.requested)).keys() - _ignored(spec)
-        return all(has.get(key) == wants.get(key) for key in said)
+        return not self.differences(spec)
+
+    def differences(self, spec: Spec) -> dict[str, tuple[str, str]]:
+        """By parameter, what the VM has and what is wanted.
+
+        A difference counts only if the Cluster has, or had, a say in it: new defaults move nothing.
+        """
+        best = self.best
+        if not self.from_parameters or best is None:
+            return {}
+        if (spec.settings, spec.requested) == (best.settings, best.requested):
+            return {}
+        has = _flat(spec.settings) | {"revision": spec.requested.revision}
+        wants = _flat(best.settings) | {"revision": best.requested.revision}
+        said = (_flat(spec.requested) | _flat(best.requested)).keys() - _ignored(spec)
+        if spec.requested.instance_type == best.settings.instance_type != "":
+            said -= {"instance_type"}  # if it has another, that is a fallback type
+        return {
+            _PARAMETERS.get(key, key): (has.get(key, ""), wants.get(key, ""))
+            for key in sorted(said)
+            if has.get(key) != wants.get(key)
+        }
+
+    def template_of(self, settings: Settings) -> Template:
+        return self.templates.get(settings.template, _NO_RENEWALS)
+
+    def is_unpatched(self, spec: Spec) -> bool:
+        """Taking a template's revision out of the config moves nothing."""
+        return self.template_of(spec.settings).revision not in ("", spec.template_revision)
+
+    def as_of_today(self, kind: Candidate) -> Candidate:
+        """A shard has only today's version of a template, so every new VM is of today's revision."""
+        revision = joint_revision(kind.requested.revision, self.template_of(kind.settings).revision)
+        return replace(kind, settings=replace(kind.settings, revision=revision))
+
+    def renewal(self, machine: Machine) -> Candidate | None:
+        """The kind that patches this VM: of its own template and size, whatever the defaults now say."""
+        spec, best = machine.spec, self.best
+        if best is None or not self.accepts(spec):
+            return best
+        # The default pool and variables may not suit another template.
+        base = best.settings if best.settings.template == spec.settings.template else spec.settings
+        settings = replace(base, instance_type=_ordered_type(machine))
+        return self.as_of_today(Candidate(settings, best.requested, renewal=True))
+
+    def fallbacks(self, kind: Candidate) -> list[Candidate]:
+        wanted_type = kind.settings.instance_type
+        return [
+            replace(kind, settings=replace(kind.settings, instance_type=each), instead_of=wanted_type)
+            for each in self.fallback_types
+            if each != wanted_type
+        ]
+
+    def would_buy_again(self, machine: Machine) -> bool:
+        """Whether its failure says something about the VMs that are wanted now."""
+        kind = self.renewal(machine) if machine.notes.renewal else self.best
+        kinds = (kind, *self.fallbacks(kind)) if kind else ()
+        return any(each.settings == machine.spec.settings for each in kinds)
 
     def ignored_by(self, spec: Spec, *, if_changed: bool = False) -> str:
         """In words, a parameter that the VM's cloud ignores. Or only one that has changed since."""
@@ -60,9 +121,10 @@ class Wanted(Struct, frozen=True):
         proven = [m for m in machines if m.joined and not m.spec.failure and not self.accepts(m.spec)]
         if not proven:
             noted = (m.notes.earlier for m in machines if m.notes.earlier and self.accepts(m.spec))
-            return next((Candidate(*each) for each in noted), None)
-        spec = min(proven, key=lambda m: (m.notes.untried, m.spec.instance != instance)).spec
-        return Candidate(spec.settings, spec.requested)
+            return next((self.as_of_today(Candidate(*each)) for each in noted), None)
+        return self.as_of_today(
+            _kind_of(min(proven, key=lambda m: (m.notes.untried, m.spec.instance != instance)))
+        )
 
 
 def wanted_by(snapshot: Snapshot) -> Wanted:
@@ -70,40 +132,62 @@ def wanted_by(snapshot: Snapshot) -> Wanted:
     if cluster is None or cluster.stanza is not Stanza.ENABLED:
         return _as_before(snapshot)
     try:
-        asked = parse_parameters(cluster.parameters, config)
+        asked = parse_parameters(cluster.parameters, config, snapshot.namespace)
     except ParameterError as error:
         return _as_before(snapshot, str(error))
-    defaults = config.defaults
+    team = config.team_of(snapshot.namespace)
+    defaults, template = team.defaults, asked.template or team.defaults.template
     settings = Settings(
-        asked.template or defaults.template,
+        template,
         asked.instance_type or defaults.instance_type,
         asked.subnet_pool or defaults.subnet_pool,
         {**defaults.vars, **asked.vars},
-        asked.revision,
+        joint_revision(asked.revision, config.templates.get(template, _NO_RENEWALS).revision),
     )
     requested = Settings(asked.template, asked.instance_type, asked.subnet_pool, asked.vars, asked.revision)
     return Wanted(
         Candidate(settings, requested),
-        shards=asked.shards or tuple(config.shards),
+        shards=asked.shards or team.allow.shards or tuple(config.shards),
         rebuild_replicas=asked.rebuild_replicas,
         surge=(asked.move_strategy or defaults.move_strategy) == "surge",
         pause_poolers=defaults.pause_poolers if asked.pause_poolers is None else asked.pause_poolers,
+        window=asked.maintenance_window or defaults.maintenance_window,
+        fallback_types=asked.fallback_types or defaults.fallback_types,
+        replace_on_drain=(asked.on_drain or defaults.on_drain) == "replace",
+        evacuated=frozenset(map(config.zone_of, cluster.evacuating)),
+        templates=config.templates,
         from_parameters=True,
     )
 
 
 def _as_before(snapshot: Snapshot, problem: str = "") -> Wanted:
     """Keep healing with the settings of the newest VM, one that has run an instance if there is any."""
-    records = [machine.record for machine in snapshot.machines if machine.record.genuine]
-    if not records:
+    config, own = snapshot.config, [machine for machine in snapshot.machines if machine.record.genuine]
+    if not own:
         return Wanted(None, problem=problem)
-    newest = max(records, key=lambda r: (bool(r.spec.node_name), not r.notes.untried, r.meta.created)).spec
-    shards = tuple(sorted({record.spec.shard for record in records} & snapshot.config.shards.keys()))
-    return Wanted(Candidate(newest.settings, newest.requested), shards, problem=problem)
+    newest = max(own, key=lambda m: (m.joined, not m.notes.untried, m.record.meta.created))
+    wanted = Wanted(
+        None,
+        tuple(sorted({machine.spec.shard for machine in own} & config.shards.keys())),
+        evacuated=frozenset(map(config.zone_of, snapshot.cluster.evacuating if snapshot.cluster else ())),
+        templates=config.templates,
+        problem=problem,
+    )
+    return replace(wanted, best=wanted.as_of_today(_kind_of(newest)))
+
+
+def _kind_of(machine: Machine) -> Candidate:
+    return Candidate(machine.spec.settings, machine.spec.requested, machine.notes.instead_of)
+
+
+def _ordered_type(machine: Machine) -> str:
+    instead_of = machine.notes.instead_of
+    return machine.spec.settings.instance_type if instead_of is None else instead_of
 
 
 def _ignored(spec: Spec) -> Mapping[str, str]:
-    return _IGNORED_ON_PROXMOX if spec.cloud is Cloud.PROXMOX else {}
+    """Proxmox takes a VM's size and network from its template alone."""
+    return _PARAMETERS if spec.cloud is Cloud.PROXMOX else {}
 
 
 def _flat(settings: Settings) -> dict[str, str]:

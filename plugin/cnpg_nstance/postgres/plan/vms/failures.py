@@ -13,6 +13,8 @@ from cnpg_nstance.values import parse_time
 BACKOFF = Backoff(10, 300)
 # Tries that may cost a VM in vain, for each one wanted, before we stop buying.
 JOIN_ATTEMPTS = 3
+# How long a refusal makes a fallback type the first choice.
+REFUSAL_SECONDS = 300
 
 
 def gave_up(view: View, settings: Settings, wanted: int, bought: int) -> Wait | None:
@@ -50,6 +52,13 @@ def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
     return None
 
 
+def was_refused(view: View, shard: str, settings: Settings) -> bool:
+    """Lately, and at no cost, as when the type is sold out."""
+    failed = (m.spec.failure for m in _failed(view, settings, shard) if not m.notes.unaccounted)
+    times = (parse_time(each.at) or 0 for each in failed if each and each.reason == Reason.CREATE_FAILED)
+    return any(view.clock.now - at < REFUSAL_SECONDS for at in times)
+
+
 def next_attempt(view: View, shard: str, settings: Settings) -> int:
     return max((machine.spec.attempt + 1 for machine in _failed(view, settings, shard)), default=0)
 
@@ -64,7 +73,8 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
     if not (outstanding or asleep) and all(machine.joined for machine in view.usable):
         return False
     alike = [machine for machine in view.machines if machine.spec.settings == spec.settings]
-    if not view.wanted.accepts(spec) and not any(m.joined and not m.spec.failure for m in alike):
+    unwanted = not view.wanted.accepts(spec) or view.wanted.is_unpatched(spec)
+    if unwanted and not any(m.joined and not m.spec.failure for m in alike):
         return False
     if _reason(failed) == Reason.NEVER_READY:
         return True  # until a person dismisses it

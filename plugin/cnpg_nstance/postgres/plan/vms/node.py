@@ -29,6 +29,8 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
     labels: dict[str, str | None] = {}
     if machine in view.usable:
         labels |= {**view.config.node_labels, names.NODE_CLUSTER_LABEL: view.cluster.meta.uid}
+        labels[names.NODE_NAMESPACE_LABEL] = view.snapshot.namespace
+        labels[names.NODE_CLUSTER_NAME_LABEL] = view.snapshot.name
     if wanted.open_to or not machine.pods:
         labels[names.NODE_INSTANCE_LABEL] = wanted.open_to
     annotations: dict[str, str | None] = {names.NODE_RECORD_ANNOTATION: stamp(machine.record, wanted.spec)}

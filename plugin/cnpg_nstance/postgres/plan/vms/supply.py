@@ -13,12 +13,11 @@ from cnpg_nstance.postgres.plan.moves import holds
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Demand, Strategy
 from cnpg_nstance.postgres.plan.observe import extra, fit
-from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.records import free_names
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.observe.wanted import Candidate
-from cnpg_nstance.postgres.plan.vms import failures, zones
-from cnpg_nstance.postgres.record import Notes, Spec, group_key
+from cnpg_nstance.postgres.plan.vms import orders, zones
+from cnpg_nstance.postgres.plan.vms.orders import Order
+from cnpg_nstance.postgres.record import Notes
 
 # Above this, a Cluster's `instances` is taken for a slip, and no VM is bought for a new instance.
 MAX_INSTANCES = 100
@@ -50,7 +49,7 @@ def provide(view: View, steps: Steps) -> Supply:
 
     # Those tied to a zone choose first.
     for demand in sorted(steps.demands, key=lambda each: -sum(map(bool, each.instance.network_terms))):
-        if not demand.extra and (spare := _best_spare(view, demand.instance, free, crowd)):
+        if not demand.extra and (spare := _best_spare(view, demand, free, crowd)):
             free.remove(spare)
             crowd[view.zone(spare)] += 1
             given[demand.instance.name] = spare
@@ -83,12 +82,13 @@ def provide(view: View, steps: Steps) -> Supply:
         # An instance's second VM takes the place that it has already.
         counts = not (purpose and any(machine.spec.instance == purpose for machine in view.machines))
         bought = sum(isinstance(effect, Buy) for effect in effects)
-        found = (counts and _no_room(view, each, counted)) or _choose(view, each, crowd, len(to_buy), bought)
-        if isinstance(found, Spec):
+        found = (counts and _no_room(view, each, counted)) or orders.choose(
+            view, each, crowd, len(to_buy), bought
+        )
+        if isinstance(found, Order):
             counted += counts
-            crowd[view.config.zone_of(found.shard)] += 1
-            spec = found if each and each.extra else replace(found, instance=purpose)
-            effects.append(_buy(view, next(names), spec, each, counts=counts))
+            crowd[view.config.zone_of(found.spec.shard)] += 1
+            effects.append(_buy(view, next(names), found, each, counts=counts))
         elif purpose:
             waits[purpose] = found
         elif found not in cluster_waits:
@@ -96,15 +96,23 @@ def provide(view: View, steps: Steps) -> Supply:
     return Supply(given, tuple(spares), len(to_buy), waits, tuple(cluster_waits), tuple(effects))
 
 
-def _best_spare(view: View, instance: Instance, free: list[Machine], crowd: Counter[str]) -> Machine | None:
+def _best_spare(view: View, demand: Demand, free: list[Machine], crowd: Counter[str]) -> Machine | None:
+    instance = demand.instance
     reachable = [machine for machine in free if view.in_reach(instance, machine)]
+    if demand.evacuates:
+        reachable = [machine for machine in reachable if not view.in_evacuated_zone(machine)]
     if reachable and not instance.bound_to_zone:
         # The constraints, or the other instances' places, may have changed since the spare was bought.
         allowed = zones.ranked_shards(view, instance, crowd)
         reachable = [m for m in reachable if not isinstance(allowed, Wait) and m.spec.shard in allowed]
     return min(
         reachable,
-        key=lambda m: (fit.misfits(view, instance, m), not m.ready, crowd[view.zone(m)]),
+        key=lambda m: (
+            fit.misfits(view, instance, m),
+            view.in_evacuated_zone(m),
+            not m.ready,
+            crowd[view.zone(m)],
+        ),
         default=None,
     )
 
@@ -124,85 +132,21 @@ def _no_room(view: View, demand: Demand | None, counted: int) -> Wait | None:
     if view.snapshot.room is None or view.snapshot.room > counted:
         return None
     view.clock.look_again(5)
-    return Wait(Reason.LIMIT_REACHED, "limits.machines or limits.machines_per_namespace allows no more VMs")
+    return Wait(Reason.LIMIT_REACHED, f"No more VMs are allowed: {view.snapshot.room_rule}")
 
 
-def _choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, bought: int) -> Spec | Wait:
-    """The first kind that some shard is willing to start, or else why none will start the best."""
-    if view.wanted.best is None:
-        return Wait(
-            Reason.BAD_PARAMETERS, view.wanted.problem or "Nothing says what the VM should be made from"
-        )
-    if demand and not demand.extra and (replacement := _shard_replacement(view, demand.instance)):
-        return replacement
-    shards = zones.ranked_shards(view, (demand.extra or demand.instance) if demand else None, crowd)
-    if isinstance(shards, Wait):
-        return shards
-    troubles = []
-    for candidate in _candidates(view, demand, view.wanted.best):
-        for shard in shards:
-            trouble = failures.gave_up(view, candidate.settings, wanted, bought) or failures.trouble(
-                view, shard, candidate.settings
-            )
-            if trouble is None:
-                return _spec(view, shard, candidate)
-            troubles.append(trouble)
-    return troubles[0]
-
-
-def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Candidate]:
-    """An instance that is down, or about to be, takes the earlier kind over none, or under a hold."""
-    earlier = (
-        view.wanted.earlier(view.machines, demand.instance.name) if demand and not demand.planned else None
-    )
-    if demand is None or earlier is None:
-        return [best]
-    if holds.stopped_rollout(view):
-        return [earlier]
-    held = holds.admin_hold(view) or holds.lacks_a_slot(view) or holds.approval(view, demand.instance)
-    return [earlier, best] if held and demand.instance.complete else [best, earlier]
-
-
-def _spec(view: View, shard: str, candidate: Candidate) -> Spec:
-    snapshot, mode, settings = view.snapshot, view.config.shards[shard].mode, candidate.settings
-    # A VM inherits from its group whatever it leaves open, and the files of the group's template.
-    kind = (settings.template, settings.subnet_pool, "typed" if settings.instance_type else "")
-    group = group_key(snapshot.installation, snapshot.namespace, snapshot.name, *kind)
-    return Spec(
-        shard,
-        instance_id="",
-        # In groups mode the key follows from the id, once that is minted.
-        group="" if mode == "groups" else group,
-        mode=mode,
-        settings=candidate.settings,
-        requested=candidate.requested,
-        attempt=failures.next_attempt(view, shard, candidate.settings),
-    )
-
-
-def _shard_replacement(view: View, instance: Instance) -> Spec | None:
-    """In groups mode the shard has already started a replacement in the old VM's group: take that."""
-    for machine in view.machines:
-        old = machine.spec
-        # A group that we deleted ourselves starts nothing.
-        ended_by_us = machine.deleting or machine.contact.disposal_began or machine.contact.group_dropped
-        replaced = (old.notice is not None and not old.gone) or (old.gone and not ended_by_us)
-        if old.mode != "groups" or old.instance != instance.name or old.failure or not replaced:
-            continue
-        mates = [m for m in view.machines if m.spec.group == old.group and m is not machine]
-        if old.shard in view.config.shards and all(m.spec.gone and not m.spec.failure for m in mates):
-            return Spec(
-                old.shard, "", group=old.group, mode="groups", settings=old.settings, requested=old.requested
-            )
-    return None
-
-
-def _buy(view: View, name: str, spec: Spec, demand: Demand | None, *, counts: bool) -> Buy:
+def _buy(view: View, name: str, order: Order, demand: Demand | None, *, counts: bool) -> Buy:
+    spec = replace(order.spec, instance=demand.instance.name) if demand and not demand.extra else order.spec
     notes = Notes(
         untried=True,
         planned=bool(demand and demand.planned),
         stopgap=not view.wanted.accepts(spec),
         role=view.cluster.role_of(spec.instance),
+        instead_of=order.instead_of,
+        renewal=order.renewal,
     )
     message = f"Asking shard {spec.shard} for {name}" + (f", for {spec.instance}" if spec.instance else "")
+    if order.instead_of is not None:
+        wanted = order.instead_of or "the template's own"
+        message += f", of the fallback type {spec.settings.instance_type} in place of {wanted}"
     return Buy(name, spec, counts, notes, why=Why("VMRequested", message))

@@ -12,11 +12,15 @@ from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.wording import listed
 
 
-def ranked_shards(view: View, instance: Instance | None, crowd: Counter[str]) -> list[str] | Wait:
+def ranked_shards(
+    view: View, instance: Instance | None, crowd: Counter[str], *, evacuates: bool = False
+) -> list[str] | Wait:
     """Those that the constraints allow, best first. `crowd` counts the other instances by zone."""
     cluster = view.cluster
     zones = {name: shard.zone for name, shard in view.config.shards.items()}
     allowed = [name for name in zones if admits_zone(cluster.node_terms, zones[name])]
+    if evacuates:
+        allowed = [name for name in allowed if zones[name] not in view.wanted.evacuated]
     reachable = [name for name in allowed if instance is None or instance.can_live_in(zones[name])]
     # A bound volume outranks both the `shards` parameter and the spread.
     bound = instance is not None and instance.bound_to_zone and len(reachable) < len(allowed)
@@ -38,8 +42,19 @@ def ranked_shards(view: View, instance: Instance | None, crowd: Counter[str]) ->
     # The hash spreads Clusters with fewer instances than shards.
     seed = f"{cluster.meta.namespace}/{cluster.meta.name}/"
     return sorted(
-        choices, key=lambda name: (zones[name] != stay, crowd[zones[name]], crc32((seed + name).encode()))
+        choices,
+        key=lambda name: (
+            is_shunned(view, name),
+            zones[name] != stay,
+            crowd[zones[name]],
+            crc32((seed + name).encode()),
+        ),
     )
+
+
+def is_shunned(view: View, shard: str) -> tuple[bool, bool]:
+    """As a sort key. Such a shard is still asked if no other will do, since a repair outranks both."""
+    return view.config.zone_of(shard) in view.wanted.evacuated, view.config.shards[shard].cordoned
 
 
 def present_zone(view: View, instance: Instance) -> str:
