@@ -72,6 +72,8 @@ fi
 # 4. The join. The plugin knows the Node by its name, which is the instance id.
 labels='topology.kubernetes.io/region={{ .Provider.Region }},topology.kubernetes.io/zone={{ .Provider.Zone }}'
 flags=('--register-with-taints={{ .Vars.CNPG_NSTANCE_TAINT }}')
+# A kubelet mounts a volume only after its next status update, by default up to 10 s later.
+flags+=(--node-status-update-frequency=2s)
 case '{{ .Provider.Kind }}' in
   aws)
     labels+=',node.kubernetes.io/instance-type={{ .Instance.Type }}'

@@ -183,6 +183,7 @@ class Vm:
             "clusterDNS": [self.site.network.address],
             "clusterDomain": "cluster.local",
             "resolvConf": "",
+            "nodeStatusUpdateFrequency": "2s",  # as in the example template
             "cgroupDriver": "cgroupfs",
             "systemReserved": {"memory": str(max(memory - INSTANCE_TYPES[self.instance_type] * 2**30, 0))},
             # Only this run's namespaces can reach its port.
