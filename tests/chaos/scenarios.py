@@ -63,6 +63,10 @@ async def drain_primary(stage):
     await stage.give_notice(_primary_vm(stage), 300)
 
 
+async def evacuate_primary(stage):
+    await edit(metadata={"annotations": {names.EVACUATE_ANNOTATION: _primary_vm(stage).shard}})(stage)
+
+
 async def lose_primary(stage):
     stage.cloud.kill(_primary_vm(stage))
 
@@ -103,6 +107,7 @@ SCENARIOS = {
         Scenario("scale-down", (create(), edit(spec={"instances": 2})), _TWO, 2),
         Scenario("resize", (create(), _RESIZE), "large large large", 3, bought=3, promotions=1),
         Scenario("surge", (create(1, **_SURGE), _SURGED), "large", 1, bought=1, promotions=1),
+        Scenario("evacuate", (create(), evacuate_primary), _THREE, 3, bought=1, promotions=1),
         Scenario("drain", (create(), drain_primary), _THREE, 3, bought=1, promotions=1, planned=False),
         Scenario(
             "loss", (create(), lose_primary), _THREE, 3, bought=1, promotions=1, planned=False, may_lose=2

@@ -48,6 +48,10 @@ def break_image(stage, instance_type):
     return hit
 
 
+def bought(stage):
+    return [vm for vm in stage.cloud.ledger() if vm.on_demand]
+
+
 class Database(script.Database):
     def set_parameters(self, enabled=True, **parameters):
         self.change(plugins=[{"name": names.PLUGIN, "enabled": enabled, "parameters": parameters}])
@@ -66,6 +70,17 @@ class Database(script.Database):
 
     def types(self):
         return [self.vm(name).instance_type for name in sorted(self.pods()) if self.vm(name)]
+
+    def vms(self):
+        return [vm for name in sorted(self.pods()) if (vm := self.vm(name))]
+
+    def zones(self):
+        return sorted(vm.shard for vm in self.vms())
+
+    async def leaves(self, old):
+        """Until it is at rest, and none of those VMs is left."""
+        await script.until(lambda: all(vm.ended_by for vm in old), "the old VMs to go")
+        await self.settled()
 
     def fences(self):
         return (

@@ -3,13 +3,16 @@
 import asyncio
 import json
 
+import pytest
+
 from cnpg_nstance import names
+from cnpg_nstance.config import Allow, Defaults, Team
 from cnpg_nstance.kube.resources import NAMESPACES, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of
 from cnpg_nstance.values import format_time
 from tests.chaos.script import holds_for, until, within
-from tests.overlaps.story import Database, story
+from tests.overlaps.story import Database, set_config, set_limits, story
 
 
 def record_of(db, instance):
@@ -58,3 +61,54 @@ async def test_one_teams_slow_start_does_not_stop_another_teams_resize(stage):
     await asyncio.sleep(400)  # it is no better on its old VM, so the new one was not to blame
     theirs.resize()
     assert await within(900, lambda: theirs.types() == ["large"]), await theirs.reasons()
+
+
+def team(stage, *namespaces, **rules):
+    """For the namespaces dev-*. Returns a Cluster, not yet created, in each of those given."""
+    set_config(stage, teams=(Team("dev-*", **{"defaults": stage.config.defaults, **rules}),))
+    for name in namespaces:
+        stage.store.create(NAMESPACES, {"metadata": {"name": name}})
+    return [Database(stage, "db", name) for name in namespaces]
+
+
+@story()
+async def test_a_team_has_its_own_defaults_and_shards(stage):
+    (dev,) = team(stage, "dev-a", defaults=Defaults("postgres", "large"), allow=Allow(shards=("zone-b",)))
+    _, other = await asyncio.gather(dev.start(2), Database(stage).start(2))
+    assert (dev.types(), dev.zones()) == (["large"] * 2, ["zone-b"] * 2)
+    assert (other.types(), len(set(other.zones()))) == (["small"] * 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("of_team", "of_fleet", "rule"),
+    [
+        ({"machines": 3}, {}, "namespaces.dev-*.limits.machines is 3"),
+        ({"machines": 9}, {"machines": 4}, ": limits.machines is 4"),
+        (
+            {"machines_per_namespace": 2},
+            {"machines_per_namespace": 1},
+            "dev-*.limits.machines_per_namespace is 2",
+        ),
+    ],
+)
+@story()
+async def test_a_limit_counts_whom_it_covers_and_names_itself(stage, of_team, of_fleet, rule):
+    first, second = team(stage, "dev-a", "dev-b", limits=of_team)
+    set_limits(stage, **of_fleet)
+    await asyncio.gather(first.start(2), Database(stage).start(1))
+    assert rule in await second.create(3).shows("LimitReached")
+    assert len(stage.cloud.live()) == (5 if "machines_per_namespace" in of_team else 4)
+
+
+@story()
+async def test_a_teams_moves_take_turns_and_leave_the_other_slots_free(stage):
+    fleet = [*team(stage, "dev-a", "dev-b", limits={"concurrent_moves": 1}), Database(stage)]
+    await asyncio.gather(*(db.start(1) for db in fleet))
+    stage.faults.switch(Fault.HOLD_BOOT, "*", on=True)
+    for db in fleet:
+        db.resize()
+        await asyncio.sleep(1)
+    assert "namespaces.dev-*.limits.concurrent_moves is 1" in await fleet[1].shows("TooManyMoves")
+    assert len(stage.cloud.live()) == 5
+    stage.faults.switch(Fault.HOLD_BOOT, "*", on=False)
+    await until(lambda: all(db.types() == ["large"] for db in fleet), "every resize")

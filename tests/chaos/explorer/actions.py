@@ -6,6 +6,7 @@ from contextvars import Context
 from dataclasses import replace
 
 from cnpg_nstance import names
+from cnpg_nstance.config import Team, Template
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import BACKUPS, CLUSTERS, DISRUPTION_BUDGETS, NODES, PODS
 from cnpg_nstance.postgres.replace import ask_for_replacement
@@ -14,6 +15,7 @@ from cnpg_nstance.sandbox.objects import fenced
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from tests.chaos.explorer.subject import HIBERNATION
 from tests.chaos.store import kind_of
+from tests.overlaps import fleet
 
 # A shorter notice leaves no time to be sure of every commit.
 FAIR_NOTICE_SECONDS = 120
@@ -55,6 +57,62 @@ async def ask_to_replace(db, instance):
 async def replace_instance(db, step):
     if instance := _instance(db, step):
         await ask_to_replace(db, instance)
+
+
+async def urge(db, step):
+    vm = db.home(instance := _instance(db, step))
+    if vm and db.node(instance) and db.record_of(vm) and await ask_to_replace(db, instance):
+        db.urged.append(vm)
+        fleet.urge(db, instance)
+
+
+async def patch(db, step):
+    templates = db.stage.config.templates.get("postgres", Template())
+    fleet.renew(db.stage, f"{templates.revision}+", templates.max_age)
+
+
+async def age(db, step):
+    """Every VM that the fleet began with comes of age."""
+
+    def set_to(seconds):
+        fleet.renew(db.stage, db.stage.config.templates.get("postgres", Template()).revision, seconds)
+
+    set_to(db.stage.now() - 30)
+    return lambda: set_to(None)
+
+
+async def evacuate(db, step):
+    """Its end is `evacuate --cancel`."""
+    if not (vm := db.home(_instance(db, step))) or db.evacuating:
+        return None
+    db.annotate(names.EVACUATE_ANNOTATION, vm.shard or None)
+    return lambda: db.annotate(names.EVACUATE_ANNOTATION, None)
+
+
+async def drain(db, step):
+    """An eviction is a smart shutdown, which can cost commits with or without the plugin."""
+    if not (uncordon := await cordon(db, step)):
+        return None
+    task = asyncio.create_task(fleet.kubectl_drain(db, db.node(_instance(db, step))), context=Context())
+
+    def end():
+        task.cancel()
+        uncordon()
+
+    return _as_trouble([db], end)
+
+
+async def window(db, step):
+    opens_in, lasts = {"opening": (3, 600), "closing": (-2, 3)}.get(step.value, (1440, 60))
+    text, *db.window = fleet.window(db.stage, opens_in, lasts)
+    db.set_parameters(maintenanceWindow=text)
+    db.stage.referee.note_window(db)
+
+    def end():
+        db.window = None
+        db.set_parameters(maintenanceWindow=None)
+
+    return end
 
 
 async def hibernate(db, step):
@@ -147,14 +205,16 @@ async def reset_instances(db, step):
 
 
 def set_limits(stage, **limits):
-    """The plugin reads its config once, so it is restarted."""
-    stage.config = replace(stage.config, limits=replace(stage.config.limits, **limits))
-    stage.process.crash()
+    fleet.reconfigure(stage, limits=replace(stage.config.limits, **limits))
 
 
 async def limit(db, step):
     """Room for `value` more VMs than the Clusters ask for now."""
     wanted = sum(each.instances for each in db.stage.referee.subjects.values() if each.cluster)
+    if step.who == "cluster":  # the same limit, as that of a team
+        config, most = db.stage.config, {"machines": wanted + int(step.value or 0)}
+        fleet.reconfigure(db.stage, teams=(Team("def*", config.defaults, config.allow, most),))
+        return _as_trouble(_everyone(db), lambda: fleet.reconfigure(db.stage, teams=()))
     set_limits(db.stage, machines=wanted + int(step.value or 0))
     return _as_trouble(_everyone(db), lambda: set_limits(db.stage, machines=None))
 
@@ -250,7 +310,7 @@ ACTIONS = {
     **{each.__name__: each for each in (resize, revision, scale, hibernate, delete, pause, backup, typo)},
     **{each.__name__: each for each in (disable, fence, cordon, bystander, limit, notice, loss, hang)},
     **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash, reset_instances)},
-    **{each.__name__: each for each in (block_probe, slow_api)},
+    **{each.__name__: each for each in (block_probe, slow_api, urge, patch, age, evacuate, drain, window)},
     "replace": replace_instance,
     "remove_stanza": disable,
     "never_join": bad_template,

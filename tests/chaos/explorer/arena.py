@@ -37,6 +37,7 @@ SLACK_SECONDS = 30
 # These strike the whole fleet, whichever Cluster their step names.
 _FLEET_WIDE = ("limit", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "hang")
 _NEW_WISHES = ("resize", "revision", "scale", "replace", "hibernate", "disable", "remove_stanza")
+_NEW_WISHES += ("patch", "age", "evacuate", "drain", "cordon", "urge")
 
 
 @dataclass(eq=False)
@@ -130,7 +131,8 @@ class Arena(Stage):
             if step.cluster not in (subject.name, EVERY_CLUSTER) or not subject.cluster:
                 continue
             if step.do in _NEW_WISHES:
-                self.referee.forgive_failed_joins(subject)
+                for each in self.subjects if step.do == "patch" else [subject]:
+                    self.referee.forgive_failed_joins(each)
             if end := await ACTIONS[step.do](subject, step):
                 self._effects.append(effect := _Effect(step.do, subject, end))
                 if step.seconds:

@@ -6,8 +6,10 @@ import logging
 from dataclasses import dataclass, field
 
 from cnpg_nstance import names
+from cnpg_nstance.config import Template
 from cnpg_nstance.kube.resources import EVENTS
 from cnpg_nstance.postgres.overview import Row, overview
+from cnpg_nstance.postgres.record import joint_revision, read_record
 from cnpg_nstance.sandbox.objects import fences, name_of
 from tests.chaos.explorer.reasons import OUTLAST_A_CLUSTER, REASONS
 from tests.chaos.stage import NAMESPACE
@@ -99,17 +101,22 @@ def _unmet_wishes(db):
         yield "it is not healthy"
     if "shardz" in db.parameters:
         yield "its stanza is invalid"
+    if db.evacuating:
+        yield f"it has not left {db.evacuating}"
+    patch = db.stage.config.templates.get("postgres", Template()).revision
+    revision = joint_revision(db.parameters.get("revision", ""), patch)
+    wanted_type = db.parameters.get("instanceType", "small")
     for name in members:
         if name in down:
             continue
         vm = db.vm(name)
         if not (record := db.record_of(vm)):
             yield f"{name} is on no VM of its own"
-        elif vm.instance_type != db.parameters.get("instanceType", "small"):
+        elif wanted_type not in (vm.instance_type, read_record(record, None).notes.instead_of):
             yield f"{name} is on the wrong type"
         elif vm.template != db.parameters.get("template", "postgres"):
             yield f"{name} is on the wrong template"
-        elif record["spec"]["settings"].get("revision") != db.parameters.get("revision"):
+        elif record["spec"]["settings"].get("revision", "") != revision:
             yield f"{name} is on the wrong revision"
         elif vm in db.unwanted:
             yield f"{name} was not replaced"

@@ -18,6 +18,8 @@ _OVERLAP = {
     **{"resize": 2, "hibernate": 1, "typo": 1, "disable": 1, "limit": 1, "shard_down": 1, "sold_out": 1},
     **dict.fromkeys(("remove_stanza", "fence", "cordon", "bystander", "amnesia", "delete"), 0.6),
 }
+# What the administrator of a fleet does.
+_UPKEEP = {"evacuate": 5, "patch": 3, "window": 3, "drain": 3, "age": 1, "urge": 1, "sold_out": 1}
 # What makes a live primary look dead. Only where the plugin reaches the kubelets.
 _DECOYS = {"block_probe": 3, "slow_api": 3, "amnesia": 2, "hang": 2}
 _CUES = {"": 8, "stopping": 3, "stopped": 2, "starting": 2, "launch": 1, "cordon": 1, "election": 1}
@@ -27,7 +29,7 @@ _WHO = {
     "notice": _ONE_INSTANCE | {"primary": 5, "newest": 1, "cluster": 1, "zone": 0.3},
     "loss": _ONE_INSTANCE | {"primary": 5, "newest": 1, "cluster": 0.3, "zone": 0.3},
     "hang": _ONE_INSTANCE | {"newest": 1, "zone": 1, "everything": 3},
-    **dict.fromkeys(("replace", "fence", "cordon", "bystander"), _ONE_INSTANCE),
+    **dict.fromkeys(("replace", "fence", "cordon", "bystander", "drain", "urge", "evacuate"), _ONE_INSTANCE),
     "block_probe": {"primary": 2, "everything": 1},
     **{fault: {"zone": 1, "everything": 2} for fault in ("shard_down", "amnesia")},
 }
@@ -37,6 +39,7 @@ _VALUES = {
     "scale": (1, 2, 2, 3, 3, 5),
     "sold_out": ("large", "zone", "everything"),
     "limit": (0, 1),
+    "window": ("closed", "opening", "closing"),
     "reset_instances": (0, 5, 30),
     "bystander": ("", "with_budget"),
     "crash": ("", "crash-before", "crash-after", "lost-reply"),
@@ -46,6 +49,9 @@ _SECONDS = {
     **dict.fromkeys(("disable", "remove_stanza", "fence", "cordon"), (25, 150, 400)),
     "hang": (25, 75, 75, 400, 0),
     "hibernate": (100, 400, 400, 0),
+    "age": (150, 400),
+    "evacuate": (0, 0, 0, 40, 150),
+    "drain": (150, 400),
     "amnesia": (150, 400),
     "block_probe": (25, 150, 0),
     "slow_api": (10, 40),
@@ -73,6 +79,16 @@ def sequence(seed, number):
         decoys = [_step(dice, _pick(dice, _DECOYS), focus) for _ in range(dice.choice((1, 2, 3, 4)))]
         place = dice.randrange(len(steps) + 1)
         steps[place:place] = decoys
+    if dice.random() < 0.45:
+        for _ in range(dice.choice((1, 1, 2))):
+            step = _step(dice, _pick(dice, _UPKEEP), focus)
+            place = dice.choice((0, 0, dice.randrange(len(steps) + 1)))
+            if step.do in ("evacuate", "patch", "age") and place == 0 and steps[0].do in _OPENING:
+                steps[0] = step  # it starts a move itself
+            else:
+                steps.insert(place, _timed(dice, step) if place else step)
+    if any(step.do == "limit" for step in steps) and dice.random() < 0.5:
+        steps = [replace(step, who="cluster") if step.do == "limit" else step for step in steps]
     return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
 
 
@@ -90,6 +106,11 @@ def _fleet(dice):
     fleet = replace(fleet, clusters=tuple(shapes), probes=dice.random() < 0.7)
     fleet = replace(fleet, agent_timeout=dice.choice((1, 30)))
     shapes = (replace(shape, lag_probe=dice.random() < _probe_share(shape)) for shape in fleet.clusters)
+    fleet = replace(fleet, clusters=tuple(shapes))
+    shapes = (
+        replace(shape, replace_on_drain=dice.random() < 0.5, fallback_types=dice.random() < 0.3)
+        for shape in fleet.clusters
+    )
     fleet = replace(fleet, clusters=tuple(shapes))
     # In groups mode nothing tells which Node is a Proxmox VM's.
     return replace(fleet, mode="instances") if fleet.cloud == "proxmox" else fleet

@@ -64,7 +64,7 @@ class StrictReferee(Referee):
         self.hung = set()  # by number, every VM that ever did
         self.resets = {}  # by Cluster, the wish whose surge someone has undone
         self.pauses = {}  # by Pooler that is paused, the timer of its limit
-        self._owners = {}
+        self._owners, self._window_set_at = {}, {}
         self._served_on, self._down_since, self._emptied_at = {}, {}, {}
         self._failed_joins, self._tried = defaultdict(dict), set()
         self._handlers = {
@@ -102,6 +102,9 @@ class StrictReferee(Referee):
     def forgive_failed_joins(self, subject):
         """A person's new wish may start the count again."""
         self._failed_joins.pop(subject.name, None)
+
+    def note_window(self, subject):
+        self._window_set_at[subject.name] = _now()
 
     def note_reset(self, subject):
         self.resets[subject.name] = _wish(subject)
@@ -192,6 +195,8 @@ class StrictReferee(Referee):
             self._judge_write_off(name, f"Node {name} was written off")
         elif new and name in self.persons_cordons and not new["spec"].get("unschedulable"):
             self.report("undid-a-person", f"the plugin lifted a person's cordon on {name}")
+        elif new and new["spec"].get("unschedulable") and not old["spec"].get("unschedulable"):
+            self._judge_cordon(self._stage.cloud.behind(name))
 
     def _pooler_changed(self, old, new, removed):
         name, limit = name_of(new), self._stage.config.timeouts.pooler_pause + OVERTIME_SECONDS
@@ -229,10 +234,11 @@ class StrictReferee(Referee):
     def _claim_changed(self, old, new, removed):
         if removed and (subject := self._subject_of(old)):
             name = name_of(old)
-            self._served_on.pop(name, None)
-            self._down_since.pop(name, None)
             if self._by_plugin and subject.cluster:
                 self._judge_discard(subject, name, f"the claim of {name} was deleted")
+                self._judge_spare_copy(subject, name)
+            self._served_on.pop(name, None)
+            self._down_since.pop(name, None)
 
     def _record_changed(self, old, new, removed):
         if not (subject := self._subject_of(new or old)):
@@ -250,6 +256,31 @@ class StrictReferee(Referee):
             self.forgive_failed_joins(subject)
 
     # Judgements
+
+    def _judge_cordon(self, vm):
+        """It begins a move, which the window forbids unless a notice, a failure or a person calls for it."""
+        subject = vm and self.owner(vm)
+        if not subject or not subject.is_outside_its_window(NEWS_SECONDS) or subject.stanza != "enabled":
+            return
+        record = subject.record_of(vm) or {"spec": {}}
+        excused = record["spec"].keys() & {"notice", "failure"} or vm in subject.urged or subject.surge
+        serving = [name for name in subject.members() if subject.vm(name) is vm and subject.is_up(name)]
+        if serving and not excused and _now() - self._window_set_at[subject.name] > NEWS_SECONDS:
+            self.report("outside-window", f"the move of {serving[0]} began outside its window")
+
+    def _judge_spare_copy(self, subject, instance):
+        """Only an evacuation discards a whole copy on a network volume without a surge."""
+        copies = self._stage.postgres.copies(subject.key)
+        whole = instance in copies and copies[instance].timeline.number
+        if not whole or subject.local or subject.surge or instance not in self._served_on:
+            return
+        lately_up = [
+            each
+            for each in set(subject.members()) - {instance}
+            if each in self._served_on and _now() - self._down_since.get(each, _now()) <= NEWS_SECONDS
+        ]
+        if len(lately_up) < 2:
+            self.report("no-spare-copy", f"{instance} was discarded beside only {lately_up}")
 
     def _judge_scale(self, subject, old, new):
         if min(old, new) != subject.instances:

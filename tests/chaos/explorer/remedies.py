@@ -142,6 +142,11 @@ def add_instance(db, row):
     return alone
 
 
+def grow_to_three(db, row):
+    db.scale(3)
+    return True
+
+
 def give_up_cluster(db, row):
     """A restore makes a new Cluster. This one is deleted, and its VMs must go."""
     db.store.delete(CLUSTERS, *db.key)

@@ -12,9 +12,10 @@ Who = Literal["primary", "replica", "last_replica", "newest", "cluster", "zone",
 Action = Literal[
     # Wishes
     "resize", "revision", "scale", "replace", "hibernate", "delete",
+    "patch", "age", "evacuate", "drain", "urge",
     # Holds, and other people's doings
     "pause", "backup", "typo", "disable", "remove_stanza", "fence", "cordon", "bystander", "limit",
-    "reset_instances",
+    "reset_instances", "window",
     # Faults
     "notice", "loss", "hang", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "crash",
     "block_probe", "slow_api",
@@ -35,6 +36,8 @@ class Shape(_Part, frozen=True):
     surge: bool = False
     lag_probe: bool = False
     pooled: bool = False
+    replace_on_drain: bool = False
+    fallback_types: bool = False
     # Connections that stay open, and so prolong a smart shutdown. A client on new connections always writes.
     open_to: Literal["nobody", "primary", "all"] = "nobody"
 

@@ -42,6 +42,10 @@ class Subject(Database):
         self.parameters = {"rebuildReplicas": "true"} if shape.rebuild_replicas else {}
         self.parameters |= {"moveStrategy": "surge"} if shape.surge else {}
         self.parameters |= {"pausePoolers": "true"} if shape.pooled else {}
+        self.parameters |= {"onDrain": "replace"} if shape.replace_on_drain else {}
+        self.parameters |= {"fallbackTypes": "small,large"} if shape.fallback_types else {}
+        self.window = None  # when its maintenance window opens and closes
+        self.urged = []  # the VMs that `replace --now` named
         self.instances = shape.instances  # as its owner has asked, whatever a surge makes of it
         self.stanza = "enabled"
         # Every VM that was launched for it. Those in `unwanted` were named by `replace`.
@@ -130,6 +134,15 @@ class Subject(Database):
     @property
     def paused(self):
         return bool(self.cluster and annotation(self.cluster, names.PAUSE_ANNOTATION))
+
+    @property
+    def evacuating(self):
+        return self.cluster and annotation(self.cluster, names.EVACUATE_ANNOTATION)
+
+    def is_outside_its_window(self, margin=0):
+        return (
+            bool(self.window) and not self.window[0] - margin <= self.stage.clock() < self.window[1] + margin
+        )
 
     def members(self):
         """The instances that have a claim: the primary first, then by name."""

@@ -217,7 +217,9 @@ def _surge(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 def _turn(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # The primary goes last even after replicas that cannot move, unless a person asked for it.
     after_all = view.is_primary(move.instance) and move.cause not in (Cause.REQUESTED, Cause.DRAINED)
-    ahead = (m for m in before if m.cause in PLANNED and (after_all or not (m.held and m.held.lasts)))
+    # A refused evacuation must not keep a Cluster from being patched.
+    due = (m for m in before if not (m.held and m.held.wait.reason == Reason.CANNOT_EVACUATE))
+    ahead = (m for m in due if m.cause in PLANNED and (after_all or not (m.held and m.held.lasts)))
     return _after(move, next(ahead, None))
 
 
