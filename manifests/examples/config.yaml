@@ -18,6 +18,9 @@ defaults:
   template: postgres
   instanceType: r7g.large
   # subnetPool: private   # needed where the template has none, as under Terraform
+  # maintenanceWindow: Sun 02:00-06:00 Europe/Berlin
+# templates:
+#   postgres: {revision: 2027-01}   # a change renews every VM of it
 allow:
   templates: [postgres]
   instance_types: [r7g.large, r7g.xlarge, r7g.2xlarge]
