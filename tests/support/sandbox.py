@@ -29,6 +29,8 @@ COMMAND = (sys.executable, "-m", "cnpg_nstance")
 MANAGER = os.environ.get("CNPG_MANAGER")
 # Sorts before ours, so its patches come first.
 SECOND_PLUGIN = "archiver.test.example"
+# Commands get no other part of our environment, but must run the source that is under test.
+_SOURCE = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 
 
 class Sandbox(Plane):
@@ -86,7 +88,7 @@ class Sandbox(Plane):
                 yaml.safe_dump(_merged(yaml.safe_load(self.folder.config.read_text()), config))
             )
             argv[argv.index("--config") + 1] = changed
-        child = self._plugins.start("plugin", argv, env=env or {}, cwd=Path("/"))
+        child = self._plugins.start("plugin", argv, env=_SOURCE | (env or {}), cwd=Path("/"))
         self.plugin = child.process
         if wait:
             child.wait_until(self.plugin_answers)
@@ -142,7 +144,7 @@ class Sandbox(Plane):
 
     def run(self, *args):
         """Runs `cnpg-nstance ARGS` as the admin, and returns the finished process."""
-        env = {"KUBECONFIG": str(self.kubeconfig), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        env = _SOURCE | {"KUBECONFIG": str(self.kubeconfig)}
         return subprocess.run([*COMMAND, *map(str, args)], env=env, capture_output=True, text=True)
 
     # The cloud and the shards
