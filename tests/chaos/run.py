@@ -54,12 +54,14 @@ def run(scenario, choose_fault=lambda what, faults: None, expected=None, on_resu
 @contextmanager
 def virtual_loop(errors):
     """A loop on which the same steps always take the same course. Logged errors are added to `errors`."""
-    loop = VirtualLoop()
+    loop, state = VirtualLoop(), random.getstate()
+    random.seed(0)  # for the addresses of pods
     try:
         # Instance ids are random, and their order decides ties.
         with mock.patch("os.urandom", random.Random(0).randbytes), _errors_into(errors):
             yield loop
     finally:
+        random.setstate(state)
         while tasks := asyncio.all_tasks(loop):
             for task in tasks:
                 task.cancel()
