@@ -13,10 +13,11 @@ from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.objects import Backup, Member
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.cnpg.poolers import Pooler, read_pooler
+from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.errors import KubeError, NotFound, Refused
 from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, is_extended
 from cnpg_nstance.kube.volumes import read_attachment, read_node_drivers, read_storage_class, read_volume
@@ -191,6 +192,27 @@ class Caches:
             for cache in self._all:
                 await cache.synced.wait()
             self.synced.set()
+
+    async def load(self) -> None:
+        """In place of `run`, for a command: one list of each kind, and no watch."""
+        self.installation = await installation_of(self._api)
+        for cache in self._all:
+            members = cache in (self.pods, self.jobs, self.claims)
+            try:
+                pages = self._api.pages(cache.resource, labels=objects.OF_AN_INSTANCE if members else "")
+                async for page in pages:
+                    for obj in page:
+                        cache.observe(obj)
+            except (Refused, NotFound) as error:
+                if cache in (self.poolers, self.attachments, self.drivers):
+                    cache.refused = True
+                elif isinstance(error, NotFound):
+                    raise UserError(
+                        f"Kubernetes has no kind {cache.resource.kind}. Check the kubeconfig's context, or "
+                        "install CloudNativePG and the plugin."
+                    ) from None
+                else:
+                    raise
 
     def keys(self) -> set[Key]:
         clusters = {(cluster.meta.namespace, cluster.meta.name) for cluster in self.clusters.values()}

@@ -1,0 +1,63 @@
+"""Reading the live state once, and previewing each Cluster over it. Nothing is written or watched."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from cnpg_nstance.cnpg.cluster import Cluster, Stanza, read_cluster
+from cnpg_nstance.config import Config
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import CLUSTERS, Json
+from cnpg_nstance.postgres.budget import Budget
+from cnpg_nstance.postgres.caches import Caches, Key
+from cnpg_nstance.postgres.neighbours import read_neighbours
+from cnpg_nstance.postgres.preview.apply import applied
+from cnpg_nstance.postgres.preview.cluster import preview_cluster
+from cnpg_nstance.postgres.preview.model import ClusterPreview
+from cnpg_nstance.postgres.preview.reactions import rollout_notes
+from cnpg_nstance.postgres.snapshots import Reader
+
+
+async def preview(
+    api: KubeApi,
+    config: Config,
+    now: float,
+    manifests: Sequence[Json] = (),
+    *,
+    others: bool = False,
+    namespace: str = "",
+    evacuate: str = "",
+) -> list[ClusterPreview]:
+    """What would follow under this config, if these Cluster manifests were applied.
+
+    Each manifest names its namespace. Without any, or with `others`, the other Clusters that have our stanza
+    follow: those of `namespace`, or all. `evacuate` is a shard that each of them is asked to leave.
+    """
+    caches = Caches(api)
+    await caches.load()
+    reader, budget = Reader(api, caches), Budget(config, caches)
+    budget.resume()
+
+    async def preview_of(key: Key, cluster: Cluster) -> ClusterPreview:
+        if evacuate:
+            cluster = structs.replace(cluster, evacuating=(*cluster.evacuating, evacuate))
+        neighbours = await read_neighbours(api, cluster, caches.nodes.values())
+        found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
+        snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))
+        result, budget.buying[key] = preview_cluster(snapshot)
+        return result
+
+    previews: dict[Key, ClusterPreview] = {}
+    for manifest in manifests:
+        key = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+        live = await api.get(CLUSTERS, *key)
+        edited = applied(live, manifest)
+        result = await preview_of(key, read_cluster(edited))
+        notes = rollout_notes(live, edited, moves=bool(result.moves)) if live else ()
+        previews[key] = structs.replace(result, new=live is None, notes=(*result.notes, *notes))
+    for key in sorted(caches.keys() - previews.keys()) if others or not manifests else ():
+        cluster = caches.clusters.get(*key)
+        if cluster and cluster.stanza is not Stanza.ABSENT and namespace in ("", key[0]):
+            previews[key] = await preview_of(key, cluster)
+    return list(previews.values())

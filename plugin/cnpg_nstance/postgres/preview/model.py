@@ -1,0 +1,65 @@
+"""What a preview says. `plan -o json` prints these fields."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+
+class Hold(Struct, frozen=True):
+    reason: str
+    message: str
+    lasts: bool  # until a person acts or a window opens
+
+
+class Change(Struct, frozen=True):
+    old: str
+    new: str
+
+
+class Vm(Struct, frozen=True):
+    shard: str
+    zone: str
+    template: str
+    instance_type: str
+    instance: str = ""  # empty if CloudNativePG has yet to name it
+    name: str = ""  # of its record, if that exists
+
+
+class PlannedMove(Struct, frozen=True):
+    namespace: str
+    cluster: str
+    instance: str
+    role: str
+    cause: str
+    why: str
+    strategy: str
+    changes: Mapping[str, Change]
+    buys: Vm | None  # None if it has its new VM already, or can get none
+    releases: Vm | None
+    switchover: bool
+    restart: bool  # of this instance. Under the other strategies a new replica takes its place
+    stops_writes: bool  # for longer than a switchover takes
+    holds: tuple[Hold, ...]
+    held: bool  # one of those lasts
+
+
+class ClusterPreview(Struct, frozen=True):
+    namespace: str
+    name: str
+    new: bool = False
+    problem: str = ""  # with its parameters
+    moves: tuple[PlannedMove, ...] = ()  # in the order in which the instances leave their VMs
+    # These three are apart from the moves, as for a change of `instances`.
+    buys: tuple[Vm, ...] = ()
+    releases: tuple[Vm, ...] = ()
+    holds: tuple[Hold, ...] = ()
+    notes: tuple[str, ...] = ()
+    zones: tuple[str, ...] = ()  # that hold an instance or its volumes today
+
+    @property
+    def bought(self) -> list[Vm]:
+        return [*self.buys, *(move.buys for move in self.moves if move.buys)]
+
+    @property
+    def released(self) -> list[Vm]:
+        return [*self.releases, *(move.releases for move in self.moves if move.releases)]

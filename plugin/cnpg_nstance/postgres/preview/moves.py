@@ -1,0 +1,123 @@
+"""The planner's moves, each followed to its end."""
+
+from collections.abc import Iterable, Mapping
+
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves.find import find_moves
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
+from cnpg_nstance.postgres.plan.observe import extra
+from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.vms.zones import present_zone
+from cnpg_nstance.postgres.preview.holds import as_hold, promotion, waits_of
+from cnpg_nstance.postgres.preview.model import Change, Hold, PlannedMove, Vm
+from cnpg_nstance.postgres.preview.purchases import Purchases
+from cnpg_nstance.postgres.record import Spec
+
+
+def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait]) -> list[PlannedMove]:
+    """`troubles` are, by instance, what a move has run into by now."""
+    view = purchases.view
+    moves, stuck, followed = find_moves(view), list[Move](), list[PlannedMove]()
+    # One surge can serve all. It begins first, but its primary leaves last.
+    last = next((m for m in moves if _surges(m) and m.instance is extra.due_primary(view)), None)
+    for index, move in enumerate(moves):
+        name = move.instance.name
+        waits = list(waits_of(view, move, moves[:index], stuck))
+        refused = any(wait.reason == Reason.CANNOT_EVACUATE for wait in waits)
+        found = None if refused else purchases.for_move(move)
+        waits += [each for each in (found, troubles.get(name)) if isinstance(each, Wait)]
+        if _switches_over(view, move) and move.instance.elsewhere:
+            waits.append(promotion(view, move))
+        target, holds = found if isinstance(found, Machine) else None, _holds(waits)
+        followed.append(
+            _describe(view, move, target, holds, buys=target in purchases.bought, covered=last is not None)
+        )
+        if followed[-1].held:
+            stuck.append(move)
+        if target:
+            purchases.settle(name, target)
+    return sorted(followed, key=lambda each: last is not None and each.instance == last.instance.name)
+
+
+def vm_of(view: View, machine: Machine) -> Vm:
+    spec, settings = machine.spec, machine.spec.settings
+    zone = view.zone(machine)
+    return Vm(spec.shard, zone, settings.template, settings.instance_type, spec.instance, machine.name)
+
+
+def _holds(waits: Iterable[Wait]) -> tuple[Hold, ...]:
+    holds = {wait.reason: as_hold(wait) for wait in waits}
+    if Reason.CANNOT_EVACUATE in holds:
+        holds.pop(Reason.NO_SPARE_COPY, None)  # it says the same, and would never pass
+    # Its turn is news only if nothing else holds it.
+    if sum(hold.lasts for hold in holds.values()) > 1:
+        holds.pop(Reason.NOT_ITS_TURN, None)
+    return tuple(sorted(holds.values(), key=lambda hold: not hold.lasts))
+
+
+def _surges(move: Move) -> bool:
+    return move.strategy is Strategy.SURGE
+
+
+def _switches_over(view: View, move: Move) -> bool:
+    leads = move.instance.name == view.cluster.current_primary and move.stage <= Stage.SWITCHOVER
+    in_order = move.cause in PLANNED or move.cause is Cause.NOTICE
+    return leads and in_order and (_surges(move) or bool(view.others(move.instance)))
+
+
+def _describe(
+    view: View, move: Move, target: Machine | None, holds: tuple[Hold, ...], *, buys: bool, covered: bool
+) -> PlannedMove:
+    instance = move.instance
+    needed = len(view.others(instance)) <= view.cluster.synchronous_replicas
+    return PlannedMove(
+        view.snapshot.namespace,
+        view.snapshot.name,
+        instance.name,
+        role=view.cluster.role_of(instance.name),
+        cause=move.cause.name.lower(),
+        why=move.why or "it is starting on its new VM",
+        strategy=move.strategy.name.lower(),
+        changes=_changes(view, move, target),
+        buys=vm_of(view, target) if target and buys else None,
+        releases=vm_of(view, move.source) if move.source else None,
+        switchover=_switches_over(view, move),
+        restart=not move.discards,
+        stops_writes=needed and not (covered or _surges(move)),
+        holds=holds,
+        held=any(hold.lasts for hold in holds),
+    )
+
+
+def _changes(view: View, move: Move, target: Machine | None) -> dict[str, Change]:
+    """What the Cluster and the config ask for; and what else the new VM differs in, as by new defaults."""
+    source, wanted = move.source, view.wanted
+    pairs = wanted.differences(source.spec) if source else {}
+    if source and wanted.is_unpatched(source.spec):
+        revision = wanted.template_of(source.spec.settings).revision
+        pairs[_revision_key(source.spec)] = (source.spec.template_revision, revision)
+    if target:
+        old, new = _settings(source.spec) if source else {}, _settings(target.spec)
+        pairs |= {key: (old.get(key, ""), new.get(key, "")) for key in old | new}
+        pairs["zone"] = (
+            view.zone(source) if source else present_zone(view, move.instance),
+            view.zone(target),
+        )
+    return {key: Change(old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def _settings(spec: Spec) -> dict[str, str]:
+    settings = spec.settings
+    return {
+        "template": settings.template,
+        "instanceType": settings.instance_type,
+        "subnetPool": settings.subnet_pool,
+        **{f"vars.{name}": value for name, value in settings.vars.items()},
+        "revision": spec.requested.revision,
+        _revision_key(spec): spec.template_revision,
+    }
+
+
+def _revision_key(spec: Spec) -> str:
+    return f"templates.{spec.settings.template}.revision"
