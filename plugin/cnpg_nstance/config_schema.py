@@ -20,11 +20,6 @@ def _one_of(choices: Any) -> Meta:
     return _form(f"|(?i:{'|'.join(get_args(choices))})", f"one of {listed(get_args(choices))}")
 
 
-def _duration(units: str, examples: str) -> Meta:
-    pattern = f"|(?=.*[1-9])({NUMBER}|({NUMBER}({units}))++)"
-    return _form(pattern, f"seconds above 0 or a duration such as {examples}")
-
-
 # Every scalar is text, as it was spelt. Where a form allows empty text, that is unset.
 Text = Annotated[str, Meta(description="one value")]
 Names = Annotated[
@@ -49,8 +44,19 @@ LabelKey = Annotated[
 LabelValue = Annotated[
     str, _form(f"|{_LABEL}", "a label's value: up to 63 letters and digits, with ._- between them")
 ]
-Duration = Annotated[str, _duration("ms|s|m|h", "90s or 1h30m")]
-Age = Annotated[str, _duration("ms|s|m|h|d", "30d or 12h")]
+Duration = Annotated[
+    str,
+    _form(
+        f"|(?=.*[1-9])({NUMBER}|({NUMBER}(ms|s|m|h))++)", "seconds above 0 or a duration such as 90s or 1h30m"
+    ),
+]
+# Whoever writes 30 means days, and would have the whole fleet replaced without end.
+Age = Annotated[
+    str,
+    _form(
+        f"|(?=.*[1-9])([1-9][0-9]{{3,11}}|({NUMBER}(s|m|h|d))++)", "an age with its unit, such as 30d or 12h"
+    ),
+]
 Glob = Annotated[
     str, _form(r"[a-z0-9*?!\[\]-]{1,253}", 'a namespace, or a pattern in lower case such as "team-*"')
 ]

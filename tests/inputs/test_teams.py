@@ -93,6 +93,7 @@ def test_a_refusal_names_the_rule_and_its_value(load, namespace, raw, named):
     ("text", "named"),
     [
         ("templates: {pg: {max_age: monthly}}", "templates.pg.max_age .*30d"),
+        ("templates: {pg: {max_age: 30}}", "templates.pg.max_age .*unit"),
         ("templates: {pg: {maxAge: 1d}}", "did you mean max_age"),
         ("defaults: {maintenanceWindow: Sun 2-6}", "defaults.maintenanceWindow .* as in"),
         ("allow: {shards: [c]}", "allow.shards .*a, b"),

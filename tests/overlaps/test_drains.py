@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.resources import NODES
+from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.sandbox.timings import Timings
 from tests.chaos.script import holds_for, until
@@ -105,3 +107,21 @@ async def test_nodes_that_join_cordoned_are_not_replaced_for_ever(stage):
     db.cordon("db-1")
     assert "the new Node" in await db.shows("NodeCordoned")
     assert await holds_for(600, lambda: len(bought(stage)) == 2 and db.serves("db-1"))
+
+
+@pytest.mark.parametrize("trouble", ["sold out", "stopped rollout", "pause"])
+@story()
+async def test_an_evicted_instance_is_repaired_whatever_holds_its_resize(stage, trouble):
+    db = await Database(stage).start(1, enablePDB=False)
+    stage.faults.switch(Fault.SOLD_OUT, "large", on=trouble == "sold out")
+    stage.faults.switch(Fault.BAD_IMAGE, "large", on=trouble == "stopped rollout")
+    db.annotate(names.PAUSE_ANNOTATION, str(trouble == "pause"))
+    db.set_parameters(onDrain="replace", instanceType="large")
+    await db.shows(
+        {"sold out": "CreateFailed", "stopped rollout": "RolloutStopped", "pause": "Paused"}[trouble]
+    )
+    await until(db.is_healthy, "the old VM to serve")
+    old = db.vm("db-1")
+    await kubectl_drain(db, old.node)
+    assert await until(lambda: db.is_healthy() and db.vm("db-1") is not old, "the repair") < 60
+    assert db.types() == ["small"]

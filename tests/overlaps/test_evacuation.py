@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS
+from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, STORAGE_CLASSES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import annotation, deleting, name_of
 from cnpg_nstance.sandbox.simulated.clients import Clients
-from tests.chaos.script import ANY_ONE, holds_for, until
+from tests.chaos.script import ANY_ONE, QUORUM, holds_for, until
 from tests.chaos.store import kind_of
-from tests.overlaps.fleet import reconfigure
+from tests.overlaps.fleet import reconfigure, renew
 from tests.overlaps.story import Database, bought, story
 
 ZONE = "topology.kubernetes.io/zone"
@@ -46,7 +46,7 @@ class Evacuating(Database):
         self.assert_unharmed()
 
 
-@pytest.mark.parametrize("options", [{}, {"storage": "local"}, {"postgresql": ANY_ONE}])
+@pytest.mark.parametrize("options", [{}, {"storage": "local"}, {"postgresql": QUORUM}])
 @story()
 async def test_replicas_are_rebuilt_one_at_a_time_and_the_primary_last(stage, options):
     db = await Evacuating(stage).start_in("zone-a", 3, **options)
@@ -99,13 +99,63 @@ async def test_a_copy_is_kept_if_the_spare_one_fails_while_it_stops(stage):
     assert (db.copies_left, len(bought(stage))) == ([2], 4)
 
 
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"affinity": {"podAntiAffinityType": "required", "topologyKey": ZONE}}, "anti-affinity"),
+        ({"postgresql": ANY_ONE}, "failoverQuorum"),
+        ({}, "WaitForFirstConsumer"),
+    ],
+)
 @story()
-async def test_no_replica_is_stopped_if_its_rules_leave_it_no_other_zone(stage):
-    affinity = {"podAntiAffinityType": "required", "topologyKey": ZONE}
-    db = await Evacuating(stage).start_in("", 3, affinity=affinity)
+async def test_what_cannot_be_done_safely_stops_nothing_and_holds_up_no_patch(stage, options, remedy):
+    db = await Evacuating(stage).start_in("", 3, **options)
+    if not options:
+        stage.store.patch(STORAGE_CLASSES, "", "zonal", {"volumeBindingMode": "Immediate"})
+    db.evacuate(db.vm("db-2").shard)
+    assert remedy in await db.shows("CannotEvacuate")
+    assert await holds_for(60, lambda: len(bought(stage)) == 3 and db.is_healthy())
+    renew(stage, "2")
+    await db.leaves(db.vms())
+    assert (db.copies_left, len(bought(stage))) == ([], 6)
+
+
+@pytest.mark.parametrize("then", ["cancel", "another pod goes"])
+@story()
+async def test_a_crash_between_two_claims_leaves_no_pod_that_blocks_the_cluster(stage, then):
+    db = await Database(stage).start(3, walStorage={"size": "1Gi", "storageClass": "zonal"})
+    claims, crashed = db.claims(), asyncio.Event()
+
+    def crash_once(kind, old, new):
+        if kind == kind_of(CLAIMS) and new and deleting(new) and not crashed.is_set():
+            crashed.set()
+            stage.process.crash()
+
+    stage.store.listeners.append(crash_once)
+    db.annotate(names.EVACUATE_ANNOTATION, db.vm("db-2").shard)
+    await crashed.wait()
+    db.annotate(names.EVACUATE_ANNOTATION, None) if then == "cancel" else db.delete_pod("db-3", 0)
+    await db.settled()
+    gone = [name for name, uid in claims.items() if uid not in db.claims().values()]
+    assert (sorted(gone), len(stage.cloud.live())) == (["db-2", "db-2-wal"], 3)
+
+
+@story()
+async def test_a_cordon_in_the_zone_costs_no_second_move(stage):
+    db = await Evacuating(stage).start_in("", 3, {"onDrain": "replace"})
+    db.evacuate(db.vm("db-2").shard)
+    db.cordon("db-2")
+    await db.evacuated()
+    assert len(bought(stage)) == 4
+
+
+@story()
+async def test_a_surge_that_is_under_way_clones_nothing_into_the_zone(stage):
+    db = await Evacuating(stage).start_in("zone-a", 1, {"instanceType": "large", "moveStrategy": "surge"})
+    await until(lambda: len(bought(stage)) == 2, "the spare")
     db.evacuate("zone-a")
-    assert "anti-affinity" in await db.shows("NoShard")
-    assert await holds_for(120, lambda: len(bought(stage)) == 3 and db.is_healthy())
+    await db.evacuated()
+    assert (db.types(), db.copies_left) == (["large"], [1])
 
 
 @story()

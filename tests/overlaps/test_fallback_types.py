@@ -78,3 +78,27 @@ async def test_a_failure_that_costs_a_vm_is_not_repeated_with_each_type(stage, c
     db.set_parameters(fallbackTypes="large")
     await db.shows("GaveUp") if cloud else await asyncio.sleep(2400)
     assert not any("fallback" in each for each in db.events("VMRequested"))
+
+
+@story()
+async def test_a_type_that_is_too_small_is_given_up_for_the_wanted_one(stage):
+    db = Database(stage).create(1, resources={"requests": {"cpu": "3"}})
+    db.set_parameters(instanceType="large", fallbackTypes="small")
+    await db.settled()
+    stage.faults.switch(Fault.SOLD_OUT, "large", on=True)
+    await db.give_notice("db-1")
+    await asyncio.sleep(400)
+    stage.faults.switch(Fault.SOLD_OUT, "large", on=False)
+    await db.settled()
+    assert [vm.instance_type for vm in bought(stage)] == ["large", "small", "large"]
+
+
+@story()
+async def test_a_patch_waits_for_its_size(stage):
+    db = Database(stage).create(1)
+    db.set_parameters(instanceType="large", fallbackTypes="small")
+    await db.settled()
+    stage.faults.switch(Fault.SOLD_OUT, "large", on=True)
+    renew(stage, "2")
+    await db.shows("CreateFailed")
+    assert await holds_for(60, lambda: len(bought(stage)) == 1)

@@ -196,3 +196,11 @@ async def test_a_window_goes_by_the_wall_clock_after_that_was_set(stage):
     await db.shows("OutsideWindow")
     jump = 24 * 3600 + 120
     await until(lambda: db.vms() and db.vms() != old, "the move")
+
+
+@story()
+async def test_a_primary_that_waits_for_approval_does_not_keep_the_replicas_from_ageing(stage):
+    db = await Database(stage).start(2, primaryUpdateStrategy="supervised")
+    renew(stage, max_age=100)
+    await until(lambda: len(bought(stage)) == 4, "the replica's second renewal")
+    assert db.vm("db-1") is bought(stage)[0] or db.vm("db-1") is bought(stage)[1]

@@ -53,6 +53,7 @@ class Cluster(Struct, frozen=True, gc=False):
     supervised: bool = False
     discards_unschedulable: bool = False  # CloudNativePG deletes an Unschedulable pod with its volumes
     synchronous_replicas: int = 0  # how many of its own replicas a commit waits for
+    failover_quorum: bool = False  # no replica is promoted that may lack an acknowledged commit
     probes_lag: bool = False  # a new replica is Ready only once it has caught up
     smart_shutdown_seconds: int = 180
     lease_renewal_seconds: int = 2  # how often the primary renews the Cluster's Lease
@@ -108,6 +109,7 @@ def read_cluster(obj: Json) -> Cluster:
         supervised=spec.get("primaryUpdateStrategy") == "supervised",
         discards_unschedulable=window.get("reusePVC") is False,
         synchronous_replicas=_synchronous_replicas(spec),
+        failover_quorum=bool((spec.get("postgresql", {}).get("synchronous") or {}).get("failoverQuorum")),
         probes_lag=_probes_lag(spec),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
         lease_renewal_seconds=spec.get("primaryLease", {}).get("retryPeriodSeconds", 2),

@@ -123,6 +123,7 @@ class Notes(_Stored, frozen=True):
     no_storage: bool = False  # the annotation of that name, kept since a cloud may delete the Node
     instead_of: str | None = None  # it is of a fallback type, since this one could not be had
     renewal: bool = False  # it was bought for the template's revision or max_age
+    discarding: tuple[str, ...] = ()  # the UIDs of its instance's claims, noted before the first is deleted
     timers: Mapping[str, float] = {}  # by name, when each began
 
 

@@ -263,7 +263,7 @@ class StrictReferee(Referee):
         if not subject or not subject.is_outside_its_window(NEWS_SECONDS) or subject.stanza != "enabled":
             return
         record = subject.record_of(vm) or {"spec": {}}
-        excused = record["spec"].keys() & {"notice", "failure"} or vm in subject.urged or subject.surge
+        excused = vm.deadline or "failure" in record["spec"] or vm in subject.urged or subject.surge
         serving = [name for name in subject.members() if subject.vm(name) is vm and subject.is_up(name)]
         if serving and not excused and _now() - self._window_set_at[subject.name] > NEWS_SECONDS:
             self.report("outside-window", f"the move of {serving[0]} began outside its window")

@@ -60,6 +60,7 @@ def advance(view: View, moves: list[Move]) -> Steps:
             *fences,
             *pauses,
             *(e for step in steps for e in step.effects),
+            *(() if view.cluster.surge else recovery.finish_discards(view, steps)),
             *deadline.hurry_replicas(view),
             # Only one write to the Cluster can succeed.
             *(() if fences else scaled.effects or evacuation.finish(view)),

@@ -12,7 +12,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.wording import listed
+from cnpg_nstance.wording import listed, quoted
 
 # The primary's, and a spare one.
 SAFE_COPIES = 2
@@ -25,11 +25,18 @@ def is_due(view: View, instance: Instance, vm: Machine) -> bool:
     if not view.why_replace(vm):
         return True
     begun = any(view.in_evacuated_zone(m) and not view.why_leave(m) for m in view.assigned(instance))
-    return (instance.ready or vm.cordoned_by_us) and not begun and not refusal(view, instance)
+    stopped_for_it = vm.cordoned_by_us or (vm.cordoned_by_others and spare(view) is not None)
+    return (instance.ready or stopped_for_it) and not begun and not refusal(view, instance)
+
+
+def spare(view: View) -> Machine | None:
+    """The VM that was bought for the new replica."""
+    bought = extra.spare(view)
+    return None if bought is None or view.in_evacuated_zone(bought) else bought
 
 
 def can_take_volumes(view: View, instance: Instance) -> bool:
-    return not instance.hosts and any(map(instance.can_live_in, _destinations(view)))
+    return not instance.hosts and any(map(instance.can_live_in, _destinations(view, instance)))
 
 
 def needs_a_surge(view: View, instance: Instance) -> bool:
@@ -38,20 +45,36 @@ def needs_a_surge(view: View, instance: Instance) -> bool:
 
 def refusal(view: View, instance: Instance) -> Wait | None:
     """What only a person can change."""
-    if not _destinations(view):
-        cause, remedy = "`shards` and the affinity allow no other zone", "Allow one"
-    elif needs_a_surge(view, instance) and not (view.wanted.surge and not extra.lag_is_unseen(view)):
-        cause = "its volumes cannot follow it, and no spare copy would be left while it is rebuilt"
-        remedy = "Raise `instances` to 3"
-        if not extra.lag_is_unseen(view):
-            remedy += ", or set moveStrategy: surge"
-    else:
+    if can_take_volumes(view, instance) or not (cause := _why_no_rebuild(view, instance)):
         return None
-    return Wait(
-        Reason.CANNOT_EVACUATE,
-        f"{instance.name} cannot leave its zone: {cause}. {remedy}. "
-        "`evacuate --cancel` takes the request back",
-    )
+    message = f"{instance.name} cannot leave its zone: {cause}. `evacuate --cancel` takes the request back"
+    return Wait(Reason.CANNOT_EVACUATE, message)
+
+
+def _why_no_rebuild(view: View, instance: Instance) -> str:
+    """With the remedy."""
+    if not any(map(extra.like(view, instance).can_live_in, _destinations(view, instance))):
+        return "`shards`, the affinity, the anti-affinity and the storage class leave no other. Allow one"
+    for name in sorted({claim.storage_class for claim in instance.claims}):
+        if (found := view.snapshot.storage_classes.get(name)) is None or not found.binds_late:
+            return (
+                f"its storage class {quoted(name)} could put the new volume there again. "
+                "It needs volumeBindingMode: WaitForFirstConsumer"
+            )
+    unseen = extra.lag_is_unseen(view)
+    if needs_a_surge(view, instance) and (unseen or not view.wanted.surge):
+        also = f" and see that {extra.LAG_PROBE}" if unseen else ""
+        return (
+            "no spare copy would be left while it is rebuilt. "
+            f"Raise `instances` to 3, or set moveStrategy: surge{also}"
+        )
+    # A failover during the clone would promote whichever replica is left, however far behind it is.
+    if unseen and not view.cluster.failover_quorum:
+        return (
+            "it may be the only replica that has every synchronous commit. "
+            f"Set failoverQuorum, or see that {extra.LAG_PROBE}"
+        )
+    return ""
 
 
 def lack_of_a_spare_copy(view: View, instance: Instance) -> Wait | None:
@@ -72,5 +95,6 @@ def finish(view: View) -> tuple[EndEvacuation, ...]:
     return (EndEvacuation(cluster, why=why),)
 
 
-def _destinations(view: View) -> set[str]:
-    return fit.open_zones(view) - view.wanted.evacuated
+def _destinations(view: View, instance: Instance) -> set[str]:
+    others = view.others(instance) if view.cluster.one_per_zone else ()
+    return fit.open_zones(view) - view.wanted.evacuated - {view.zone(each.vm) for each in others if each.vm}

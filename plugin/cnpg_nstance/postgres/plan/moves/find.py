@@ -65,9 +65,10 @@ def _move_of(view: View, instance: Instance) -> Move | None:
     fresh = [machine for machine in own if not view.why_leave(machine)]
     if cause is Cause.EVACUATED:
         if not evacuation.can_take_volumes(view, instance):
-            strategy, fresh = Strategy.RELOCATE, list(filter(None, [extra.spare(view)]))
+            strategy, fresh = Strategy.RELOCATE, list(filter(None, [evacuation.spare(view)]))
         fresh = [machine for machine in fresh if not view.in_evacuated_zone(machine)]
-    target = next(iter(fresh if cause in PLANNED else fresh or own), None)
+    evicted = cause is Cause.DRAINED and not (instance.running or instance.hosts)
+    target = next(iter(fresh if cause in PLANNED and not evicted else fresh or own), None)
     stage = _stage(view, instance, strategy, source, target)
     down = _is_down(view, instance, stage)
     move = Move(instance, cause, strategy, stage, why, source, target, copies.deadline(instance), down)
@@ -101,10 +102,10 @@ def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:
 
 
 def _planned_cause(view: View, vm: Machine) -> Cause:
-    if vm.spec.replace or vm.deleting:
-        return Cause.REQUESTED
     if view.is_drained(vm):
         return Cause.DRAINED
+    if vm.spec.replace or vm.deleting:
+        return Cause.REQUESTED
     return Cause.PATCH if view.wanted.accepts(vm.spec) and view.why_renew(vm) else Cause.OUTDATED
 
 

@@ -18,7 +18,6 @@ from cnpg_nstance.wording import listed
 BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)
 # Stopping a local replica can still be taken back, so what forbids its rebuild holds it once more.
 BEFORE_ANY_HARM = BEFORE_THE_STOP | {Stage.DISCARD}
-LAG_PROBE = "the Cluster's probes.startup has type: streaming and a maximumLag"
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
         cause = "writes would stop without it, as the synchronous quorum needs every instance"
         if view.wanted.surge and extra.lag_is_unseen(view) and not extra.due_primary(view):
             also = "" if instance.hosts or instance.elsewhere else "the primary is to move too, or once "
-            cause += f". A surge avoids that once {also}{LAG_PROBE}"
+            cause += f". A surge avoids that once {also}{extra.LAG_PROBE}"
     else:
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
@@ -148,7 +147,9 @@ def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # A pause would only buy a VM for an instance that has none, and has been replaced.
     replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
     wait = admin_hold(view)
-    return None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged) else wait
+    return (
+        None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged or move.repairs) else wait
+    )
 
 
 def _window(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -283,6 +284,8 @@ def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if move.strategy is Strategy.SURGE and extra.raised(view):
         return None  # the extra replica shows whether the settings work here
+    if move.repairs:
+        return None
     if wait := stopped_rollout(view):
         view.clock.look_again(10)  # nothing tells us when another Cluster's failure is dismissed
     return wait

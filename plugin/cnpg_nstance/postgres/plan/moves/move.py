@@ -73,6 +73,11 @@ class Move(Struct, frozen=True):
         return self.strategy is not Strategy.REATTACH
 
     @property
+    def repairs(self) -> bool:
+        """A drain has evicted it. Like a lost instance, it takes any VM that can be had, at once."""
+        return self.cause is Cause.DRAINED and self.down and not self.discards
+
+    @property
     def urged(self) -> bool:
         """By `replace --now`."""
         pod = self.instance.pod

@@ -1,13 +1,15 @@
 """Moves of an instance that is down already: its VM is lost or hung, or it did not start on its new one."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from cnpg_nstance.nstance.sighting import Seen
-from cnpg_nstance.postgres.plan.model.actions import Call, Stop, StopPod, Why
+from cnpg_nstance.postgres.plan.model.actions import Call, DeleteClaim, Edit, Effect, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import ending, steps, stop
-from cnpg_nstance.postgres.plan.moves.move import Move, Step
+from cnpg_nstance.postgres.plan.moves.move import Cause, Move, Stage, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, extra, liveness
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -56,6 +58,28 @@ def rebuild_stranded(view: View, move: Move) -> Step:
         return replace(step, wait=copies.why_keep(view, instance))
     message = f"{instance.name} is rebuilt once another is a healthy primary"
     return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
+
+
+def finish_discards(view: View, taken: list[Step]) -> Iterator[Effect]:
+    """After a crash between two claims there is no way back, whatever has become of the move.
+
+    The instance's pod could never start, and while it is Pending CloudNativePG makes no other.
+    """
+    going = {each.claim.meta.uid for step in taken for each in step.effects if isinstance(each, DeleteClaim)}
+    for machine in (each for each in view.machines if each.notes.discarding):
+        noted = set(machine.notes.discarding)
+        instance = next((i for i in view.instances if any(c.meta.uid in noted for c in i.claims)), None)
+        left = {claim.meta.uid for claim in instance.claims} if instance else set()
+        if instance is None or left & going or view.is_primary(instance):
+            continue
+        if noted <= left:
+            yield Edit(machine.name, notes={"discarding": ()})  # it never began
+        elif not instance.running:
+            has_pgdata = any(claim.meta.name == instance.name for claim in instance.claims)
+            if not (has_pgdata and copies.why_keep(view, instance)):
+                why = "some of them are gone already"
+                move = Move(instance, Cause.OUTDATED, Strategy.REBUILD, Stage.DISCARD, why)
+                yield from steps.discard(view, Step(move)).effects
 
 
 def end_hung_vm(view: View, move: Move) -> Step:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from cnpg_nstance import names
 from cnpg_nstance.nstance.sighting import Seen
-from cnpg_nstance.postgres.plan.model.actions import AnnotatePod, Call, DeleteClaim, DeleteJob, Why
+from cnpg_nstance.postgres.plan.model.actions import AnnotatePod, Call, DeleteClaim, DeleteJob, Edit, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Step, Strategy
@@ -24,7 +24,8 @@ def prepare_target(view: View, step: Step) -> Step:
         return prepare_spare(view, step)
     if target is None:
         cause = step.move.cause
-        demand = Demand(instance, planned=cause in PLANNED, evacuates=cause is Cause.EVACUATED)
+        planned = cause in PLANNED and not step.move.repairs
+        demand = Demand(instance, planned, evacuates=cause is Cause.EVACUATED)
         return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
     if obstacle := fit.obstacle(view, instance, target) or fit.still_starting(view, instance, target):
         view.clock.look_again(10)  # nothing tells us when other pods leave that Node
@@ -126,4 +127,6 @@ def discard(view: View, step: Step) -> Step:
         instance.claims, key=lambda claim: (claim.meta.name in instance.local_claims, claim.meta.name)
     )
     deletions = (*map(DeleteJob, instance.jobs), *(DeleteClaim(claim, why=why) for claim in claims))
-    return replace(step, wait=None, effects=(*step.effects, *deletions))
+    source, uids = step.move.source, tuple(claim.meta.uid for claim in claims)
+    intent = [Edit(source.name, notes={"discarding": uids})] if source and len(claims) > 1 else []
+    return replace(step, wait=None, effects=(*step.effects, *intent, *deletions))

@@ -39,7 +39,8 @@ def shape(view: View, move: Move) -> Move:
             helps = not evacuation.refusal(view, instance)
         if not (fresh and helps) or (instance.elsewhere and view.cluster.instances > 1):
             return move
-        target = None if surge else extra.spare(view)
+        spare = evacuation.spare(view) if move.cause is Cause.EVACUATED else extra.spare(view)
+        target = None if surge else spare
         stage = Stage.PREPARE if target else Stage.NEED_VM
         return replace(move, strategy=Strategy.SURGE, target=target, stage=stage)
 

@@ -6,6 +6,8 @@ from cnpg_nstance.postgres.plan.observe.wanted import Wanted
 
 # The part of its life after which a replica's VM is renewed along with the primary's.
 NEARLY = 0.9
+# A replica that was renewed in this round waits this much longer, so that the primary gets its turn.
+TURN_SECONDS = 900
 
 
 def is_too_old(wanted: Wanted, clock: Clock, machine: Machine, of_primary: Machine | None) -> bool:
@@ -15,9 +17,8 @@ def is_too_old(wanted: Wanted, clock: Clock, machine: Machine, of_primary: Machi
     leader_ends = _end_of_life(wanted, of_primary) if of_primary and of_primary is not machine else None
     if leader_ends is None or not clock.reached(leader_ends):
         return clock.reached(ends)
-    # One that was renewed for this round waits, or a short max_age would leave the primary no turn.
     born = machine.record.meta.created
-    return born < leader_ends and clock.reached(born + NEARLY * (ends - born))
+    return clock.reached(born + NEARLY * (ends - born) if born < leader_ends else ends + TURN_SECONDS)
 
 
 def _end_of_life(wanted: Wanted, machine: Machine) -> float | None:

@@ -10,6 +10,8 @@ from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.instances import Instance, zone_ids
 from cnpg_nstance.postgres.plan.observe.view import View
 
+LAG_PROBE = "the Cluster's probes.startup has type: streaming and a maximumLag"
+
 
 def would_help(view: View) -> bool:
     """The Cluster asks for surges, and cannot take writes with one instance fewer."""
@@ -135,7 +137,7 @@ def like(view: View, instance: Instance) -> Instance:
 def spare(view: View) -> Machine | None:
     """The VM that was bought for it, until CloudNativePG has made it."""
     bought = (machine for machine in view.free if machine.notes.planned and not machine.spec.instance)
-    return min(bought, key=lambda machine: not machine.ready, default=None)
+    return min(bought, key=lambda machine: (view.in_evacuated_zone(machine), not machine.ready), default=None)
 
 
 def vacated(view: View) -> list[Machine]:

@@ -120,6 +120,16 @@ def _awaited_driver(view: View, instance: Instance, machine: Machine) -> Wait | 
     )
 
 
+def is_too_small(instance: Instance, machine: Machine) -> bool:
+    """In cores or memory, which only another type can mend."""
+    pod, node = next_pod(instance), machine.node
+    return bool(node) and any(
+        amount > node.allocatable.get(resource, amount) - machine.reserved.get(resource, 0)
+        for resource, amount in (pod.needs.requests if pod else ())
+        if node and resource in ("cpu", "memory")
+    )
+
+
 def misfits(view: View, instance: Instance, machine: Machine) -> bool:
     """In a way that does not pass by itself."""
     found = obstacle(view, instance, machine)

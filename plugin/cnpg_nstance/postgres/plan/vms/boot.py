@@ -11,7 +11,7 @@ from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import liveness
+from cnpg_nstance.postgres.plan.observe import fit, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
 from cnpg_nstance.values import format_time
@@ -29,6 +29,9 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         # A storage driver labels the Node once it runs there, which can be later.
         if node and not node.hosts <= machine.spec.hosts:
             yield Edit(machine.name, {"node_aliases": _aliases(machine, node)})
+        if _is_a_useless_fallback(view, machine):
+            message = f"The fallback type {machine.spec.settings.instance_type} is too small for the pod"
+            yield _fail(view, machine, Reason.DOES_NOT_FIT, message)
     elif node and node.ready:
         ignored = view.wanted.ignored_by(machine.spec)
         message = f"{machine.name} joined as Node {node.meta.name}" + (f". {ignored}" if ignored else "")
@@ -50,6 +53,14 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         yield from _launch(view, machine)
     else:
         yield from _await_node(view, machine)
+
+
+def _is_a_useless_fallback(view: View, machine: Machine) -> bool:
+    """Kept, it would end the tries for the wanted type."""
+    if machine.notes.instead_of is None or not machine.notes.untried or machine.pods:
+        return False
+    users = (each for each in view.instances if machine.spec.instance in ("", each.name))
+    return any(fit.is_too_small(each, machine) for each in users)
 
 
 def _aliases(machine: Machine, node: Node) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from cnpg_nstance.postgres.plan.model.actions import Edit
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.wanted import Candidate
 from cnpg_nstance.postgres.record import Settings
 from cnpg_nstance.values import parse_time
 
@@ -17,9 +18,10 @@ JOIN_ATTEMPTS = 3
 REFUSAL_SECONDS = 300
 
 
-def gave_up(view: View, settings: Settings, wanted: int, bought: int) -> Wait | None:
+def gave_up(view: View, kind: Candidate, wanted: int, bought: int) -> Wait | None:
     """`bought` is how many of the `wanted` VMs this plan has already asked for."""
-    wasted = list(filter(_cost_a_vm, _failed(view, settings)))
+    kinds = (kind, *view.wanted.fallbacks(kind))  # they share the cap
+    wasted = [machine for each in kinds for machine in _failed(view, each.settings) if _cost_a_vm(machine)]
     if len(wasted) + bought < JOIN_ATTEMPTS * wanted:
         return None
     cause = (
@@ -57,6 +59,10 @@ def was_refused(view: View, shard: str, settings: Settings) -> bool:
     failed = (m.spec.failure for m in _failed(view, settings, shard) if not m.notes.unaccounted)
     times = (parse_time(each.at) or 0 for each in failed if each and each.reason == Reason.CREATE_FAILED)
     return any(view.clock.now - at < REFUSAL_SECONDS for at in times)
+
+
+def was_too_small(view: View, settings: Settings) -> bool:
+    return any(_reason(machine) == Reason.DOES_NOT_FIT for machine in _failed(view, settings))
 
 
 def next_attempt(view: View, shard: str, settings: Settings) -> int:

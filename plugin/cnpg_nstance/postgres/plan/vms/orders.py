@@ -36,7 +36,7 @@ def choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, 
     troubles = []
     for candidate in _candidates(view, demand, view.wanted.best):
         for shard, kind in _offers(view, demand, candidate, shards, crowd):
-            trouble = failures.gave_up(view, kind.settings, wanted, bought) or failures.trouble(
+            trouble = failures.gave_up(view, candidate, wanted, bought) or failures.trouble(
                 view, shard, kind.settings
             )
             if trouble is None:
@@ -85,13 +85,15 @@ def _offers(
 
 
 def _is_of_use(view: View, demand: Demand | None, fallback: Candidate) -> bool:
-    """Not if the brake is on it, nor if a resize would only bring the instance to what it has."""
-    if any(brake.settings == fallback.settings for brake in view.snapshot.brakes):
+    settings = fallback.settings
+    if failures.was_too_small(view, settings) or any(b.settings == settings for b in view.snapshot.brakes):
         return False
     vm = demand.instance.vm if demand and demand.planned and not demand.evacuates else None
-    if vm is None or vm.spec.replace or vm.deleting or vm.cordoned_by_others or view.why_renew(vm):
+    if vm is None or vm.spec.replace or vm.deleting or vm.cordoned_by_others:
         return True
-    return vm.spec.settings != fallback.settings
+    if fallback.renewal:
+        return settings.instance_type == vm.spec.settings.instance_type  # a patch can wait for its size
+    return settings != vm.spec.settings  # or a resize would only bring the instance to what it has
 
 
 def _order(view: View, shard: str, candidate: Candidate) -> Order:
