@@ -31,8 +31,10 @@ def _wasted_a_vm(db, row):
 
 
 def _had_a_bad_image(db, row):
-    """Or a VM that hung, which looks the same from outside."""
-    return any(vm.bad_image or vm.number in db.stage.referee.hung for vm in db.launched)
+    """Or a VM that hung, or died while its shard had forgotten it: these look the same from outside."""
+    referee = db.stage.referee
+    died_unseen = {vm.number for vm in db.launched if vm.ended_by} & referee.forgotten
+    return any(vm.bad_image or vm.number in referee.hung | died_unseen for vm in db.launched)
 
 
 def _anyone_failed(db, row):
