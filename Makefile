@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 WIRE := plugin/cnpg_nstance/wire
 # Scenarios mostly wait, each worker on a sandbox of its own, so more workers than cores pay off.
-WORKERS ?= 5
+WORKERS ?= 6
 # Two cores carry three real stacks.
 STACKS ?= 3
 # The tests start hundreds of processes, and each would compile the source again.
@@ -25,7 +25,7 @@ help: ## List the targets
 install: $(READY) ## Create .venv with the plugin, the sandbox and the development tools
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[sandbox,dev]'
 	@touch $@
 
@@ -33,7 +33,7 @@ demo: $(READY) ## Take a Cluster through its whole life in the sandbox
 	$(BIN)/cnpg-nstance demo
 
 test: $(READY) ## Run the tests (ARGS goes to pytest)
-	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 e2e: $(READY) ## Run the tests on real kubelets and PostgreSQL, as root (docs/e2e.md; ARGS goes to pytest)
 	$(WITH_MAKE) $(BIN)/python -m tests.e2e -n $(STACKS) $(ARGS)

@@ -1,10 +1,18 @@
+import gc
 import os
-from itertools import cycle
+from collections import Counter
 
 import pytest
 
 from tests.support.kube import new_plane
 from tests.support.sandbox import Sandbox
+
+# What a test in the shared sandbox takes, unless its mark `seconds` says otherwise.
+USUAL_SECONDS = 20
+# Folders on the virtual clock, whose tests keep a core busy while the others wait.
+COMPUTING = ("chaos", "clouds")
+# Folders whose tests start control planes of their own. Those with the longest tests come first.
+WAITING = ("scenarios", "demo", "clusterapi", "sandbox", "monitoring", "install", "doctor")
 
 
 @pytest.fixture(scope="session")
@@ -20,15 +28,39 @@ def sandbox(tmp_path_factory):
         yield running
 
 
+def pytest_collection_finish():
+    """What is loaded by now stays, so the garbage collector need not walk it again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the users of a control plane on one worker."""
-    lanes = cycle(range(max(int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) - 1, 1)))
-    for item in items:
-        if "sandbox" in item.fixturenames and not hasattr(item.module, "sandbox"):
-            group = f"sandbox-{next(lanes)}"
-        elif shared := {"own_sandbox", "control_plane"}.intersection(item.fixturenames):
-            group = min(shared)
-        else:
-            group = item.path.stem
+    """Forms the groups that each stay on one worker, and puts them in the order that they are dealt in.
+
+    All that waits starts early, beside one worker that only computes. Short tests that only compute come
+    last, so that no core idles while a sandbox finishes.
+    """
+    if not (workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))):
+        return
+    lanes = Counter({f"sandbox-{number}": 0 for number in range(max(workers - 2, 1))})
+    places = {item: _place(item, lanes) for item in items}
+    sizes = Counter(group for _, group in places.values())
+    for item, (_, group) in places.items():
         item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: (places[item][0], -sizes[places[item][1]]))
+
+
+def _place(item, lanes):
+    """Its turn and its group. `lanes` has the seconds that each shared sandbox has been given so far."""
+    folders = item.nodeid.partition("::")[0].split("/")[1:-1]
+    folder, file = "".join(folders[:1]), "-".join([*folders, item.path.stem])
+    if "sandbox" in item.fixturenames and not hasattr(item.module, "sandbox"):
+        lane, mark = min(lanes, key=lanes.get), item.get_closest_marker("seconds")
+        lanes[lane] += mark.args[0] if mark else USUAL_SECONDS
+        return 0, lane
+    if shared := {"own_sandbox", "control_plane"}.intersection(item.fixturenames):
+        return 1, min(shared)
+    if folder in COMPUTING:
+        return 0, "computing"
+    return 2 + (WAITING.index(folder) if folder in WAITING else len(WAITING)), file

@@ -3,6 +3,8 @@
 from contextlib import closing
 from datetime import UTC, datetime
 
+import pytest
+
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, JOBS, LEASES, PODS, Resource
 from cnpg_nstance.sandbox.processes import Children
@@ -52,6 +54,7 @@ def test_the_primary_switches_over_at_once_and_the_drain_is_acknowledged_last(db
     assert {vm["ended_by"] for vm in db.watcher.ledger() if not vm["on_demand"]} == {"terminated"}
 
 
+@pytest.mark.seconds(110)
 def test_a_two_minute_notice_still_gives_a_switchover(db, sandbox):
     node, mark = db.create(2).settled().nodes()["db-1"], db.watcher.mark()
     with sandbox.fault("hold_boot"):
@@ -63,6 +66,7 @@ def test_a_two_minute_notice_still_gives_a_switchover(db, sandbox):
     assert "Failing over" not in story.phases
 
 
+@pytest.mark.seconds(85)
 def test_a_quota_that_refuses_the_new_record_does_not_starve_the_drain(db, sandbox):
     node = db.create(2).settled().nodes()["db-2"]
     # No quota controller runs here, so the usage is ours to state.
@@ -99,6 +103,7 @@ def test_notices_for_all_three_vms_at_once(db, sandbox):
     assert (db.zones(), endings(db, nodes.values())) == (zones, {"terminated"})
 
 
+@pytest.mark.seconds(110)
 def test_a_deadline_on_the_primary_during_a_join(db, sandbox):
     (node,) = db.create(1).settled().nodes().values()
     claim = db.uids(CLAIMS)["db-1"]
