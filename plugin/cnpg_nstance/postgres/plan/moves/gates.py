@@ -29,7 +29,7 @@ SCHEDULER_LAG_SECONDS = 1
 # CloudNativePG has begun a failover by then, if it is going to.
 ELECTION_SECONDS = 30
 # `kubectl drain` tries a refused eviction again every five seconds.
-DRAIN_RETRY_SECONDS = 6
+DRAIN_RETRY_SECONDS = 8
 _REPLICA_JOBS = ("join", "snapshot-recovery")
 
 
