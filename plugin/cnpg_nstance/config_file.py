@@ -33,7 +33,9 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_ID_LABEL, is_zone_key
 from cnpg_nstance.wording import quoted
 
+CONFIGMAP = "cnpg-nstance-config"
 _CONFIGMAP_KEY = "config.yaml"
+_REQUIRED = ("cluster_id", "tenant", "shards")
 _OWN_LABELS = (
     names.NODE_CLUSTER_LABEL,
     names.NODE_INSTANCE_LABEL,
@@ -50,9 +52,14 @@ def load_config(
     path: str | Path, environ: Mapping[str, str] = os.environ, namespace: str | None = None
 ) -> Config:
     """`namespace` is the process's own, which NSTANCE_NAMESPACE overrides."""
-    source = source_name(path)
+    return read_config(read_documents(path), source_name(path), environ, namespace)
+
+
+def read_config(
+    documents: list[Any], source: str, environ: Mapping[str, str] = os.environ, namespace: str | None = None
+) -> Config:
     try:
-        file = read_section(schema.File, _settings_in(read_documents(path), source))
+        file = read_section(schema.File, _settings_in(documents, source))
         shards = _shards(file.shards)
         defaults, allow = read_defaults(file.defaults, Defaults()), read_allow(file.allow, Allow(), shards)
         config = Config(
@@ -74,6 +81,38 @@ def load_config(
         return dataclasses.replace(config, node_labels=_node_labels(file.node_labels))
     except BadSetting as error:
         raise UserError(f"{source}: {error}.") from None
+
+
+def config_among(documents: list[Any]) -> list[Any]:
+    """Those that are the config, in a file that may hold anything. Other programs have a config.yaml too."""
+    mappings = [document for document in documents if isinstance(document, dict)]
+    if any("kind" not in each and each.keys() & set(_REQUIRED) for each in mappings):
+        return [each for each in mappings if "kind" not in each]
+    return list(filter(_is_our_configmap, mappings))
+
+
+def _is_our_configmap(document: dict[str, Any]) -> bool:
+    match document:
+        case {"kind": "ConfigMap", "metadata": {"name": str(name)}} if name.startswith(CONFIGMAP):
+            return True
+        case {"kind": "ConfigMap", "data": {"config.yaml": str(text)}}:
+            return all(key in text for key in _REQUIRED)
+    return False
+
+
+def config_faults(documents: list[Any], source: str) -> list[str]:
+    """The first of each section, where `read_config` stops at the first of all."""
+    try:
+        settings = _settings_in(documents, source)
+    except UserError as error:
+        return [str(error)]
+    required, faults = {key: settings.get(key) for key in _REQUIRED}, []
+    for key, value in settings.items():
+        try:
+            read_config([required | {key: value}], source, {})
+        except UserError as error:
+            faults.append(str(error))
+    return list(dict.fromkeys(faults))
 
 
 def _settings_in(documents: list[Any], source: str) -> dict[str, Any]:

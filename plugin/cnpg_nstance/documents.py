@@ -28,6 +28,11 @@ _COMMENT = r"(?://|#)[^\n]*|/\*[\s\S]*?\*/"
 _JSON_EXTRAS = re.compile(rf'("(?:[^"\\\n]|\\.)*+"?)|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[]}}])|(/\*[\s\S]*)')
 _NOT_SPACE = re.compile(r"\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Where Kubernetes means text, whatever a value looks like.
+_TEXT_MAPS = {"labels", "annotations", "nodeSelector", "matchLabels", "parameters", "volumeAttributes"}
+_QUANTITY_MAPS = {"requests", "limits", "overhead"}
+_TEXT_FIELDS = {"name", "namespace", "uid", "key", "value", "values", "command", "args", "image", "hostname"}
+_TEXT_FIELDS |= {"resourceVersion", "claimName", "secretName", "serviceAccountName", "nodeName", "subPath"}
 
 
 class Unquoted(str):
@@ -98,6 +103,18 @@ def with_types(value: Any, is_text: Callable[[tuple[str, ...]], bool], keys: tup
     if isinstance(value, Unquoted):
         return str(value) if is_text(keys) else value.value
     return value
+
+
+def as_object(document: dict[str, Any]) -> dict[str, Any]:
+    """With the types that Kubernetes would give its values."""
+    typed: dict[str, Any] = with_types(document, _is_text)
+    return typed
+
+
+def _is_text(keys: tuple[str, ...]) -> bool:
+    if len(keys) > 1 and keys[-2] in _TEXT_MAPS | _QUANTITY_MAPS:
+        return True
+    return keys[-1] in _TEXT_FIELDS
 
 
 def _decode(content: bytes) -> str:

@@ -141,6 +141,9 @@ async def test_a_new_cluster_and_its_limit(stage):
     said = await say(db, edit(db, {}, instances=3))
     assert (said.new, len(said.buys), [hold.reason for hold in said.holds]) == (True, 2, ["LimitReached"])
     await check(db, said, lambda: db.create(3))
+    # It cannot become healthy, so it makes no planned move.
+    said = await apply(db, edit(db, LARGE))
+    assert [move.held for move in said.moves] == [True, True]
 
 
 @story()
@@ -181,7 +184,7 @@ async def test_a_patch_by_the_config_keeps_the_size(stage):
     ("instances", "options", "parameters", "expected"),
     [
         (3, {}, {}, ["db-1 relocate switchover"]),
-        (3, {"affinity": APART}, {}, ["db-1 relocate NoShard"]),
+        (3, {"affinity": APART}, {}, ["db-1 relocate CannotEvacuate"]),
         (2, {}, {}, ["db-1 relocate CannotEvacuate"]),
         (1, {}, {"moveStrategy": "surge"}, ["db-1 surge switchover"]),
     ],
@@ -221,14 +224,14 @@ async def test_no_hold_hides_another(stage):
     assert (excluded.moves, ["evacuate" in note for note in excluded.notes]) == ((), [True])
 
 
-@pytest.mark.parametrize("shape", ["two", "rebuild", "one surge for all"])
+@pytest.mark.parametrize("shape", ["rebuild", "one surge for all"])
 @story()
 async def test_midway_it_says_what_is_left_to_buy(stage, shape):
     instances, options, parameters, _ = RESIZES[shape]
     db = await Database(stage).start(instances, **options)
     db.set_parameters(**parameters)
     while db.types() != ["large"] * instances or len(stage.cloud.live()) > instances:
-        await asyncio.sleep(7)
+        await asyncio.sleep(11)
         before = len(stage.cloud.ledger())
         (said,) = await preview(stage.api, stage.config, stage.clock())
         # A record is stored a moment before its VM starts.

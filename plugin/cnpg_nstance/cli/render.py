@@ -12,17 +12,12 @@ from cnpg_nstance.cnpg.patch import build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.config_file import load_config
-from cnpg_nstance.documents import read_documents, source_name, with_types
+from cnpg_nstance.documents import as_object, read_documents, source_name
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.wording import listed, quoted
 
 _PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 _API_GROUPS = {"Cluster": "postgresql.cnpg.io", "Pod": "v1", "Job": "batch"}
-# Where Kubernetes means text, whatever a value looks like.
-_TEXT_MAPS = {"labels", "annotations", "nodeSelector", "matchLabels", "parameters", "volumeAttributes"}
-_QUANTITY_MAPS = {"requests", "limits", "overhead"}
-_TEXT_FIELDS = {"name", "namespace", "uid", "key", "value", "values", "command", "args", "image", "hostname"}
-_TEXT_FIELDS |= {"resourceVersion", "claimName", "secretName", "serviceAccountName", "nodeName", "subPath"}
 
 
 @click.command("render")
@@ -76,7 +71,7 @@ def _objects(documents: list[Any], file: str, *kinds: str) -> list[dict[str, Any
         if isinstance(document, dict) and document.get("kind") in kinds:
             group = _API_GROUPS[document["kind"]]
             if str(document.get("apiVersion") or group).partition("/")[0] == group:
-                typed = with_types(document, _is_text)
+                typed = as_object(document)
                 found[json.dumps(typed, sort_keys=True)] = typed
     if not found:
         wanted = " or ".join(f"{kind} ({_API_GROUPS[kind]})" for kind in kinds)
@@ -85,12 +80,6 @@ def _objects(documents: list[Any], file: str, *kinds: str) -> list[dict[str, Any
             "The arguments are CLUSTER, then OBJECT."
         )
     return list(found.values())
-
-
-def _is_text(keys: tuple[str, ...]) -> bool:
-    if len(keys) > 1 and keys[-2] in _TEXT_MAPS | _QUANTITY_MAPS:
-        return True
-    return keys[-1] in _TEXT_FIELDS
 
 
 def _only(objects: list[dict[str, Any]], file: str) -> dict[str, Any]:

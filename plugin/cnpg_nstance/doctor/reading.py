@@ -1,7 +1,6 @@
 """Gathers the facts from Kubernetes. A read that is refused is noted, and the others go on."""
 
 import asyncio
-import tempfile
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import cnpg_nstance
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.objects import OF_AN_INSTANCE
 from cnpg_nstance.config import Config, Environment
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config_file import CONFIGMAP, load_config, read_config
 from cnpg_nstance.doctor import service
 from cnpg_nstance.doctor.facts import Facts, Right
 from cnpg_nstance.doctor.install import (
@@ -24,6 +23,7 @@ from cnpg_nstance.doctor.install import (
     stock_operator_namespaces,
 )
 from cnpg_nstance.doctor.probing import probe
+from cnpg_nstance.documents import parse_documents
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -42,7 +42,8 @@ REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectacc
 # Each needs a TLS connection of its own, and a busy API server lets dozens of handshakes time out.
 _REVIEWS_AT_ONCE = 6
 _SHIPPED = Path(cnpg_nstance.__file__).parent / "install"
-_DEFAULT_CONFIG = Source(f"{DEFAULT_NAME}-config", "config.yaml")
+_DEFAULT_CONFIG = Source(CONFIGMAP, "config.yaml")
+_DEFAULT_NAMESPACE = "cnpg-system"
 _EXAMPLE_KUBECONFIG = "prod--default-kubeconfig"
 _CNPG_CRDS = ("clusters.postgresql.cnpg.io", "backups.postgresql.cnpg.io")
 _CLUSTER_API_CRDS = ("clusters.cluster.x-k8s.io", "machinepools.cluster.x-k8s.io")
@@ -66,6 +67,21 @@ class Reader:
         if facts.config:
             facts.nstance = await self._try(probe(self._api, facts.config))
         return facts
+
+    async def running_config(self) -> Config:
+        """For a command that needs only that."""
+        facts = self._facts
+        await self._read_install(self._environ.get("NSTANCE_NAMESPACE") or None, _DEFAULT_NAMESPACE)
+        refused = len(facts.unread)
+        await self._read_config(None)
+        if facts.config:
+            return facts.config
+        missing = f"no ConfigMap in namespace {facts.namespace} has it"
+        cause = facts.config_problem or next(iter(facts.unread[refused:]), missing)
+        raise UserError(
+            f"Cannot read the plugin's config: {cause.removesuffix('.')}. "
+            "Give it with --config, or name the plugin's namespace in NSTANCE_NAMESPACE."
+        )
 
     async def _read_install(self, namespace: str | None, fallback: str) -> None:
         facts = self._facts
@@ -100,19 +116,12 @@ class Reader:
         facts.config_source = f"ConfigMap {facts.namespace}/{source.name}"
         if (text := found.get("data", {}).get(source.key)) is not None:
             try:
-                facts.config = self._parse_config(text)
+                documents = parse_documents(text.encode(), facts.config_source)
+                facts.config = read_config(documents, facts.config_source, self._environ, facts.namespace)
             except UserError as error:
                 facts.config_problem = str(error)
         elif facts.install:
             facts.config_problem = f"{facts.config_source} does not exist, or has no {source.key}."
-
-    def _parse_config(self, text: str) -> Config:
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_text(text, "utf-8")
-            try:
-                return load_config(file.name, self._environ, self._facts.namespace)
-            except UserError as error:
-                raise UserError(str(error).replace(file.name, self._facts.config_source)) from None
 
     async def _read_crds(self) -> None:
         facts = self._facts

@@ -48,9 +48,12 @@ def preview_cluster(snapshot: Snapshot) -> tuple[ClusterPreview, int]:
     }
 
     purchases = Purchases(replace(view, free=tuple(m for m in view.free if m not in unused)))
-    waits = [*purchases.for_instances(), *_cannot_leave_later(view, steps)]
+    lacks = purchases.for_instances()
+    waits = [*lacks, *_cannot_leave_later(view, steps)]
+    if view.cluster.stanza is Stanza.DISABLED:
+        waits.append(Wait(Reason.PLUGIN_DISABLED, "Nothing moves while the stanza has enabled: false"))
     buys = tuple(vm_of(view, machine) for machine in purchases.bought)
-    moves = follow_moves(purchases, troubles)
+    moves = follow_moves(purchases, troubles, lacks)
     notes = (
         *(f"CloudNativePG removes {name}, with its volumes" for name in removed),
         *_why_nothing_moves(view),
@@ -92,8 +95,6 @@ def _why_nothing_moves(view: View) -> Iterator[str]:
         yield "The Cluster is being deleted"
     elif view.cluster.stanza is Stanza.ABSENT:
         yield f"It does not use {names.PLUGIN}, so we move nothing"
-    elif view.cluster.stanza is Stanza.DISABLED:
-        yield "Nothing moves while the stanza has enabled: false"
     elif view.cluster.hibernated:
         yield "It hibernates, so nothing is bought or moved until it wakes"
 

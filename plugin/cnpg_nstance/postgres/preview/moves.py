@@ -15,8 +15,8 @@ from cnpg_nstance.postgres.preview.purchases import Purchases
 from cnpg_nstance.postgres.record import Spec
 
 
-def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait]) -> list[PlannedMove]:
-    """`troubles` are, by instance, what a move has run into by now."""
+def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait], lacks: list[Wait]) -> list[PlannedMove]:
+    """`troubles` are, by instance, what a move has run into by now. `lacks` say why instances get no VM."""
     view = purchases.view
     moves, stuck, followed = find_moves(view), list[Move](), list[PlannedMove]()
     # One surge can serve all. It begins first, but its primary leaves last.
@@ -24,6 +24,8 @@ def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait]) -> list[Pla
     for index, move in enumerate(moves):
         name = move.instance.name
         waits = list(waits_of(view, move, moves[:index], stuck))
+        if any(wait.reason == Reason.CLUSTER_UNHEALTHY for wait in waits):
+            waits += lacks
         refused = any(wait.reason == Reason.CANNOT_EVACUATE for wait in waits)
         found = None if refused else purchases.for_move(move)
         waits += [each for each in (found, troubles.get(name)) if isinstance(each, Wait)]

@@ -1,0 +1,109 @@
+"""`cnpg-nstance check`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import click
+
+from cnpg_nstance.config import Config
+from cnpg_nstance.config_file import config_among, config_faults, read_config
+from cnpg_nstance.documents import read_documents, source_name
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.postgres.preview import manifests
+from cnpg_nstance.postgres.preview.show import counted
+from cnpg_nstance.wording import printable, quoted
+
+
+@click.command("check")
+@click.argument("files", metavar="FILE...", nargs=-1)
+@click.option(
+    "--config", "config_file", metavar="F", help="The plugin's config. Default: the one among the files."
+)
+@click.option("-n", "--namespace", default="default", show_default=True, help="Of manifests that name none.")
+def command(files: Sequence[str], config_file: str | None, namespace: str) -> None:
+    """Validate Clusters and the plugin's config, offline. Exits with 1 on a fault.
+
+    Each FILE is YAML or JSON, or - for standard input. Objects of other kinds are skipped.
+    """
+    if not (files or config_file):
+        raise click.UsageError("Name the files to check.")
+    check = _Check()
+    for file in dict.fromkeys([*filter(None, [config_file]), *files]):
+        check.read(file, is_config=file == config_file)
+    config = check.config_for_clusters(config_file)
+    for source, document in check.clusters:
+        check.cluster(source, document, config, namespace)
+
+    for warning in check.warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)
+    for fault in check.faults:
+        click.echo(printable(fault), err=True)
+    checked = f"Checked {counted(len(check.clusters), 'Cluster')} and {counted(len(check.configs), 'config')}"
+    click.echo(f"{checked}: {counted(len(check.faults), 'fault') if check.faults else 'all is valid'}.")
+    if check.clusters and config is None:
+        click.echo("With no valid config, types, templates and shards were not checked against one.")
+    if check.faults:
+        raise SystemExit(1)
+
+
+class _Check:
+    def __init__(self) -> None:
+        self.faults: list[str] = []
+        self.warnings: list[str] = []
+        self.clusters: list[tuple[str, Json]] = []  # each with the name of its file
+        self.configs: dict[str, Config | None] = {}  # by file; None if it has a fault
+
+    def read(self, file: str, *, is_config: bool) -> None:
+        source = source_name(file)
+        try:
+            documents = read_documents(file)
+        except UserError as error:
+            self.faults.append(str(error))
+            return
+        self.clusters += ((source, each) for each in manifests.clusters_among(documents))
+        if (found := config_among(documents)) or is_config:
+            self.configs[file] = self._config(found or documents, source)
+        elif not documents:
+            self.warnings.append(f"{source} is empty.")
+        elif not all(isinstance(each, dict) and "kind" in each for each in documents):
+            self.warnings.append(f"{source}: skipped a document that has no kind, and is not the config.")
+
+    def config_for_clusters(self, named: str | None) -> Config | None:
+        if not named and len(self.configs) > 1 and self.clusters:
+            self.faults.append("The files hold several configs. Name the Clusters' own with --config.")
+            return None
+        return self.configs.get(named) if named else next(iter(self.configs.values()), None)
+
+    def cluster(self, source: str, document: Json, config: Config | None, namespace: str) -> None:
+        where = f"{source}: {manifests.title_of(document, namespace)}"
+        try:
+            manifest = manifests.read_manifest(document, namespace)
+        except UserError as error:
+            self.faults.append(f"{where}: {error}")
+            return
+        self.faults += (f"{where}: {fault}" for fault in manifests.parameter_faults(manifest, config))
+        self.warnings += (f"{where}: {doubt}" for doubt in manifests.doubts(document))
+
+    def _config(self, documents: list[Any], source: str) -> Config | None:
+        try:
+            config = read_config(documents, source, {})
+        except UserError as error:
+            self.faults += config_faults(documents, source) or [str(error)]
+            return None
+        self.warnings += (f"{source}: {each}" for each in _hidden_teams(config))
+        return config
+
+
+def _hidden_teams(config: Config) -> Iterator[str]:
+    globs = [team.glob for team in config.teams]
+    for index, glob in enumerate(globs):
+        # In place of each wildcard, a character that only another wildcard matches.
+        single = re.sub(r"\?|\[[^]]+\]", "#", glob)
+        samples = [single.replace("*", "#" * length) for length in (0, 64)]
+        for earlier in globs[:index]:
+            if all(fnmatchcase(sample, earlier) for sample in samples):
+                yield f"namespaces: {quoted(glob)} never applies after {quoted(earlier)}. Put it first."
+                break

@@ -1,0 +1,99 @@
+"""`cnpg-nstance evacuate`."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+import click
+
+from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
+from cnpg_nstance.cli.plan import config_option, running_config
+from cnpg_nstance.config import Config
+from cnpg_nstance.config_file import load_config
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.preview import evacuate, show
+from cnpg_nstance.postgres.preview.model import ClusterPreview
+from cnpg_nstance.wording import printable
+
+
+@click.command("evacuate")
+@click.argument("shard")
+@namespace_option
+@click.option("-A", "--all-namespaces", is_flag=True)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask. Without it or a terminal, nothing is changed.")
+@click.option("--cancel", is_flag=True, help="Take the request back. What has moved stays where it is.")
+@config_option
+@kubeconfig_option
+def command(
+    shard: str,
+    namespace: str | None,
+    all_namespaces: bool,
+    yes: bool,
+    cancel: bool,
+    config_file: str | None,
+    kubeconfig: str | None,
+) -> None:
+    """Show, then move, every instance out of a shard's zone. Exits with 1 if a Cluster cannot leave."""
+    if all_namespaces and namespace:
+        raise click.UsageError("Give -n or -A, not both.")
+    scope = "" if all_namespaces else namespace or None
+    given = load_config(config_file) if config_file else None
+    if cancel:
+        with_kubernetes(kubeconfig, scope, lambda api, within: _cancel(api, given, shard, within))
+        return
+
+    async def look(api: KubeApi, within: str) -> tuple[Config, list[ClusterPreview], str]:
+        config = given or await running_config(api)
+        return config, await evacuate.preview_evacuation(api, config, time.time(), shard, within), within
+
+    config, found, within = with_kubernetes(kubeconfig, scope, look)
+    able, zone = [each for each in found if not evacuate.refusal(each)], config.zone_of(shard)
+    if not found:
+        where = f" in namespace {within}. Try -A" if within else ""
+        _say(f"Zone {zone} has no instance of any Cluster{where}.")
+    if able:
+        click.echo(show.as_text(able))
+    for each in found:
+        if why := evacuate.refusal(each):
+            click.echo(printable(f"Refused: Cluster {each.namespace}/{each.name}: {why}"), err=True)
+    for advice in _advice(config, shard, able):
+        _say(advice)
+
+    async def mark(api: KubeApi, _: str) -> None:
+        for each in able:
+            await evacuate.ask(api, each.namespace, each.name, shard)
+            _say(f"Cluster {each.namespace}/{each.name} is to leave zone {zone}.")
+        _say(f"Follow it with: cnpg-nstance status {f'-n {within}' if within else '-A'}")
+
+    question = f"Move {show.counted(len(able), 'Cluster')} out of zone {zone}?"
+    if able and (yes or (sys.stdin.isatty() and click.confirm(question))):
+        with_kubernetes(kubeconfig, scope, mark)
+    elif able:
+        _say("Nothing was changed. Add --yes to go ahead.")
+    if len(able) < len(found):
+        raise UserError(f"{show.counted(len(found) - len(able), 'Cluster')} cannot leave zone {zone} safely.")
+
+
+def _advice(config: Config, shard: str, able: Sequence[ClusterPreview]) -> Iterator[str]:
+    reasons = {hold.reason for each in able for hold in evacuate.holds_of(each)}
+    if reasons & {Reason.PAUSED, Reason.OUTSIDE_WINDOW}:
+        yield "A pause or a window holds some moves. `cnpg-nstance replace INSTANCE --now` goes past those."
+    for name, each in config.shards.items():
+        if each.zone == config.zone_of(shard) and not each.cordoned:
+            yield f"To keep later VMs out of the zone, set shards.{name}.cordoned: true in the config."
+
+
+async def _cancel(api: KubeApi, given: Config | None, shard: str, within: str) -> None:
+    # The config is needed only to tell a slip, so a shard that has left it can still be taken back.
+    if not (keys := await evacuate.asked(api, within, shard)):
+        evacuate.check_shard(given or await running_config(api), shard)
+        _say(f"No Cluster is evacuating {shard}" + (f" in namespace {within}. Try -A." if within else "."))
+    for namespace, name in keys:
+        await evacuate.cancel(api, namespace, name, shard)
+        _say(f"Cluster {namespace}/{name} no longer evacuates {shard}.")
+
+
+def _say(line: str) -> None:
+    click.echo(printable(line))

@@ -1,0 +1,107 @@
+"""`cnpg-nstance plan`."""
+
+import os
+import time
+from collections.abc import Sequence
+
+import click
+
+from cnpg_nstance.cli.common import kubeconfig_option, with_kubernetes
+from cnpg_nstance.config import Config
+from cnpg_nstance.config_file import config_among, load_config, read_config
+from cnpg_nstance.documents import read_documents, source_name
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.postgres.preview import show
+from cnpg_nstance.postgres.preview.fleet import preview
+from cnpg_nstance.postgres.preview.manifests import clusters_among, read_manifest, title_of
+from cnpg_nstance.postgres.preview.model import ClusterPreview
+from cnpg_nstance.wording import quoted
+
+config_option = click.option(
+    "--config", "config_file", metavar="F", help="The config to plan with. Default: the plugin's ConfigMap."
+)
+
+
+@click.command("plan")
+@click.option(
+    "-f",
+    "--filename",
+    "files",
+    metavar="FILE",
+    multiple=True,
+    help="Cluster manifests, or the plugin's config; - is standard input. May be repeated.",
+)
+@config_option
+@click.option(
+    "-n",
+    "--namespace",
+    help="Of manifests that name none. Default: that of the kubeconfig's context. "
+    "With a config, only this namespace is shown.",
+)
+@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text")
+@kubeconfig_option
+def command(
+    files: Sequence[str], config_file: str | None, namespace: str | None, output: str, kubeconfig: str | None
+) -> None:
+    """Show what applying a Cluster, or a config, would do. Changes nothing."""
+    if not (files or config_file):
+        raise click.UsageError("Name a Cluster manifest or a config with -f FILE.")
+    clusters, new_config = _read_files(files)
+    given = new_config or (load_config(config_file) if config_file else None)
+
+    async def work(api: KubeApi, default_namespace: str) -> list[ClusterPreview]:
+        manifests = _manifests(clusters, default_namespace, insist=bool(namespace))
+        config = given or await running_config(api)
+        return await preview(
+            api, config, time.time(), manifests, others=bool(new_config), namespace=namespace or ""
+        )
+
+    previews = with_kubernetes(kubeconfig, namespace or None, work)
+    problems = [f"Cluster {each.namespace}/{each.name}: {each.problem}" for each in previews if each.problem]
+    if not problems or len(problems) < len(previews):
+        click.echo(show.as_json(previews) if output == "json" else show.as_text(previews))
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+async def running_config(api: KubeApi) -> Config:
+    # Imported here, so that --help need not load gRPC.
+    from cnpg_nstance.doctor.reading import Reader
+
+    return await Reader(api, os.environ, time.time()).running_config()
+
+
+def _read_files(files: Sequence[str]) -> tuple[list[tuple[str, Json]], Config | None]:
+    """Each Cluster with the name of its file, and the config if there is one."""
+    clusters: list[tuple[str, Json]] = []
+    config = None
+    for file in dict.fromkeys(files):
+        source, documents = source_name(file), read_documents(file)
+        clusters += ((source, each) for each in clusters_among(documents))
+        if found := config_among(documents):
+            if config:
+                raise UserError(f"{source} holds a second config. Plan with one at a time.")
+            config = read_config(found, source)
+    if not (clusters or config):
+        raise UserError(
+            f"{', '.join(map(source_name, files))}: found neither a Cluster (postgresql.cnpg.io) "
+            "nor the plugin's config, which has cluster_id, tenant and shards."
+        )
+    return clusters, config
+
+
+def _manifests(clusters: list[tuple[str, Json]], namespace: str, *, insist: bool) -> list[Json]:
+    manifests: dict[str, Json] = {}
+    for source, document in clusters:
+        title = title_of(document, namespace)
+        try:
+            manifest = read_manifest(document, namespace)
+            if insist and manifest["metadata"]["namespace"] != namespace:
+                raise UserError(f"Its namespace is not {quoted(namespace)}. Leave out -n.")
+            if manifests.setdefault(title, manifest) != manifest:
+                raise UserError("It is given twice, and the two differ. Keep one.")
+        except UserError as error:
+            raise UserError(f"{source}: {title}: {error}") from None
+    return list(manifests.values())
