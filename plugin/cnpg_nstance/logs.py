@@ -1,4 +1,4 @@
-"""One JSON object per log line, naming the Cluster that it is about."""
+"""One JSON object per log line, naming the Cluster and the VM that it is about."""
 
 import json
 import logging
@@ -6,29 +6,39 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from cnpg_nstance.values import format_time
 from cnpg_nstance.wording import printable
 
-_cluster: ContextVar[tuple[str, str] | None] = ContextVar("cluster", default=None)
+_subject: ContextVar[dict[str, str] | None] = ContextVar("subject", default=None)
+
+
+def about_cluster(namespace: str, name: str) -> AbstractContextManager[None]:
+    return _about({"namespace": namespace, "cluster": name})
+
+
+def about_vm(*instance_ids: str) -> AbstractContextManager[None]:
+    """Only the first becomes a field of the line."""
+    return _about({"vm": instance_ids[0]} if instance_ids else {})
 
 
 @contextmanager
-def about_cluster(namespace: str, name: str) -> Iterator[None]:
-    token = _cluster.set((namespace, name))
+def _about(fields: dict[str, str]) -> Iterator[None]:
+    subject = (_subject.get() or {}) | fields
+    token = _subject.set(subject)
     try:
         yield
     except Exception as error:
-        # It is logged further up, where the Cluster is no longer known.
-        vars(error)["about_cluster"] = (namespace, name)
+        # It is logged further up, where its subject is no longer known.
+        vars(error).setdefault("log_subject", subject)
         raise
     finally:
-        _cluster.reset(token)
+        _subject.reset(token)
 
 
-class _JsonLines(logging.Formatter):
+class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": format_time(record.created, micro=True),
@@ -36,8 +46,7 @@ class _JsonLines(logging.Formatter):
             "logger": record.name,
             "message": printable(record.getMessage()),
         }
-        if cluster := _cluster.get() or getattr(sys.exception(), "about_cluster", None):
-            line["namespace"], line["cluster"] = cluster
+        line |= _subject.get() or getattr(sys.exception(), "log_subject", {})
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
@@ -45,7 +54,7 @@ class _JsonLines(logging.Formatter):
 
 def log_as_json(level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines())
+    handler.setFormatter(JsonLines())
     # Libraries stay at warnings: their debug output can hold credentials.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("cnpg_nstance").setLevel(level.upper())

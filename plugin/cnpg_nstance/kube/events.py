@@ -24,16 +24,30 @@ class Events:
         self._api = api
         self._clock = clock
         self._backlog: asyncio.Queue[Json] = asyncio.Queue(BACKLOG)
-        self._recent: dict[tuple[str, str, str], float] = {}
+        self._recent: dict[tuple[str, ...], float] = {}
 
-    def emit(self, kind: Resource, about: Meta, reason: str, message: str, *, warning: bool = False) -> None:
-        """Queue an Event, unless the same one went out within the last minute."""
-        now = self._clock()
+    def emit(
+        self,
+        kind: Resource,
+        about: Meta,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        ending: str = "",
+        occasion: str = "",
+    ) -> None:
+        """Queue an Event, unless the same one went out for the same occasion within the last minute.
+
+        A long message is cut short, but its `ending` is kept.
+        """
+        now, key = self._clock(), (about.uid, reason, message, ending, occasion)
+        ending = printable(ending)[: MESSAGE_LIMIT // 2]
         while self._recent and now - self._recent[oldest := next(iter(self._recent))] > REPEAT_SECONDS:
             del self._recent[oldest]
-        if (about.uid, reason, message) in self._recent or self._backlog.full():
+        if key in self._recent or self._backlog.full():
             return
-        self._recent[about.uid, reason, message] = now
+        self._recent[key] = now
         self._backlog.put_nowait(
             {
                 "metadata": {"namespace": about.namespace, "generateName": f"{about.name}."},
@@ -46,7 +60,7 @@ class Events:
                 },
                 "type": "Warning" if warning else "Normal",
                 "reason": printable(reason),
-                "message": printable(message)[:MESSAGE_LIMIT],
+                "message": printable(message)[: MESSAGE_LIMIT - len(ending)] + ending,
                 "source": {"component": "cnpg-nstance"},
                 "firstTimestamp": format_time(now),
                 "lastTimestamp": format_time(now),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import structs
 
 from cnpg_nstance import names
+from cnpg_nstance.logs import about_vm
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.nstance.types import GroupSettings
@@ -64,7 +65,8 @@ class Contacts:
             self._update(record, launched=True)
         if call in DELETING_CALLS:
             self._update(record, disposal_began=self._clock())
-        task = asyncio.create_task(self._run(record, call))
+        with about_vm(record.spec.instance_id):  # the task's log lines inherit it
+            task = asyncio.create_task(self._run(record, call))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         if call is Call.DROP_GROUP:

@@ -1,7 +1,6 @@
 """The loop: read one Cluster, plan, read again if the plan has consequences, act."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,10 +16,10 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict, KubeError, Refused
 from cnpg_nstance.kube.events import Events
 from cnpg_nstance.kube.queue import WorkQueue
-from cnpg_nstance.kube.resources import CLUSTERS
-from cnpg_nstance.logs import about_cluster
+from cnpg_nstance.logs import about_cluster, about_vm
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.types import Notice, ShardFault
+from cnpg_nstance.postgres.announcer import Announcer, subject_vms
 from cnpg_nstance.postgres.budget import Budget
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.contacts import Contacts
@@ -46,8 +45,6 @@ from cnpg_nstance.postgres.plan.report import event_for
 from cnpg_nstance.postgres.probes import Probes
 from cnpg_nstance.postgres.snapshots import Objects, Reader
 from cnpg_nstance.postgres.strays import Strays
-
-log = logging.getLogger(__name__)
 
 WORKERS = 8
 FIRST_CONTACT_SECONDS = 2
@@ -79,6 +76,7 @@ class Controller:
         self._probes = Probes(api, hold, self._on_suspicion)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
+        self._announcer = Announcer(self._events, caches)
         self._strays = Strays(api, shards, caches, config.zone_of, self._contacts.note_replacement)
         self._budget = Budget(config, caches)
         self._early_notices: list[Notice] = []
@@ -133,8 +131,11 @@ class Controller:
             self._contacts.note_replacement(records)
         for record in records[:1]:
             if cluster := self._caches.clusters.get(record.meta.namespace, record.cluster):
-                message = f"Shard {fault.shard} reports: {fault.error}"
-                self._events.emit(CLUSTERS, cluster.meta, "ShardError", message, warning=True)
+                self._announcer.shard_fault(cluster.meta, fault)
+
+    def cluster_waits(self) -> dict[Key, tuple[Wait, ...]]:
+        """Those that belong to no record and no pod. Other threads may ask."""
+        return self._announced.copy()
 
     def read_cordons_as_notices(self, enabled: bool) -> None:
         """While another operator has the shards' streams, its cordon is all that we see of a notice."""
@@ -212,7 +213,7 @@ class Controller:
             if doubtful and not machine.deleting and machine.record.genuine:
                 self._strays.alert(machine.spec.shard)
         for wait in news:
-            self._emit_event(snapshot, event_for(wait))
+            self._announcer.tell(snapshot, event_for(wait))
         await self._act(snapshot, plan)
         self._budget.buying.pop(key, None)
 
@@ -224,9 +225,11 @@ class Controller:
         """A quota or a webhook can refuse one write for good. That must not starve a drain behind it."""
         key, refusal = (snapshot.namespace, snapshot.name), None
         for action in plan.actions:
-            log.debug("%s", action)
+            vms = subject_vms(snapshot, action)
             try:
-                if await self._executor.execute(action, snapshot):
+                with about_vm(*vms):
+                    is_done = await self._executor.execute(action, snapshot)
+                if is_done:
                     self._done(snapshot, action)
             except KubeError as error:
                 if isinstance(error, Conflict) or not error.status:
@@ -234,9 +237,8 @@ class Controller:
                 if isinstance(action, SetFences) and action.added and isinstance(error, Refused):
                     # The role lacks the right, or a policy forbids it: do without. Other errors may pass.
                     self._cannot_fence_until[key] = self._clock() + NO_FENCE_SECONDS
-                self._emit_event(
-                    snapshot, Why("WriteRefused", f"Kubernetes refused to {action}: {error}", warning=True)
-                )
+                why = Why("WriteRefused", f"Kubernetes refused to {action}: {error}", warning=True)
+                self._announcer.tell(snapshot, why, vms)
                 if not action.stands_alone:
                     raise
                 if isinstance(action, Buy) and isinstance(error, Refused):
@@ -283,7 +285,7 @@ class Controller:
             self._announced.pop(key, None)
 
     def _done(self, snapshot: Snapshot, action: Action) -> None:
-        self._emit_event(snapshot, action.why)
+        self._announcer.done(snapshot, action)
         # A pod that is forced off its VM counts as a loss, below.
         if isinstance(action, StopPod) and action.why and action.pod.node and action.how is not Stop.FORCE:
             metrics.MOVES.labels(action.why.reason.lower()).inc()
@@ -294,13 +296,6 @@ class Controller:
             if after.gone and not before.gone and not action.record.meta.deleting and after.node_name:
                 metrics.MOVES.labels("lost").inc()
                 self._strays.alert(after.shard)
-
-    def _emit_event(self, snapshot: Snapshot, why: Why | None) -> None:
-        if why is None:
-            return
-        log.log(logging.WARNING if why.warning else logging.INFO, "%s: %s", why.reason, why.message)
-        if snapshot.cluster:
-            self._events.emit(CLUSTERS, snapshot.cluster.meta, why.reason, why.message, warning=why.warning)
 
 
 def _steady(clock: Callable[[], float]) -> Callable[[], float]:

@@ -20,6 +20,7 @@ from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.keepalive import Hold
 from cnpg_nstance.kube.nodes import LEASE_NAMESPACE
 from cnpg_nstance.kube.resources import LEASES
+from cnpg_nstance.logs import about_vm
 from cnpg_nstance.postgres.caches import Key
 from cnpg_nstance.postgres.plan.model.actions import Probe
 
@@ -114,7 +115,8 @@ class Probes:
                 known, renewals = latest, renewals + 1
                 self._acquit(key, probe)
             elif (key, probe) not in self._suspects:
-                log.warning("Node %s is out of reach, and its Leases are late", probe.node)
+                with about_vm(probe.instance_id):
+                    log.warning("Node %s is out of reach, and its Leases are late", probe.node)
                 self._suspects[key, probe] = latest
                 self._suspect(key, probe.instance_id, True)
         self._acquit(key, probe)
@@ -126,7 +128,8 @@ class Probes:
                     self._api.get(LEASES, LEASE_NAMESPACE, probe.node), self._api.get(LEASES, *key)
                 )
         except KubeError as error:
-            log.warning("cannot tell whether Node %s is alive: %s", probe.node, error)
+            with about_vm(probe.instance_id):
+                log.warning("cannot tell whether Node %s is alive: %s", probe.node, error)
             return None
         if of_node is None:
             return None

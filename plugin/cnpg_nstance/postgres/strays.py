@@ -9,6 +9,7 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.nodes import Node, provider_keys
 from cnpg_nstance.kube.resources import NODES
+from cnpg_nstance.logs import about_cluster, about_vm
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
 from cnpg_nstance.nstance.ids import named_after
 from cnpg_nstance.nstance.nodes import node_keys
@@ -17,6 +18,7 @@ from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.plan.vms import strays
 from cnpg_nstance.postgres.record import Record
+from cnpg_nstance.wording import listed
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,10 @@ class Strays:
             ):
                 self._seen |= dict.fromkeys(group.provider_ids, _now())
             if strays.has_strays(group, records):
-                log.info("removing the replacement that shard %s started in %s", shard.name, group.key)
+                # No shard lists a managed VM's instance id, so the cloud's has to do.
+                what = f"{listed(group.provider_ids)}, that shard {shard.name} started in {group.key}"
+                with about_cluster(records[0].meta.namespace, records[0].cluster):
+                    log.info("removing the replacement, %s", what)
                 self._on_replacement(records)
                 await shard.upsert_group(group.key, GroupSettings())
                 self.alert(shard.name)  # its Node goes once the group no longer lists it
@@ -110,7 +115,8 @@ class Strays:
         for node in nodes:
             claimed = any(self._caches.records.count("vm", each) for each in node_keys(node))
             if not claimed and await self._is_dead(node, now):
-                log.info("deleting Node %s, whose VM no record names", node.meta.name)
+                with about_vm(named_after(node.meta.name) or node.provider_id):
+                    log.info("deleting Node %s, whose VM no record names", node.meta.name)
                 await self._api.delete(NODES, "", node.meta.name, uid=node.meta.uid)
 
     async def _is_dead(self, node: Node, now: float) -> bool:
