@@ -10,6 +10,7 @@ image:
 imagePullSecrets: []
 
 # The plugin's config (docs/configure.md), as a mapping or with --set-file config=FILE.
+# A mapping loses its order, so patterns under `namespaces` that may overlap need the file.
 # Left empty, the ConfigMap cnpg-nstance-config is yours to create.
 config:
 
