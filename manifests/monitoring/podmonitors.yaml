@@ -9,6 +9,8 @@ spec:
       app.kubernetes.io/name: cnpg-nstance
   podMetricsEndpoints:
     - port: metrics
+      # Or the plugin's own namespace would replace that of the Cluster in each series.
+      honorLabels: true
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -20,3 +22,4 @@ spec:
       app.kubernetes.io/name: cloudnative-pg
   podMetricsEndpoints:
     - port: nstance-metrics
+      honorLabels: true

@@ -1,7 +1,8 @@
 """Prometheus metrics. Their names are public: docs/monitoring.md lists them."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -28,31 +29,74 @@ SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", [
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")
 
 
-class State(Collector):
-    """Figures that are read when they are scraped."""
+class MachineInfo(NamedTuple):
+    """The labels of cnpg_nstance_machine_info."""
 
-    def __init__(
-        self,
-        machines: Callable[[], Iterable[tuple[str, str]]],
-        shards_up: Callable[[], Mapping[str, bool]],
-        expiries: Callable[[], Mapping[str, float]],
-    ) -> None:
-        self._machines, self._shards_up, self._expiries = machines, shards_up, expiries
+    namespace: str
+    cluster: str
+    pg_instance: str = ""  # Prometheus keeps `instance` for the scraped process
+    machine: str = ""
+    vm: str = ""
+    type: str = ""
+    zone: str = ""
+    revision: str = ""
+    phase: str = ""
+    reason: str = ""
+    billed: str = "false"
+    outdated: str = "false"
+    fallback: str = "false"
+
+
+class Source(Protocol):
+    def machines(self) -> Iterable[tuple[str, str]]: ...
+    def inventory(self) -> Iterable[MachineInfo]: ...
+    def watch_ages(self) -> Mapping[str, float]: ...
+    def shards_up(self) -> Mapping[str, bool]: ...
+    def expiries(self) -> Mapping[str, float]: ...
+
+
+class State(Collector):
+    """Figures that are read when they are scraped, so that no series outlives its subject."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def collect(self) -> Iterable[Metric]:
-        machines = GaugeMetricFamily(
-            "cnpg_nstance_machines", "PostgresMachines by phase and wait reason", labels=["phase", "reason"]
+        source = self._source
+        yield _gauge(
+            "cnpg_nstance_machines",
+            "PostgresMachines by phase and wait reason",
+            ("phase", "reason"),
+            Tally(source.machines()).items(),
         )
-        for labels, count in Tally(self._machines()).items():
-            machines.add_metric(labels, count)
-        shards = GaugeMetricFamily("cnpg_nstance_shard_up", "1 if the shard answered last", labels=["shard"])
-        for shard, up in self._shards_up().items():
-            shards.add_metric([shard], up)
-        expiries = GaugeMetricFamily(
-            "cnpg_nstance_certificate_expiry_timestamp_seconds",
-            "When a certificate ends",
-            labels=["certificate"],
+        yield _gauge(
+            "cnpg_nstance_machine_info",
+            "1 for each VM, and for each instance or Cluster that waits without one",
+            MachineInfo._fields,
+            ((labels, 1) for labels in source.inventory()),
         )
-        for name, expiry in self._expiries().items():
-            expiries.add_metric([name], expiry)
-        return machines, shards, expiries
+        for name, meaning, label, values in (
+            (
+                "watch_age_seconds",
+                "Time since the API server last fed a cache",
+                "resource",
+                source.watch_ages(),
+            ),
+            ("shard_up", "1 if the shard answered last", "shard", source.shards_up()),
+            (
+                "certificate_expiry_timestamp_seconds",
+                "When a certificate ends",
+                "certificate",
+                source.expiries(),
+            ),
+        ):
+            yield _gauge(f"cnpg_nstance_{name}", meaning, (label,), (((k,), v) for k, v in values.items()))
+
+
+def _gauge(
+    name: str, meaning: str, labels: Sequence[str], samples: Iterable[tuple[Sequence[str], float]]
+) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for values, number in samples:
+        family.add_metric(values, number)
+    return family

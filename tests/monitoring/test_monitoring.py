@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT
 from cnpg_nstance.kube.resources import SECRETS
 from cnpg_nstance.postgres.plan.model.reasons import WARNINGS, Reason
 from cnpg_nstance.postgres.record import Phase
@@ -26,19 +27,37 @@ SPEC = yaml.safe_load((ROOT / "manifests" / "monitoring" / "rules.yaml").read_te
 RULES = [rule for group in SPEC["groups"] for rule in group["rules"]]
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 NAME = r"cnpg_nstance_\w+"
+DASHBOARD = json.loads((ROOT / "manifests" / "monitoring" / "grafana" / "dashboard.json").read_text())
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
+QUERIES = [target["expr"] for target in TARGETS]
+QUERIES += [each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
+VALUES = {"reason": ["", *Reason], "phase": Phase}
+VALUES |= dict.fromkeys(("billed", "outdated", "fallback"), ("true", "false"))
 
 
-def check_metrics(plugin):
+def check_query(query, samples):
+    """It uses only metrics, labels and values that exist."""
+    found = re.findall(rf"({NAME})(?:{{(.*?)}})?", query)
+    assert found, query
+    for name, selector in found:
+        exported = [each.labels for each in samples if each.name == name]
+        assert exported, name
+        grouped = " ".join(re.findall(r"by \((.*?)\)", query) + re.findall(r"^label_values.*, (\w+)", query))
+        assert set(grouped.replace(",", " ").split()) <= exported[0].keys(), query
+        for label, values in re.findall(r'(\w+)(?:=~|!=|=)"(.*?)"', selector):
+            possible = VALUES.get(label) or [each[label] for each in exported]
+            assert label in exported[0], query
+            assert values == f"${label}" or set(values.split("|")) <= set(possible), query
+
+
+def check_metrics(plugin, db):
     samples = plugin.samples()
-    for rule in RULES:
-        for name, selector in re.findall(rf"({NAME})(?:{{(.*?)}})?", rule["expr"]):
-            exported = [each.labels for each in samples if each.name == name]
-            assert exported, name
-            for label in ", ".join(re.findall(r"by \((.*?)\)", rule["expr"])).replace(",", " ").split():
-                assert label in exported[0], (name, label)
-            for label, values in re.findall(r'(\w+)=~?"(.*?)"', selector):
-                possible = {"reason": Reason, "phase": Phase}.get(label) or [each[label] for each in exported]
-                assert set(values.split("|")) <= set(possible), (name, label)
+    for query in [rule["expr"] for rule in RULES] + QUERIES:
+        check_query(query, samples)
+    [vm] = [each.labels for each in samples if each.name == "cnpg_nstance_machine_info"]
+    assert (vm["namespace"], vm["cluster"], vm["vm"]) == (db.namespace, "db", db.vms()[0]["instance_id"])
+    assert set(vm) <= set(re.findall(r"`(\w+)`", MANUAL))
+    assert 0 < plugin.metric("watch_age_seconds", resource="clusters") < WATCH_SILENCE_LIMIT
     ours = {re.sub("_(bucket|count|sum)$", "", each.name) for each in samples if re.match(NAME, each.name)}
     assert {name for name in ours if not name.endswith("_created")} == set(re.findall(NAME, MANUAL))
     assert plugin.metric("machines", phase="Ready") == plugin.metric("moves_total", cause="moving") == 1
@@ -53,6 +72,7 @@ def check_log(sandbox, plugin, db):
     assert [
         line for line in about if (line.get("namespace"), line.get("cluster")) != (db.namespace, "db")
     ] == []
+    assert all("vm" in line for line in about if "db-vm" in line["message"])
 
     hidden = [yaml.safe_load(sandbox.plugin_kubeconfig.read_text())["users"][0]["user"]["token"]]
     for name, key in (("nonce", "nonce.jwt"), ("key", "private.key"), ("cert", "tls.key")):
@@ -74,7 +94,7 @@ def test_metrics_and_log_of_a_running_plugin(tmp_path):
             db.ask_for(revision="2")
             db.moved_from(nodes)
             plugin.wait(lambda: plugin.metric("machines") == 1, "the old record to go")
-            check_metrics(plugin)
+            check_metrics(plugin, db)
 
         host, port = sandbox.plugin_command[sandbox.plugin_command.index("--server-address") + 1].split(":")
         with socket.create_connection((host, int(port))) as not_tls:
@@ -87,6 +107,15 @@ def test_metrics_and_log_of_a_running_plugin(tmp_path):
 
 def test_the_manual_lists_every_alert():
     assert set(re.findall(r"CnpgNstance\w+", MANUAL)) == {rule["alert"] for rule in RULES}
+
+
+def test_alerts_about_a_database_name_it_and_no_template_uses_a_label_that_is_gone():
+    texts = [(rule["expr"], " ".join(rule["annotations"].values())) for rule in RULES]
+    for query, text in texts + [(target["expr"], target.get("legendFormat", "")) for target in TARGETS]:
+        kept = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
+        assert set(re.findall(r"{{(?: \$labels\.)?(\w+)", text)) <= set(kept), query
+    for query, text in texts:
+        assert ("{{ $labels.namespace }}/{{ $labels.cluster }}" in text) == ("_machine" in query), query
 
 
 def test_every_wait_that_needs_a_person_has_an_alert():
@@ -108,10 +137,11 @@ HEALTHY = {
     'leader{pod="a"}': "1x60",
     'leader{pod="b"}': "0x60",
     'shard_up{shard="a"}': "1x60",
+    'watch_age_seconds{resource="pods"}': "30x60",
     'hook_seconds_bucket{le="0.1"}': "0+60x60",
     'hook_seconds_bucket{le="1"}': "0+60x60",
     'hook_seconds_bucket{le="+Inf"}': "0+60x60",
-    'machines{phase="Ready",reason=""}': "3x60",
+    'machine_info{phase="Ready",reason=""}': "3x60",
     'moves_total{cause="lost"}': "0x60",
     'certificate_expiry_timestamp_seconds{certificate="shard"}': "45000x60",
     'certificate_expiry_timestamp_seconds{certificate="hook-server"}': "2600000x60",
@@ -121,18 +151,19 @@ TROUBLE = {
     "Down": {'leader{pod="a"}': "1", 'leader{pod="b"}': "0"},
     "NoLeader": {'leader{pod="a"}': "0x60"},
     "SlowHooks": {'hook_seconds_bucket{le="0.1"}': "0+30x60"},
+    "WatchStale": {'watch_age_seconds{resource="pods"}': "0+60x60"},
     "ShardDown": {'shard_up{shard="a"}': "0x60"},
     "ShardErrors": {'shard_errors_total{shard="a",rpc="CreateInstance"}': "0+1x60"},
-    "DataAtRisk": {'machines{phase="Blocked",reason="OnlyCopy"}': "1x60"},
-    "InstanceCannotStart": {'machines{phase="Ready",reason="NeverReady"}': "1x60"},
-    "InstanceCannotStart, refused": {'machines{phase="Ready",reason="Unschedulable"}': "1x60"},
-    "InstanceCannotStart, volume": {'machines{phase="Lost",reason="VolumeLost"}': "0x39 1x20"},
-    "ShardDoubted": {'machines{phase="Ready",reason="ShardDoubted"}': "1x60"},
-    "RolloutStopped": {'machines{phase="Ready",reason="RolloutStopped"}': "1x60"},
-    "RolloutStopped, gone back": {'machines{phase="Failed",reason="NeverReady"}': "1x60"},
-    "NeedsAPerson, size": {'machines{phase="Ready",reason="TooManyInstances"}': "1x60"},
-    "NeedsAPerson": {'machines{phase="Failed",reason="GaveUp"}': "1x60"},
-    "MachineStuck": {'machines{phase="Releasing",reason="Unconfirmed"}': "1x60"},
+    "DataAtRisk": {'machine_info{phase="Blocked",reason="OnlyCopy"}': "1x60"},
+    "InstanceCannotStart": {'machine_info{phase="Ready",reason="NeverReady"}': "1x60"},
+    "InstanceCannotStart, refused": {'machine_info{phase="Ready",reason="Unschedulable"}': "1x60"},
+    "InstanceCannotStart, volume": {'machine_info{phase="Lost",reason="VolumeLost"}': "0x39 1x20"},
+    "ShardDoubted": {'machine_info{phase="Ready",reason="ShardDoubted"}': "1x60"},
+    "RolloutStopped": {'machine_info{phase="Ready",reason="RolloutStopped"}': "1x60"},
+    "RolloutStopped, gone back": {'machine_info{phase="Failed",reason="NeverReady"}': "1x60"},
+    "NeedsAPerson, size": {'machine_info{phase="Ready",reason="TooManyInstances"}': "1x60"},
+    "NeedsAPerson": {'machine_info{phase="Failed",reason="GaveUp"}': "1x60"},
+    "MachineStuck": {'machine_info{phase="Releasing",reason="Unconfirmed"}': "1x60"},
     "VMLost": {'moves_total{cause="lost"}': "0x40 1x20"},
     "HookCertificateExpiring": {
         'certificate_expiry_timestamp_seconds{certificate="hook-server"}': "86400x60"
@@ -167,9 +198,12 @@ def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_pa
         }
         for name, changes in TROUBLE.items()
     ]
+    # As recording rules, so that Prometheus parses the dashboard's queries too.
+    panels = [{"record": f"panel_{number}", "expr": each["expr"]} for number, each in enumerate(TARGETS)]
+    (tmp_path / "panels.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": panels}]}))
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(SPEC))
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
-    for arguments in (("check", "rules", "rules.yaml"), ("test", "rules", "tests.yaml")):
+    for arguments in (("check", "rules", "rules.yaml", "panels.yaml"), ("test", "rules", "tests.yaml")):
         result = subprocess.run(["promtool", *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
 

@@ -60,6 +60,7 @@ def test_a_paused_leader_is_replaced_and_does_no_harm_when_it_wakes(sandbox, acc
             leader.wait_for_log("lost Lease")
             leader.wait(lambda: leader.metric("machines", phase="Ready") == 2, "its caches to catch up")
         assert (leader.leads(), other.leads()) == (False, True)
+        assert (leader.metric("machine_info"), other.metric("machine_info")) == (None, 2)
         assert writes() == before
         changes = {"CreateInstance", "DeleteInstance", "AcknowledgeDrained", "UpsertGroup", "DeleteGroup"}
         assert changes.isdisjoint(call["rpc"] for call in sandbox.shard_calls()[calls:])

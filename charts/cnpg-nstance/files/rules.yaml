@@ -24,6 +24,13 @@ spec:
           annotations:
             summary: No replica manages VMs, so lost ones are not replaced and drain notices go unheard.
             description: The plugin's log says why it cannot reach Kubernetes or claim its Lease.
+        - alert: CnpgNstanceWatchStale
+          expr: max by (resource) (cnpg_nstance_watch_age_seconds) > 120
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A replica has stopped hearing of {{ $labels.resource }}, so it acts late or not at all.
+            description: Look for "cannot watch" in the plugin's log, and run `cnpg-nstance doctor`.
         - alert: CnpgNstanceSlowHooks
           expr: histogram_quantile(0.99, sum by (le) (rate(cnpg_nstance_hook_seconds_bucket[5m]))) > 0.1
           for: 10m
@@ -46,50 +53,50 @@ spec:
             summary: "{{ $labels.rpc }} keeps failing on shard {{ $labels.shard }}."
             description: The Clusters' Events quote the shard's error.
         - alert: CnpgNstanceDataAtRisk
-          expr: max by (reason) (cnpg_nstance_machines{reason=~"DataLost|OnlyCopy"}) > 0
+          expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"DataLost|OnlyCopy"}) > 0
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: The only copy of a database is on a VM that is lost or has to go ({{ $labels.reason }}).
-            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+            summary: The only copy of {{ $labels.namespace }}/{{ $labels.cluster }} is on a VM that is lost or has to go ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceInstanceCannotStart
           # A Failed VM's instance has gone back to where it ran.
-          expr: max by (reason) (cnpg_nstance_machines{reason=~"NeverReady|Unschedulable|VolumeLost",phase!="Failed"}) > 0
+          expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"NeverReady|Unschedulable|VolumeLost",phase!="Failed"}) > 0
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: An instance is down, and will not start by itself ({{ $labels.reason }}).
-            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+            summary: An instance of {{ $labels.namespace }}/{{ $labels.cluster }} is down, and will not start by itself ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceShardDoubted
-          expr: max(cnpg_nstance_machines{reason="ShardDoubted"}) > 0
+          expr: max by (namespace, cluster) (cnpg_nstance_machine_info{reason="ShardDoubted"}) > 0
           for: 2m
           labels: {severity: critical}
           annotations:
-            summary: A shard denies VMs that may still run, so they are neither replaced nor released.
-            description: Run `cnpg-nstance status -A` for the VMs, and look for them in the cloud.
+            summary: A shard denies VMs of {{ $labels.namespace }}/{{ $labels.cluster }} that may still run, so they are neither replaced nor released.
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the VMs, and look for them in the cloud.
         - alert: CnpgNstanceRolloutStopped
           expr: >-
-            max(cnpg_nstance_machines{reason="RolloutStopped"} or cnpg_nstance_machines{phase="Failed",reason="NeverReady"}) > 0
+            max by (namespace, cluster) (cnpg_nstance_machine_info{reason="RolloutStopped"} or cnpg_nstance_machine_info{phase="Failed",reason="NeverReady"}) > 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: A move to new VMs has failed, so no more instances move to the same settings.
-            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+            summary: A move to new VMs has failed, so no more instances of {{ $labels.namespace }}/{{ $labels.cluster }} move to the same settings.
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (reason) (cnpg_nstance_machines{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances"}) > 0
+            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances"}) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: A VM waits for something that will not pass by itself ({{ $labels.reason }}).
-            description: Run `cnpg-nstance status -A` for the Cluster and the remedy.
+            summary: Cluster {{ $labels.namespace }}/{{ $labels.cluster }} waits for something that will not pass by itself ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceMachineStuck
-          expr: max by (phase) (cnpg_nstance_machines{phase=~"Provisioning|Joining|NotReady|Draining|Releasing|Lost"}) > 0
+          expr: max by (namespace, cluster, phase) (cnpg_nstance_machine_info{phase=~"Provisioning|Joining|NotReady|Draining|Releasing|Lost"}) > 0
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: For half an hour some VM has been {{ $labels.phase }}.
-            description: Run `cnpg-nstance status -A` for the Cluster and what it waits for.
+            summary: For half an hour a VM of {{ $labels.namespace }}/{{ $labels.cluster }} has been {{ $labels.phase }}.
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for what it waits for.
         - alert: CnpgNstanceVMLost
           expr: sum(increase(cnpg_nstance_moves_total{cause="lost"}[15m])) > 0
           labels: {severity: info}

@@ -15,6 +15,8 @@ spec:
       app.kubernetes.io/name: cnpg-nstance
   podMetricsEndpoints:
     - port: metrics
+      # Or the plugin's own namespace would replace that of the Cluster in each series.
+      honorLabels: true
 {{- end }}
 {{- if $monitoring.alerts }}
 {{- $rules := .Files.Get "files/rules.yaml" | fromYaml }}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from cnpg_nstance import metrics, names
@@ -17,6 +17,7 @@ from cnpg_nstance.nstance.streams import Streams
 from cnpg_nstance.nstance.types import Notice, ShardFault
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.controller import Controller
+from cnpg_nstance.postgres.inventory import inventory
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +30,18 @@ class App:
         self, api: KubeApi, config: Config, *, postgres: bool, leader_elect: bool, cluster_api: bool
     ) -> None:
         self._api, self._config = api, config
-        identity = new_identity()
         namespace = config.environment.namespace
         self.caches = Caches(api) if postgres else None
-        own_lease = Lease(api, namespace, names.LEASE, identity) if postgres and leader_elect else None
+        own_lease = (
+            Lease(api, namespace, names.LEASE, new_identity(elected=leader_elect)) if postgres else None
+        )
+        # `status` and `wait` read the Lease, so it is kept even where nothing depends on holding it.
+        self._announcement = None if leader_elect else own_lease
         self._stock_lease = (
-            Lease(api, namespace, names.STOCK_OPERATOR_LEASE, identity) if cluster_api else None
+            Lease(api, namespace, names.STOCK_OPERATOR_LEASE, new_identity()) if cluster_api else None
         )
         # With both controllers in one process, the stock operator's Lease covers only the Cluster API ones.
-        self._main_lease = own_lease if postgres else self._stock_lease
+        self._main_lease = (own_lease if leader_elect else None) if postgres else self._stock_lease
         self.fleet = Fleet(
             config,
             api,
@@ -54,12 +58,21 @@ class App:
             async with asyncio.TaskGroup() as group:
                 if self.caches:
                     group.create_task(_keep_running(self.caches.run))
+                if self._announcement:
+                    group.create_task(_keep_running(self._announcement.announce))
                 group.create_task(_keep_running(self._lead))
         finally:
             await self.fleet.drain_calls()
 
     def acting(self) -> bool:
         return self._main_lease is None or self._main_lease.held()
+
+    def inventory(self) -> Iterable[metrics.MachineInfo]:
+        """Empty on a standby, so that a sum over all replicas counts each VM once."""
+        controller, caches = self._controller, self.caches
+        if controller and caches and caches.synced.is_set() and self.acting():
+            return inventory(caches, self._config, controller.cluster_waits())
+        return ()
 
     async def _lead(self) -> None:
         await (self._main_lease.lead(self._act) if self._main_lease else self._act())

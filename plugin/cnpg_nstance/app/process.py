@@ -6,6 +6,7 @@ import logging
 import resource
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from os import environ
@@ -19,6 +20,7 @@ from cnpg_nstance.config import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks import HookServer
 from cnpg_nstance.hooks.relay import Relay
+from cnpg_nstance.kube.cache import Cache
 
 if TYPE_CHECKING:
     from cnpg_nstance.app.controllers import App
@@ -57,7 +59,7 @@ def run(
         relay.observer = lambda rpc, seconds: metrics.HOOK_SECONDS.labels(rpc).observe(seconds)
         if hooks is None:
             REGISTRY.unregister(metrics.LEADER)  # its absence is what tells that no process serves hooks
-        REGISTRY.register(metrics.State(process.machines, process.shards_up, process.expiries))
+        REGISTRY.register(metrics.State(process))
         pages.setdefault(options.metrics, {})["/metrics"] = lambda: (200, generate_latest())
     with ExitStack() as endpoints:
         for address, served in pages.items():
@@ -108,6 +110,14 @@ class _Process:
     def machines(self) -> list[tuple[str, str]]:
         records = self._app.caches.records.values() if self._app and self._app.caches else []
         return [(record.status.phase, record.status.reason) for record in records]
+
+    def inventory(self) -> Iterable[metrics.MachineInfo]:
+        return self._app.inventory() if self._app else ()
+
+    def watch_ages(self) -> dict[str, float]:
+        caches = self._app.caches if self._app else None
+        watches = (each for each in vars(caches).values() if isinstance(each, Cache)) if caches else ()
+        return {each.resource.plural: each.age for each in watches if not each.refused}
 
     def shards_up(self) -> dict[str, bool]:
         shards = self._app.fleet.shards if self._app and self._app.acting() else {}

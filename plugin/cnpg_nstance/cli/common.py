@@ -33,3 +33,9 @@ def with_kubernetes(
         return asyncio.run(connected())
     except KubeError as error:
         raise UserError(f"{printable(str(error))}. Check the kubeconfig and its rights.") from None
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(130) from None
+
+
+def warn(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}.", err=True)

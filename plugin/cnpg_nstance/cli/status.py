@@ -1,32 +1,91 @@
 """`cnpg-nstance status`."""
 
+import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 import msgspec
 
-from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
+from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import Throttled, Unavailable
+from cnpg_nstance.postgres.leader import NOT_LEADING, read_leader
+from cnpg_nstance.postgres.listing import no_such_cluster, read_listings
 from cnpg_nstance.postgres.overview import Row, overview
+from cnpg_nstance.postgres.record import joint_revision
 from cnpg_nstance.values import parse_time
 from cnpg_nstance.wording import printable
 
+WATCH_SECONDS = 1
+# A look at a large fleet takes long. Resting for this many times as long spares the API server.
+WATCH_REST = 4
+COLUMNS = (
+    *("NAMESPACE", "CLUSTER", "INSTANCE", "ROLE", "POD", "MACHINE", "VM", "TYPE", "REVISION"),
+    *("ZONE", "NODE", "AGE", "PHASE", "REASON"),
+)
+
 
 @click.command("status")
+@click.argument("cluster", default="", metavar="[CLUSTER]")
 @namespace_option
 @click.option("-A", "--all-namespaces", is_flag=True)
+@click.option("--outdated", is_flag=True, help="Only the instances that are due to leave their VM.")
+@click.option("-w", "--watch", is_flag=True, help="Print it again at each change, until interrupted.")
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table")
 @kubeconfig_option
-def command(namespace: str | None, all_namespaces: bool, output: str, kubeconfig: str | None) -> None:
+def command(
+    cluster: str,
+    namespace: str | None,
+    all_namespaces: bool,
+    outdated: bool,
+    watch: bool,
+    output: str,
+    kubeconfig: str | None,
+) -> None:
     """Show each instance's VM, and why anything waits."""
-    rows = with_kubernetes(kubeconfig, "" if all_namespaces else namespace, overview)
-    if output == "json":
-        click.echo(as_json(rows))
-    elif rows:
-        click.echo(as_text(rows, namespaces=all_namespaces))
-    else:
-        click.echo("No Cluster uses the plugin" + ("." if all_namespaces else " in this namespace. Try -A."))
+
+    async def look(api: KubeApi, namespace: str) -> tuple[list[Row], str]:
+        rows, leader = await overview(api, namespace, cluster), await read_leader(api, time.time())
+        warning = NOT_LEADING if leader and not leader.leads else ""
+        return [row for row in rows if row.outdated or not outdated], warning
+
+    def show(rows: list[Row]) -> None:
+        if output == "json":
+            click.echo(as_json(rows))
+        elif rows:
+            click.echo(as_text(rows, namespaces=all_namespaces) + "\n" * watch)
+        elif outdated:
+            click.echo("Nothing is outdated.", err=True)  # so that a script can test for no output
+        elif cluster:
+            click.echo(f"Cluster {printable(cluster)} has no VM, and asks for none.")
+        else:
+            where = "." if all_namespaces else " in this namespace. Try -A."
+            click.echo(f"No Cluster uses the plugin{where}")
+
+    async def work(api: KubeApi, namespace: str) -> None:
+        rows, warning = await look(api, namespace)
+        if cluster and not rows and not await read_listings(api, namespace, cluster):
+            raise await no_such_cluster(api, namespace, cluster)
+        show(rows)
+        if warning:
+            warn(warning)
+        took = 0.0
+        while watch:
+            await asyncio.sleep(max(WATCH_SECONDS, WATCH_REST * took))
+            shown, warned, began = rows, warning, time.monotonic()
+            try:
+                rows, warning = await look(api, namespace)
+                took = time.monotonic() - began
+            except (Unavailable, Throttled) as error:
+                warning = str(error)
+            if rows != shown:
+                show(rows)
+            if warning not in ("", warned):
+                warn(warning)
+
+    with_kubernetes(kubeconfig, "" if all_namespaces else namespace, work)
 
 
 def as_json(rows: Sequence[Row]) -> str:
@@ -36,28 +95,31 @@ def as_json(rows: Sequence[Row]) -> str:
 
 def as_text(rows: Sequence[Row], *, namespaces: bool = False) -> str:
     """Plain columns that are never cut short, so that ids can be copied and lines searched."""
-    header = (
-        "NAMESPACE",
-        "CLUSTER",
-        "INSTANCE",
-        "ROLE",
-        "VM",
-        "TYPE",
-        "ZONE",
-        "NODE",
-        "AGE",
-        "PHASE",
-        "REASON",
-    )
-    cells = [
-        (r.namespace, r.cluster, r.instance, r.role, r.vm, r.type, r.zone, r.node, age(r), r.phase, r.reason)
-        for r in rows
-    ]
-    table = [[printable(cell) or "-" for cell in line[0 if namespaces else 1 :]] for line in (header, *cells)]
+    first = 0 if namespaces else 1
+    table = [[printable(cell) or "-" for cell in line[first:]] for line in (COLUMNS, *map(_cells, rows))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-    notes = [f"{r.namespace}/{r.instance or r.machine or r.cluster}: {r.message}" for r in rows if r.message]
+    notes = [f"{r.namespace}/{r.instance or r.machine or r.cluster}: {n}" for r in rows for n in _notes(r)]
     return "\n".join([*lines, "", *map(printable, notes)] if notes else lines)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    return (
+        *(row.namespace, row.cluster, row.instance, row.role, row.pod, row.machine, row.vm),
+        f"{row.type}(fallback)" if row.fallback else row.type,
+        joint_revision(row.revision, row.template_revision),
+        *(row.zone, row.node, age(row), row.phase, row.reason),
+    )
+
+
+def _notes(row: Row) -> Iterator[str]:
+    if row.outdated:
+        yield f"Outdated: {row.outdated}"
+    if row.fallback:
+        wanted = row.instead_of or "the template's own"
+        yield f"{row.machine} is of the fallback type {row.type}, in place of {wanted}"
+    if row.message:
+        yield row.message
 
 
 def age(row: Row) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, Generic, TypeVar
@@ -54,6 +55,12 @@ class Cache(Generic[T]):
         self._indexes: dict[str, dict[Hashable, dict[Key, T]]] = {name: {} for name in self._indexers}
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._version = 0
+        self._heard_at = time.monotonic()
+
+    @property
+    def age(self) -> float:
+        """Seconds since the server last showed that this copy is current. A quiet watch ends every 30."""
+        return time.monotonic() - self._heard_at
 
     def get(self, namespace: str, name: str) -> T | None:
         entry = self._entries.get((namespace, name))
@@ -142,7 +149,7 @@ class Cache(Generic[T]):
         for key in self._entries.keys() - listed:
             forget_version(key)
             self._put(key, version, None)
-        self._version, self.refused = version, False
+        self._version, self.refused, self._heard_at = version, False, time.monotonic()
         self.synced.set()
 
     async def _watch(self) -> None:
@@ -157,7 +164,8 @@ class Cache(Generic[T]):
                     self._put(_key(obj), _version(obj), None)
                 elif kind != "BOOKMARK":
                     self._store(obj)
-                self._version = _version(obj)
+                self._version, self._heard_at = _version(obj), time.monotonic()
+        self._heard_at = time.monotonic()
 
     def _store(self, obj: Json) -> None:
         key, version = _key(obj), _version(obj)

@@ -28,10 +28,12 @@ CALL_SECONDS = 3
 SKEW_SECONDS = 5
 # Tells our processes from the stock Nstance operator, whose Lease they may hold.
 _IDENTITY_PREFIX = "cnpg-nstance_"
+# A holder with this ending acts with or without the Lease, so anyone may take it at once.
+_UNELECTED = "_unelected"
 
 
-def new_identity() -> str:
-    return f"{_IDENTITY_PREFIX}{socket.gethostname()}_{secrets.token_hex(4)}"
+def new_identity(*, elected: bool = True) -> str:
+    return f"{_IDENTITY_PREFIX}{socket.gethostname()}_{secrets.token_hex(4)}{'' if elected else _UNELECTED}"
 
 
 def held_by_this_program(lease: Json) -> bool:
@@ -56,7 +58,8 @@ class _LeaseWatcher:
         self._seen_at = 0.0
 
     def is_held(self, lease: Json | None) -> bool:
-        if lease is None or not lease.get("spec", {}).get("holderIdentity"):
+        holder = (lease or {}).get("spec", {}).get("holderIdentity")
+        if lease is None or not holder or holder.endswith(_UNELECTED):
             return False
         now = asyncio.get_running_loop().time()
         if lease["metadata"]["resourceVersion"] != self._version:
@@ -91,6 +94,15 @@ class Lease:
                     await self._renew_while_held()
                     acting.cancel()
                 log.warning("lost Lease %s: standing by", self._name)
+        finally:
+            await self._hand_over()
+
+    async def announce(self) -> None:
+        """For a process that acts without an election: the Lease only tells others that it runs."""
+        try:
+            while True:
+                await self._claim()
+                await asyncio.sleep(RENEW_SECONDS)
         finally:
             await self._hand_over()
 

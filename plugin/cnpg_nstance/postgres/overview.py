@@ -1,19 +1,33 @@
-"""What `status` shows: one row for each VM, and for each instance that waits without one."""
+"""What `status` shows: one row for each VM, and for each instance that is on none of ours."""
 
-import asyncio
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
 
 from msgspec import Struct
 
-from cnpg_nstance.cnpg import objects
-from cnpg_nstance.cnpg.cluster import Cluster, Stanza, read_cluster
-from cnpg_nstance.errors import UserError
+from cnpg_nstance.cnpg.objects import Pod
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import NotFound, Refused
+from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.nodes import read_node
-from cnpg_nstance.kube.resources import Json, Resource
-from cnpg_nstance.postgres.record import read_record
+from cnpg_nstance.postgres.listing import Listing, read_listings
+from cnpg_nstance.postgres.outdated import why_outdated
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.record import Phase, Record
 from cnpg_nstance.values import format_time
+
+NO_VM = "NoVM"
+SERVING, UNREADY = "serving", "unready"
+
+
+class RowPhase(StrEnum):
+    """Those that a row can have beside a record's own."""
+
+    PENDING = "Pending"
+    PREPARED = "Prepared"
+    NO_POD = "NoPod"
+    ELSEWHERE = "Elsewhere"
+    HIBERNATED = "Hibernated"
 
 
 class Row(Struct, frozen=True, rename="camel"):
@@ -30,88 +44,121 @@ class Row(Struct, frozen=True, rename="camel"):
     zone: str = ""
     node: str = ""
     created: str = ""
-    phase: str = "Pending"
+    phase: str = RowPhase.PENDING
     reason: str = ""
     message: str = ""
+    pod: str = ""  # SERVING or UNREADY, if the instance's pod is on this row's Node
+    runs_on: str = ""  # the Node that it is on
+    revision: str = ""
+    template_revision: str = ""
+    outdated: str = ""
+    fallback: bool = False
+    instead_of: str = ""  # the wanted type, which is empty if that is the template's own
 
 
-async def list_installed(api: KubeApi, resource: Resource, namespace: str, labels: str = "") -> list[Json]:
-    try:
-        return await api.list(resource, namespace, labels=labels)
-    except NotFound:
-        raise UserError(
-            f"This Kubernetes cluster has no {resource.kind} CRD. Run `cnpg-nstance doctor`."
-        ) from None
+async def overview(api: KubeApi, namespace: str, cluster: str = "") -> list[Row]:
+    """An empty namespace or Cluster means all."""
+    listings, zones = await read_listings(api, namespace, cluster), await _zones(api)
+    return [row for listing in listings for row in rows_of(listing, zones)]
 
 
-async def overview(api: KubeApi, namespace: str) -> list[Row]:
-    """An empty namespace means all."""
-    records = [
-        read_record(obj, None) for obj in await list_installed(api, resources.POSTGRES_MACHINES, namespace)
-    ]
-    listed, pods, zones = await asyncio.gather(
-        list_installed(api, resources.CLUSTERS, namespace),
-        api.list(resources.PODS, namespace, labels=objects.OF_AN_INSTANCE),
-        _zones(api),
-    )
-    clusters = {(c.meta.namespace, c.meta.name): c for c in map(read_cluster, listed)}
-    rows = [
-        Row(
-            record.meta.namespace,
-            record.cluster,
-            record.spec.instance,
-            _role(clusters.get((record.meta.namespace, record.cluster)), record.spec.instance),
-            record.meta.name,
-            record.spec.instance_id,
-            record.spec.settings.instance_type,
-            record.spec.shard,
-            zones.get(record.status.node_name) or record.spec.shard,
-            record.status.node_name,
-            format_time(record.meta.created),
-            record.status.phase or "Provisioning",
-            record.status.reason,
-            record.status.message,
-        )
-        for record in records
-    ]
-    for pod in map(objects.read_pod, pods):
-        if pod.wait_note and not pod.finished:
-            reason, _, message = pod.wait_note.partition(": ")
-            key = (pod.meta.namespace, pod.cluster)
-            rows.append(
-                Row(
-                    *key,
-                    pod.instance,
-                    _role(clusters.get(key), pod.instance),
-                    zone=zones.get(pod.node, ""),
-                    node=pod.node,
-                    phase="Blocked" if reason in ("LocalVolume", "OnlyCopy") else "Pending",
-                    reason=reason,
-                    message=message,
-                )
-            )
-    shown = {(row.namespace, row.cluster) for row in rows}
-    rows += [_without_vm(c) for key, c in clusters.items() if c.stanza is Stanza.ENABLED and key not in shown]
-    return sorted(
-        rows, key=lambda row: (row.namespace, row.cluster, not row.instance, row.instance, row.created)
-    )
+def rows_of(listing: Listing, zones: Mapping[str, str]) -> list[Row]:
+    """`zones` is by Node name."""
+    rows = [_of_record(listing, record, zones) for record in listing.records]
+    rows += [_of_pod(listing, pod, zones) for pod in _pods_to_show(listing)]
+    if listing.enabled and not any(row.machine or row.reason for row in rows):
+        rows.append(_without_vm(listing))
+    return sorted(rows, key=lambda row: (not row.instance, row.instance, row.created))
+
+
+def wait_of(pod: Pod) -> tuple[str, str, str]:
+    """The phase, reason and message of an instance that has no record to show them."""
+    reason, _, message = pod.wait_note.partition(": ")
+    if reason in (Reason.LOCAL_VOLUME, Reason.ONLY_COPY):
+        return Phase.BLOCKED, reason, message
+    return RowPhase.ELSEWHERE if pod.node else RowPhase.PENDING, reason, message
 
 
 async def _zones(api: KubeApi) -> dict[str, str]:
     try:
-        return {node.meta.name: node.zone for node in map(read_node, await api.list(resources.NODES))}
+        nodes = (read_node(obj) async for page in api.pages(resources.NODES) for obj in page)
+        return {node.meta.name: node.zone async for node in nodes}
     except Refused:
         return {}  # a namespace's own user may not list Nodes; the shard then stands for the zone
 
 
-def _role(cluster: Cluster | None, instance: str) -> str:
-    return cluster.role_of(instance) if cluster else ""
-
-
-def _without_vm(cluster: Cluster) -> Row:
-    meta = cluster.meta
-    if cluster.hibernated:
-        return Row(meta.namespace, meta.name, phase="Hibernated")
+def _of_record(listing: Listing, record: Record, zones: Mapping[str, str]) -> Row:
+    spec, status = record.spec, record.status
+    pod, is_home = listing.pod_of(spec.instance), listing.home_of(spec.instance) is record
+    runs_on = pod.node if pod else ""
+    phase = status.phase or Phase.PROVISIONING
+    if phase == Phase.READY and spec.instance and not (runs_on and is_home):
+        phase = RowPhase.PREPARED if runs_on else RowPhase.NO_POD
     return Row(
-        meta.namespace, meta.name, reason="NoVM", message=cluster.phase_reason or "See the Cluster's Events"
+        listing.namespace,
+        listing.name,
+        spec.instance,
+        _role(listing, spec.instance),
+        record.meta.name,
+        spec.instance_id,
+        spec.settings.instance_type,
+        spec.shard,
+        zones.get(status.node_name) or spec.shard,
+        status.node_name,
+        format_time(record.meta.created),
+        phase,
+        status.reason,
+        status.message,
+        # A dead kubelet cannot report its pods, so a pod serves only on a Node that is Ready.
+        pod=(SERVING if pod.ready and record.ready else UNREADY) if pod and runs_on and is_home else "",
+        runs_on=runs_on,
+        revision=spec.requested.revision,
+        template_revision=spec.template_revision,
+        outdated=why_outdated(listing, record) if is_home else status.outdated,
+        fallback=record.notes.instead_of is not None,
+        instead_of=record.notes.instead_of or "",
     )
+
+
+def _pods_to_show(listing: Listing) -> Iterator[Pod]:
+    """Those that say why they wait, and those whose place no record's row tells."""
+    noted = [pod for pod in listing.pods if pod.wait_note and not pod.finished]
+    yield from noted
+    if not (listing.enabled or listing.records):
+        return
+    with_record = {record.spec.instance for record in listing.own_records}
+    for pod in listing.instance_pods:
+        is_told = listing.record_on(pod.node) if pod.node else pod.instance in with_record
+        if not is_told and pod not in noted:
+            yield pod
+
+
+def _of_pod(listing: Listing, pod: Pod, zones: Mapping[str, str]) -> Row:
+    phase, reason, message = wait_of(pod)
+    is_foreign = bool(pod.node) and listing.record_on(pod.node) is None
+    return Row(
+        listing.namespace,
+        listing.name,
+        pod.instance,
+        _role(listing, pod.instance),
+        zone=zones.get(pod.node, ""),
+        node=pod.node,
+        phase=RowPhase.PENDING if phase == RowPhase.ELSEWHERE and not is_foreign else phase,
+        reason=reason,
+        message=message,
+        pod=(SERVING if pod.ready and not pod.of_job else UNREADY) if pod.node else "",
+        runs_on=pod.node,
+        outdated=f"Node {pod.node} is not a VM of its own" if is_foreign and listing.enabled else "",
+    )
+
+
+def _role(listing: Listing, instance: str) -> str:
+    return listing.cluster.role_of(instance) if listing.cluster else ""
+
+
+def _without_vm(listing: Listing) -> Row:
+    assert listing.cluster is not None
+    if listing.cluster.hibernated:
+        return Row(listing.namespace, listing.name, phase=RowPhase.HIBERNATED)
+    message = listing.cluster.phase_reason or "See the Cluster's Events"
+    return Row(listing.namespace, listing.name, reason=NO_VM, message=message)

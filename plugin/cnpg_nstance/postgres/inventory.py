@@ -1,0 +1,68 @@
+"""The labels of the metric of each VM and each waiting instance, read from the caches at every scrape."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from cnpg_nstance.config import Config
+from cnpg_nstance.metrics import MachineInfo
+from cnpg_nstance.postgres.caches import Caches, Key
+from cnpg_nstance.postgres.overview import RowPhase, wait_of
+from cnpg_nstance.postgres.plan.model.reasons import Wait
+from cnpg_nstance.postgres.record import Phase, Record, joint_revision
+
+
+def inventory(caches: Caches, config: Config, waits: Mapping[Key, Sequence[Wait]]) -> Iterator[MachineInfo]:
+    """`waits` are those of each Cluster as a whole. It runs on the thread of the scrape."""
+    for record in caches.records.values():
+        yield _of_record(record, config)
+    # A Job's pod and the instance's own can carry the same note.
+    waiting = {
+        ((pod.meta.namespace, pod.cluster), pod.instance, wait_of(pod)[1]): pod
+        for pod in caches.pods.values()
+        if pod.wait_note and not pod.finished
+    }
+    for (key, instance, reason), pod in waiting.items():
+        node = caches.nodes.get("", pod.node)
+        yield _wished(caches, config, key)._replace(
+            pg_instance=instance, zone=node.zone if node else "", phase=wait_of(pod)[0], reason=reason
+        )
+    shown = {(key, reason) for key, _, reason in waiting}
+    for key, of_cluster in waits.items():
+        on_records = {record.status.reason for record in caches.records.by("cluster", key)}
+        for reason in {wait.reason for wait in of_cluster} - on_records:
+            if (key, reason) not in shown:
+                yield _wished(caches, config, key)._replace(phase=RowPhase.PENDING, reason=reason)
+
+
+def _of_record(record: Record, config: Config) -> MachineInfo:
+    spec, status = record.spec, record.status
+    return MachineInfo(
+        record.meta.namespace,
+        record.cluster,
+        spec.instance,
+        record.meta.name,
+        spec.instance_id,
+        spec.settings.instance_type,
+        config.zone_of(spec.shard),
+        spec.settings.revision,
+        status.phase or Phase.PROVISIONING,
+        status.reason,
+        billed=_flag(record.genuine and bool(spec.provider_id) and not spec.gone),
+        outdated=_flag(bool(status.outdated)),
+        fallback=_flag(record.notes.instead_of is not None),
+    )
+
+
+def _wished(caches: Caches, config: Config, key: Key) -> MachineInfo:
+    """With the type and revision of the VM that is waited for."""
+    cluster, defaults = caches.clusters.get(*key), config.team_of(key[0]).defaults
+    asked = cluster.parameters if cluster else {}
+    template = config.templates.get(asked.get("template") or defaults.template)
+    return MachineInfo(
+        *key,
+        type=asked.get("instanceType") or defaults.instance_type,
+        revision=joint_revision(asked.get("revision", ""), template.revision if template else ""),
+    )
+
+
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
