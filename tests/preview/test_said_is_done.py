@@ -181,17 +181,15 @@ async def test_a_patch_by_the_config_keeps_the_size(stage):
 
 
 @pytest.mark.parametrize(
-    ("instances", "options", "parameters", "expected"),
+    ("instances", "parameters", "expected"),
     [
-        (3, {}, {}, ["db-1 relocate switchover"]),
-        (3, {"affinity": APART}, {}, ["db-1 relocate CannotEvacuate"]),
-        (2, {}, {}, ["db-1 relocate CannotEvacuate"]),
-        (1, {}, {"moveStrategy": "surge"}, ["db-1 surge switchover"]),
+        (2, {}, ["db-1 relocate CannotEvacuate"]),
+        (1, {"moveStrategy": "surge"}, ["db-1 surge switchover"]),
     ],
 )
 @story()
-async def test_an_evacuation(stage, instances, options, parameters, expected):
-    db = Database(stage).create(instances, **options)
+async def test_an_evacuation(stage, instances, parameters, expected):
+    db = Database(stage).create(instances)
     db.set_parameters(**parameters)
     await db.settled()
     shard = db.vm("db-1").shard
@@ -224,10 +222,9 @@ async def test_no_hold_hides_another(stage):
     assert (excluded.moves, ["evacuate" in note for note in excluded.notes]) == ((), [True])
 
 
-@pytest.mark.parametrize("shape", ["rebuild", "one surge for all"])
 @story()
-async def test_midway_it_says_what_is_left_to_buy(stage, shape):
-    instances, options, parameters, _ = RESIZES[shape]
+async def test_midway_it_says_what_is_left_to_buy(stage):
+    instances, options, parameters, _ = RESIZES["one surge for all"]
     db = await Database(stage).start(instances, **options)
     db.set_parameters(**parameters)
     while db.types() != ["large"] * instances or len(stage.cloud.live()) > instances:

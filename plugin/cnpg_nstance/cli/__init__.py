@@ -11,7 +11,21 @@ from cnpg_nstance.wording import printable
 
 # Each is `command` in the module of its name, imported on use: `serve` must start fast and never
 # load the sandbox.
-COMMANDS = ("serve", "status", "wait", "replace", "doctor", "render", "certs", "shard", "sandbox", "demo")
+COMMANDS = (
+    "serve",
+    "status",
+    "wait",
+    "plan",
+    "check",
+    "replace",
+    "evacuate",
+    "doctor",
+    "render",
+    "certs",
+    "shard",
+    "sandbox",
+    "demo",
+)
 
 
 class _Commands(click.Group):

@@ -18,6 +18,8 @@ from cnpg_nstance.kube.scheduling import read_quantities
 from cnpg_nstance.postgres.preview.apply import applied
 from cnpg_nstance.wording import nearest, quoted
 
+_GROUP = CLUSTERS.api_version.partition("/")[0]
+
 
 class _Fields(Struct, rename="camel"):
     """Those that we read, with the types that the API server insists on."""
@@ -52,14 +54,23 @@ class _Manifest(_Fields):
 
 
 def clusters_among(documents: list[Any]) -> list[Json]:
-    """Other APIs have a Cluster too."""
-    group = CLUSTERS.api_version.partition("/")[0]
-    found = [each for each in documents if isinstance(each, dict) and each.get("kind") == CLUSTERS.kind]
-    return [each for each in found if str(each.get("apiVersion") or group).partition("/")[0] == group]
+    """Other APIs have a Cluster too. One of ours whose kind or API is misspelt counts, to be refused."""
+
+    def is_meant(document: Json) -> bool:
+        kind, group = _type_of(document)
+        return bool(nearest(kind, [CLUSTERS.kind], cutoff=0.85) and nearest(group, [_GROUP], cutoff=0.85))
+
+    return [each for each in documents if isinstance(each, dict) and is_meant(each)]
+
+
+def _type_of(document: Json) -> tuple[str, str]:
+    return str(document.get("kind")), str(document.get("apiVersion") or _GROUP).partition("/")[0]
 
 
 def read_manifest(document: Json, namespace: str) -> Json:
     """`namespace` is for one that names none."""
+    if _type_of(document) != (CLUSTERS.kind, _GROUP):
+        raise UserError(f"It needs kind: {CLUSTERS.kind} and apiVersion: {CLUSTERS.api_version}, so spelt.")
     manifest = as_object(document)
     try:
         metadata = msgspec.convert(manifest, _Manifest).metadata
