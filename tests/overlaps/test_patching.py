@@ -6,16 +6,18 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Defaults, Template
-from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES
+from cnpg_nstance.config import Defaults, Team, Template
+from cnpg_nstance.kube.resources import CLUSTERS, NAMESPACES, POSTGRES_MACHINES
+from cnpg_nstance.postgres.overview import overview
 from cnpg_nstance.postgres.plan.moves.maintenance import LEAD_SECONDS
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import condition
+from cnpg_nstance.sandbox.objects import condition, primaries
 from cnpg_nstance.sandbox.simulated.clients import Clients
+from cnpg_nstance.window import parse_window
 from tests.chaos.script import holds_for, until
 from tests.chaos.store import kind_of
 from tests.overlaps.fleet import cordons, reconfigure, renew, urge, window
-from tests.overlaps.story import Database, bought, set_config, story
+from tests.overlaps.story import Database, bought, set_config, set_limits, story
 
 LARGE_BY_DEFAULT = Defaults("postgres", "large")
 
@@ -204,3 +206,49 @@ async def test_a_primary_that_waits_for_approval_does_not_keep_the_replicas_from
     renew(stage, max_age=100)
     await until(lambda: len(bought(stage)) == 4, "the replica's second renewal")
     assert db.vm("db-1") is bought(stage)[0] or db.vm("db-1") is bought(stage)[1]
+
+
+@story(boot_seconds=5)
+async def test_forty_clusters_in_three_namespaces_are_patched_in_their_windows(stage):
+    async def outdated_rows():
+        return [row for row in await overview(stage.api, "") if row.outdated]
+
+    stage.watches_end = False
+    spans = {"dev": window(stage, 10, 10), "prod": window(stage, 26, 20)}
+    teams = tuple(
+        Team(f"{name}*", replace(stage.config.defaults, maintenance_window=parse_window(text)))
+        for name, (text, _, _) in spans.items()
+    )
+    set_config(stage, teams=teams)
+    set_limits(stage, concurrent_moves=8)
+    namespaces = {"dev": 14, "prod-eu": 13, "prod-us": 13}
+    for name in namespaces:
+        stage.store.create(NAMESPACES, {"metadata": {"name": name}})
+    fleet = [
+        Database(stage, f"db{n}", name).create(2) for name in namespaces for n in range(namespaces[name])
+    ]
+    await until(lambda: all(db.is_healthy() for db in fleet), "the fleet")
+    await asyncio.sleep(10)
+    old, begun, switchovers = stage.cloud.live(), cordons(stage), []
+
+    def note_switchover(kind, before, new):
+        if kind == kind_of(CLUSTERS) and primaries(before)[0] != primaries(new)[0]:
+            switchovers.append((new["metadata"]["namespace"], new["metadata"]["name"]))
+
+    stage.store.listeners.append(note_switchover)
+    renew(stage, "2027-01")
+    await asyncio.sleep(30)
+    assert len(await outdated_rows()) == 80
+    await asyncio.sleep(spans["dev"][2] - stage.clock())
+    assert {row.namespace for row in await outdated_rows()} == {"prod-eu", "prod-us"}
+    await asyncio.sleep(spans["prod"][2] - stage.clock())
+
+    assert await outdated_rows() == []
+    assert sorted(switchovers) == sorted(db.key for db in fleet)
+    assert len(begun) == 80
+    for at, namespace, _ in begun:
+        _, opens, closes = spans[namespace.partition("-")[0]]
+        assert opens <= at < closes
+    assert all(vm.ended_by for vm in old)
+    assert (len(bought(stage)), len(stage.cloud.live()), stage.referee.violations) == (160, 80, [])
+    assert all(db.is_healthy() for db in fleet)

@@ -27,14 +27,11 @@ _WRITES_AHEAD = 7
 
 
 async def resize(db, step):
-    name, small, large = ("instanceType", "small", "large")
-    if not db.stage.cloud.habits.has_instance_types:
-        name, small, large = ("template", "postgres", "postgres-large")
-    db.set_parameters(**{name: small if db.parameters.get(name) == large else large})
+    db.set_parameters(**db.next_size())
 
 
 async def revision(db, step):
-    db.new_revision()
+    db.set_parameters(**db.next_revision())
 
 
 async def scale(db, step):
@@ -55,12 +52,12 @@ async def ask_to_replace(db, instance):
 
 
 async def replace_instance(db, step):
-    if instance := _instance(db, step):
+    if instance := db.instance(step.who):
         await ask_to_replace(db, instance)
 
 
 async def urge(db, step):
-    vm = db.home(instance := _instance(db, step))
+    vm = db.home(instance := db.instance(step.who))
     if vm and db.node(instance) and db.record_of(vm) and await ask_to_replace(db, instance):
         db.urged.append(vm)
         fleet.urge(db, instance)
@@ -83,7 +80,7 @@ async def age(db, step):
 
 async def evacuate(db, step):
     """Its end is `evacuate --cancel`."""
-    if not (vm := db.home(_instance(db, step))) or db.evacuating:
+    if not (vm := db.home(db.instance(step.who))) or db.evacuating:
         return None
     db.annotate(names.EVACUATE_ANNOTATION, vm.shard or None)
     return lambda: db.annotate(names.EVACUATE_ANNOTATION, None)
@@ -93,7 +90,7 @@ async def drain(db, step):
     """An eviction is a smart shutdown, which can cost commits with or without the plugin."""
     if not (uncordon := await cordon(db, step)):
         return None
-    task = asyncio.create_task(fleet.kubectl_drain(db, db.node(_instance(db, step))), context=Context())
+    task = asyncio.create_task(fleet.kubectl_drain(db, db.node(db.instance(step.who))), context=Context())
 
     def end():
         task.cancel()
@@ -149,14 +146,14 @@ async def disable(db, step):
 
 
 async def fence(db, step):
-    if not (instance := _instance(db, step)) or fenced(db.cluster, instance):
+    if not (instance := db.instance(step.who)) or fenced(db.cluster, instance):
         return None
     db.fence(instance, True)
     return _as_trouble([db], lambda: db.fence(instance, False))
 
 
 async def cordon(db, step):
-    name, cordons = db.node(_instance(db, step)), db.stage.referee.persons_cordons
+    name, cordons = db.node(db.instance(step.who)), db.stage.referee.persons_cordons
     if not (node := db.store.get(NODES, "", name)) or node["spec"].get("unschedulable"):
         return None
 
@@ -171,7 +168,7 @@ async def cordon(db, step):
 
 async def bystander(db, step):
     """Someone else's pod beside the instance, perhaps under a budget that never lets it go."""
-    if not (node := db.node(_instance(db, step))):
+    if not (node := db.node(db.instance(step.who))):
         return
     name = f"bystander-{db.store.version}"
     metadata = {"namespace": db.key[0], "name": name, "labels": {"app": name}}
@@ -345,12 +342,6 @@ def _switch_on(db, fault, scopes):
     return lambda: switch(False)
 
 
-def _instance(db, step):
-    members = db.members()
-    index = {"replica": 1, "last_replica": -1}.get(step.who, 0)
-    return members[min(index, len(members) - 1)] if members else ""
-
-
 def _zone(db):
     """The primary's."""
     vm = next(filter(None, map(db.home, db.members())), None)
@@ -370,5 +361,5 @@ def _vms(db, step):
         return db.vms()
     if step.who == "newest":
         return db.vms()[-1:]
-    vm = db.home(_instance(db, step))
+    vm = db.home(db.instance(step.who))
     return [vm] if vm and vm.instance_id else []

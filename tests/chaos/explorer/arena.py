@@ -19,6 +19,7 @@ from cnpg_nstance.sandbox.objects import (
 )
 from tests.chaos.explorer.actions import ACTIONS
 from tests.chaos.explorer.convergence import converge, shortfalls
+from tests.chaos.explorer.previews import check_preview
 from tests.chaos.explorer.referee import StrictReferee
 from tests.chaos.explorer.sequence import EVERY_CLUSTER
 from tests.chaos.explorer.subject import Subject
@@ -90,7 +91,8 @@ class Arena(Stage):
         await asyncio.sleep(10)
 
     async def play(self, steps):
-        for step in steps:
+        previews = [step for step in steps if step.do == "preview"]
+        for step in (each for each in steps if each not in previews):
             await self._await_cue(step)
             await asyncio.sleep(step.after)
             await self._take(step)
@@ -98,6 +100,16 @@ class Arena(Stage):
         await asyncio.sleep(max([self._timed_until - self.now(), *deadlines, 0]))
         log.warning("THE STEPS ARE OVER")
         await converge(self)
+        for step in previews:
+            # No preview knows of faults, nor of when a hold will pass.
+            for effect in [each for each in self._effects if each.action not in ("pause", "limit")]:
+                self._end(effect)
+            self.choose_fault = lambda what, faults: None
+            await converge(self)
+            if not self.referee.broken:
+                await check_preview(
+                    next(db for db in self.subjects if step.cluster in (db.name, EVERY_CLUSTER)), step
+                )
         self.referee.count_commits()
 
     def is_in_effect(self, action, subject):

@@ -4,7 +4,7 @@ import random
 
 from msgspec.structs import replace
 
-from tests.chaos.explorer.sequence import EVERY_CLUSTER, Fleet, Sequence, Shape, Step
+from tests.chaos.explorer.sequence import EVERY_CLUSTER, PREVIEWS, Fleet, Sequence, Shape, Step
 
 # This many sequences in a row share a fleet, so that it is built only once for them all.
 PER_FLEET = 20
@@ -89,6 +89,8 @@ def sequence(seed, number):
                 steps.insert(place, _timed(dice, step) if place else step)
     if any(step.do == "limit" for step in steps) and dice.random() < 0.5:
         steps = [replace(step, who="cluster") if step.do == "limit" else step for step in steps]
+    if dice.random() < 0.15:
+        steps.append(Step("preview", focus.name, who=_pick(dice, _ONE_INSTANCE), value=dice.choice(PREVIEWS)))
     return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
 
 

@@ -86,7 +86,10 @@ REASONS = {
     "Fenced": (lambda db, row: bool(fences(db.cluster)), None),
     "Paused": _ending("pause"),
     "OutsideWindow": (lambda db, row: db.is_outside_its_window(), lambda db, row: db.stage.end("window", db)),
-    "CannotEvacuate": (lambda db, row: db.evacuating and db.instances < 3, fix.grow_to_three),
+    "CannotEvacuate": (
+        lambda db, row: db.evacuating and (db.instances < 3 or db.shape.synchronous),
+        fix.allow_evacuation,
+    ),
     "NoSpareCopy": (lambda db, row: db.evacuating and not db.is_whole(), None),
     "Hibernating": (lambda db, row: db.hibernating, fix.wake),
     "TooManyMoves": (_others_move, fix.allow_more_moves),

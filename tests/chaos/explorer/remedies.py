@@ -1,10 +1,13 @@
 """What a person does when a reason tells them to. Each returns whether it changed anything."""
 
+from msgspec.structs import replace
+
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, POSTGRES_MACHINES
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.objects import key_of
 from tests.chaos.explorer.actions import ask_to_replace, set_limits
+from tests.chaos.script import QUORUM
 
 
 def mend_template(db, row):
@@ -142,8 +145,12 @@ def add_instance(db, row):
     return alone
 
 
-def grow_to_three(db, row):
-    db.scale(3)
+def allow_evacuation(db, row):
+    if db.instances < 3:
+        db.scale(3)
+    else:
+        db.change(postgresql=QUORUM)
+        db.shape = replace(db.shape, synchronous="quorum")
     return True
 
 

@@ -12,7 +12,7 @@ Who = Literal["primary", "replica", "last_replica", "newest", "cluster", "zone",
 Action = Literal[
     # Wishes
     "resize", "revision", "scale", "replace", "hibernate", "delete",
-    "patch", "age", "evacuate", "drain", "urge",
+    "patch", "age", "evacuate", "drain", "urge", "preview",
     # Holds, and other people's doings
     "pause", "backup", "typo", "disable", "remove_stanza", "fence", "cordon", "bystander", "limit",
     "reset_instances", "window",
@@ -21,6 +21,8 @@ Action = Literal[
     "block_probe", "slow_api",
 ]  # fmt: skip
 EVERY_CLUSTER = "*"
+# The edits that a "preview" step tries, once the other steps are over and the fleet has converged.
+PREVIEWS = ("resize", "revision", "evacuate")
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -95,4 +97,6 @@ def load(path):
             raise UserError(f"{path}: the step `{step}` names no Cluster. Use {', '.join(names)} or '*'.")
         if step.do in ("scale", "notice") and not (isinstance(step.value, int) and step.value > 0):
             raise UserError(f"{path}: the step `{step}` needs a whole number above 0 as its value.")
+        if step.do == "preview" and step.value not in PREVIEWS:
+            raise UserError(f"{path}: the step `{step}` needs one of {', '.join(PREVIEWS)} as its value.")
     return sequence

@@ -52,7 +52,6 @@ class Subject(Database):
         self.launched, self.unwanted = [], []
         self.persons_fences = set()
         self.edits = 0  # of its stanza and its number of instances
-        self._revisions = 0
 
     # What its owner does
 
@@ -92,9 +91,14 @@ class Subject(Database):
                 self.stage.referee.note_reset(self)
             self.change(instances=instances)
 
-    def new_revision(self):
-        self._revisions += 1
-        self.set_parameters(revision=str(self._revisions))
+    def next_size(self):
+        name, small, large = ("instanceType", "small", "large")
+        if not self.stage.cloud.habits.has_instance_types:
+            name, small, large = ("template", "postgres", "postgres-large")
+        return {name: small if self.parameters.get(name) == large else large}
+
+    def next_revision(self):
+        return {"revision": str(int(self.parameters.get("revision", 0)) + 1)}
 
     def annotate(self, name, value):
         if self.cluster:
@@ -149,6 +153,10 @@ class Subject(Database):
         primary = primaries(self.cluster)[0] if self.cluster else ""
         found = [claim["metadata"]["name"] for claim in self._own(CLAIMS) if not deleting(claim)]
         return sorted(found, key=lambda name: (name != primary, name))
+
+    def instance(self, who):
+        members, index = self.members(), {"replica": 1, "last_replica": -1}.get(who, 0)
+        return members[min(index, len(members) - 1)] if members else ""
 
     def records(self):
         return self._own(POSTGRES_MACHINES)

@@ -80,7 +80,8 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
         return False
     alike = [machine for machine in view.machines if machine.spec.settings == spec.settings]
     unwanted = not view.wanted.accepts(spec) or view.wanted.is_unpatched(spec)
-    if unwanted and not any(m.joined and not m.spec.failure for m in alike):
+    proven = any(m.joined and not m.spec.failure for m in alike)
+    if unwanted and not (proven or _could_be_a_stopgap(view, failed)):
         return False
     if _reason(failed) == Reason.NEVER_READY:
         return True  # until a person dismisses it
@@ -89,6 +90,13 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
         # These add up to the cap, until one that came after them has joined.
         return not any(m.joined and m.record.meta.created >= failed.record.meta.created for m in retries)
     return not any(m.record.meta.created >= failed.record.meta.created for m in retries)
+
+
+def _could_be_a_stopgap(view: View, failed: Machine) -> bool:
+    """Forgetting such a failure would have us ask again without a pause."""
+    earlier = view.wanted.earlier(view.machines, failed.spec.instance)
+    kinds = (earlier, *view.wanted.fallbacks(earlier)) if earlier else ()
+    return any(kind.settings == failed.spec.settings for kind in kinds)
 
 
 def reconsider(view: View, failed: Machine) -> Iterator[Edit]:
