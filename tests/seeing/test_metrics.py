@@ -1,7 +1,10 @@
-"""The series of each VM and each waiting instance."""
+"""The series of each VM, each waiting instance and each watch."""
 
 import asyncio
+import time
 
+from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.postgres.inventory import inventory
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.process import Process
@@ -56,3 +59,17 @@ async def test_what_waits_without_a_record_has_a_series_that_costs_nothing(stage
     waiting = {(s.cluster, s.pg_instance, s.type, s.reason) for s in stage.process.series() if not s.vm}
     assert {("late", "late-1", "small", "LimitReached"), ("huge", "", "small", "TooManyInstances")} <= waiting
     assert [s.cluster for s in stage.process.series() if s.billed == "true"] == ["db"]
+
+
+@story()
+async def test_a_watch_ages_until_it_hears_something(stage):
+    cache = Cache(stage.api, CLUSTERS, dict)
+    watching = asyncio.create_task(cache.run())
+    await cache.synced.wait()
+    mark = time.monotonic()
+    await asyncio.sleep(1)
+    assert time.monotonic() - mark < cache.age
+    Database(stage).create(1, plugin=False)
+    await asyncio.sleep(1)
+    assert cache.age < time.monotonic() - mark
+    watching.cancel()
