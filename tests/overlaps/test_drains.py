@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import NODES
+from cnpg_nstance.kube.resources import CLUSTERS, NODES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.sandbox.timings import Timings
@@ -125,3 +125,19 @@ async def test_an_evicted_instance_is_repaired_whatever_holds_its_resize(stage, 
     await kubectl_drain(db, old.node)
     assert await until(lambda: db.is_healthy() and db.vm("db-1") is not old, "the repair") < 60
     assert db.types() == ["small"]
+
+
+@story()
+async def test_leaving_the_plugin_costs_a_switchover_and_no_restart_of_a_primary(stage):
+    """The steps under Uninstall in docs/tasks.md."""
+    db = await Database(stage).start(2, Clients(held=1, fresh=1))
+    db.change(plugins=[])
+    for instance in ("db-2", "db-1"):
+        if instance == db.primary():
+            stage.store.patch(CLUSTERS, *db.key, {"status": {"targetPrimary": "db-2"}}, "status")
+            await until(lambda: db.primary() == "db-2" and db.is_healthy(), "the switchover")
+        old = db.vm(instance)
+        db.delete_pod(instance)
+        await db.leaves([old])
+    assert (stage.cloud.live(), stage.referee.promotions) == ([], 1)
+    db.assert_unharmed()

@@ -14,7 +14,7 @@ from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import condition, primaries
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.window import parse_window
-from tests.chaos.script import holds_for, until
+from tests.chaos.script import ANY_ONE, holds_for, until
 from tests.chaos.store import kind_of
 from tests.overlaps.fleet import cordons, reconfigure, renew, urge, window
 from tests.overlaps.story import Database, bought, set_config, set_limits, story
@@ -161,6 +161,14 @@ async def test_a_surge_that_has_begun_is_finished(stage):
     stage.faults.switch(Fault.HOLD_JOB, "*", on=False)
     await db.leaves(old)
     assert (db.types(), len(bought(stage))) == (["large"], 2)
+
+
+@story()
+async def test_a_quorum_that_will_surge_asks_for_no_approval_while_it_waits(stage):
+    db = await Database(stage).start(2, postgresql=ANY_ONE)
+    db.set_parameters(instanceType="large", moveStrategy="surge", maintenanceWindow=window(stage, 600, 60)[0])
+    await db.settled()
+    assert list(await db.reasons()) == ["OutsideWindow"]
 
 
 @pytest.mark.parametrize("trouble", ["notice", "loss"])

@@ -33,7 +33,7 @@ def check_clusters(facts: Facts) -> Iterator[Finding]:
         if (pod.meta.namespace, pod.cluster) not in listing:
             yield failure(
                 f"Pod {pod.meta.namespace}/{pod.meta.name} is still tied to a VM of ours.",
-                "Restart the Cluster's instances, so that they leave: kubectl cnpg restart",
+                "Delete the pod, so that it returns elsewhere. Switch over from a primary first.",
             )
     if facts.clusters is not None and facts.pods is not None and not (ours or pinned):
         yield ok("No Cluster or pod uses the plugin.")

@@ -41,8 +41,7 @@ def holds_of(cluster: ClusterPreview) -> list[Hold]:
 def refusal(cluster: ClusterPreview) -> str:
     """Empty if it may be asked."""
     message = next((hold.message for hold in holds_of(cluster) if hold.reason in _REFUSALS), "")
-    # The planner speaks of a request that has been made.
-    return cluster.problem or message.partition(" `evacuate --cancel`")[0]
+    return cluster.problem or message
 
 
 async def ask(api: KubeApi, namespace: str, name: str, shard: str) -> None:

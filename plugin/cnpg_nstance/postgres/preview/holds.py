@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import holds, maintenance
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Move
@@ -33,15 +31,9 @@ def as_hold(wait: Wait) -> Hold:
 
 def waits_of(view: View, move: Move, before: Sequence[Move], stuck: Sequence[Move]) -> Iterator[Wait]:
     """`stuck` are those of the earlier moves that something holds for long."""
-    # A surge that waits for the window will keep the quorum once that opens.
-    earlier = [replace(m, held=None) if _awaits_window(m) else m for m in before]
-    rules = [
-        rule
-        for rule in holds.HOLDS
-        if move.cause in rule.causes and move.stage in rule.stages and (rule.even_if_down or not move.down)
-    ]
+    rules = [rule for rule in holds.HOLDS if rule.applies_to(move)]
     for rule in rules:
-        if (wait := rule.check(view, move, earlier)) and wait.reason not in _OF_TURNS:
+        if (wait := rule.check(view, move, before)) and wait.reason not in _OF_TURNS:
             yield wait
     # The table leaves the window out under a pause, and just before it opens.
     can_wait = move.cause in PLANNED and move.stage in holds.BEFORE_THE_STOP and not move.down
@@ -60,7 +52,3 @@ def promotion(view: View, move: Move) -> Wait:
         f"The primary is on Node {move.instance.elsewhere}, which is not ours to cordon. Once its new VM is "
         f"Ready, run `kubectl cnpg promote {meta.name} REPLICA -n {meta.namespace}`",
     )
-
-
-def _awaits_window(move: Move) -> bool:
-    return move.held is not None and move.held.wait.reason == Reason.OUTSIDE_WINDOW

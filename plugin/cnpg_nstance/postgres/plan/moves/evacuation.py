@@ -47,8 +47,7 @@ def refusal(view: View, instance: Instance) -> Wait | None:
     """What only a person can change."""
     if can_take_volumes(view, instance) or not (cause := _why_no_rebuild(view, instance)):
         return None
-    message = f"{instance.name} cannot leave its zone: {cause}. `evacuate --cancel` takes the request back"
-    return Wait(Reason.CANNOT_EVACUATE, message)
+    return Wait(Reason.CANNOT_EVACUATE, f"{instance.name} cannot leave its zone: {cause}")
 
 
 def _why_no_rebuild(view: View, instance: Instance) -> str:

@@ -31,13 +31,15 @@ class Hold:
     # Until a person acts or a window opens. So no VM is kept for the move, and other replicas go ahead.
     lasts: bool = False
 
+    def applies_to(self, move: Move) -> bool:
+        return (
+            move.cause in self.causes and move.stage in self.stages and (self.even_if_down or not move.down)
+        )
+
 
 def first_hold(view: View, move: Move, before: Sequence[Move]) -> Held | None:
     for hold in HOLDS:
-        applies = (
-            move.cause in hold.causes and move.stage in hold.stages and (hold.even_if_down or not move.down)
-        )
-        if applies and (wait := hold.check(view, move, before)):
+        if hold.applies_to(move) and (wait := hold.check(view, move, before)):
             return Held(wait, hold.keeps_slot, hold.lasts)
     return None
 
@@ -178,7 +180,7 @@ def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     covered = any(
         each.strategy is Strategy.SURGE
         and each.instance is extra.due_primary(view)
-        and not (each.held and each.held.lasts)
+        and not (each.held and each.held.lasts and each.held.wait.reason != Reason.OUTSIDE_WINDOW)
         for each in before
     )
     return approval(view, move.instance, surges=covered or move.strategy is Strategy.SURGE)
