@@ -144,10 +144,13 @@ def test_nothing_moves_at_rest(mode, moment, instances):
         stage.choose_fault = lambda what, faults: None if what.startswith("event") else writes.append(what)
         before = stored_by_the_plugin(stage)
         await assert_ends_as(db, " ".join(["small"] * instances), instances)
-        # All that is new is the default of `node_labels`.
+        # All that is new is the default of `node_labels`, and the labels that name the owner.
         ours = sorted(map(db.node, db.pods()))
         for node in ours:
             before[1][node][0]["node-role.kubernetes.io/postgres"] = ""
+            before[1][node][0].update(
+                {"cnpg.nstance.dev/namespace": "default", "cnpg.nstance.dev/cluster": "db"}
+            )
         assert (sorted(writes), stored_by_the_plugin(stage)) == ([f"PATCH nodes {n}" for n in ours], before)
 
     upgrade(mode, moment, test)
