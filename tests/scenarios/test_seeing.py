@@ -14,7 +14,8 @@ from tests.support.sandbox import COMMAND
 @contextmanager
 def watching(sandbox, *arguments):
     env = {"KUBECONFIG": str(sandbox.kubeconfig), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-    command = [*COMMAND, "status", "-w", *arguments]
+    # A test run in the background ignores SIGINT, and its children would inherit that.
+    command = ["/usr/bin/env", "--default-signal=INT", *COMMAND, "status", "-w", *arguments]
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -272,7 +272,12 @@ class StrictReferee(Referee):
         """Only an evacuation discards a whole copy on a network volume without a surge."""
         copies = self._stage.postgres.copies(subject.key)
         whole = instance in copies and copies[instance].timeline.number
-        if not whole or subject.local or subject.surge or instance not in self._served_on:
+        if (
+            not (whole and subject.evacuating)
+            or subject.local
+            or subject.surge
+            or instance not in self._served_on
+        ):
             return
         lately_up = [
             each

@@ -15,6 +15,7 @@ from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import FENCE_ANNOTATION, key_of
 from tests.chaos.explorer.actions import ACTIONS
 from tests.chaos.explorer.arena import Arena
+from tests.chaos.explorer.previews import check_preview
 from tests.chaos.explorer.sequence import Fleet, Shape, Step
 from tests.chaos.process import Process
 from tests.chaos.run import virtual_loop
@@ -72,6 +73,29 @@ def test_a_write_is_judged_as_it_lands(write, rules):
             write(db)
 
     assert rules_broken_by(story) == rules
+
+
+@pytest.mark.parametrize(
+    ("action", "write", "rule"),
+    [
+        ("evacuate", lambda db: db.store.delete(CLAIMS, db.key[0], "a-2"), "no-spare-copy"),
+        ("window", lambda db: db.cordon("a-2"), "outside-window"),
+    ],
+)
+def test_a_write_is_judged_by_what_was_asked_for(action, write, rule):
+    async def story(db):
+        await take(db, action)
+        await asyncio.sleep(5)
+        with db.stage.referee.plugin_writing():
+            write(db)
+
+    assert rules_broken_by(story) == {rule}
+
+
+def test_a_preview_of_what_then_does_not_happen_is_reported():
+    assert rules_broken_by(lambda db: check_preview(db, Step("preview", db.name, value="resize"))) == {
+        "false-preview"
+    }
 
 
 @pytest.mark.parametrize(
