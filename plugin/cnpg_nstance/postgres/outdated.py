@@ -2,9 +2,8 @@
 
 from cnpg_nstance.cnpg.parameters import ParameterError, Parameters, parse_parameters
 from cnpg_nstance.postgres.listing import Listing
-from cnpg_nstance.postgres.plan.observe.wanted import Candidate, Wanted
+from cnpg_nstance.postgres.plan.observe.wanted import Candidate, Wanted, in_words
 from cnpg_nstance.postgres.record import Record, Settings, Spec
-from cnpg_nstance.wording import printable
 
 
 def parameters_of(listing: Listing) -> Parameters | None:
@@ -21,10 +20,8 @@ def why_outdated(listing: Listing, home: Record) -> str:
     """Of the VM that an instance runs on. Empty if it may stay."""
     if home.status.outdated or (asked := parameters_of(listing)) is None:
         return home.status.outdated
-    changes = _differences(asked, home.spec)
-    shown = (f"{key}: {old or '(none)'} -> {new or '(none)'}" for key, (old, new) in changes.items())
     requested = home.spec.replace or home.meta.deleting
-    return printable(", ".join(shown)) or ("a fresh VM was asked for" if requested else "")
+    return in_words(_differences(asked, home.spec)) or ("a fresh VM was asked for" if requested else "")
 
 
 def depends_on_defaults(asked: Parameters, spec: Spec) -> bool:

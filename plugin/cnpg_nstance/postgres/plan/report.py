@@ -13,6 +13,7 @@ from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.wanted import in_words
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
@@ -166,12 +167,7 @@ def _why_outdated(view: View, machine: Machine) -> str:
     """What differs, or else why the VM is to be left all the same."""
     if not view.wants_vms or not (why := view.why_leave(machine)):
         return ""
-    changes = view.wanted.differences(machine.spec)
-    if view.wanted.is_unpatched(spec := machine.spec):
-        key = f"templates.{spec.settings.template}.revision"
-        changes[key] = (spec.template_revision, view.wanted.template_of(spec.settings).revision)
-    shown = (f"{key}: {old or '(none)'} -> {new or '(none)'}" for key, (old, new) in changes.items())
-    return printable(", ".join(shown) or why)
+    return in_words(view.wanted.changes(machine.spec)) or printable(why)
 
 
 def _probe_blocks(view: View, instance: Instance) -> Wait | None:

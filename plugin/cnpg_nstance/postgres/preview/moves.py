@@ -8,6 +8,7 @@ from cnpg_nstance.postgres.plan.moves.find import find_moves
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.wanted import revision_key
 from cnpg_nstance.postgres.plan.vms.zones import present_zone
 from cnpg_nstance.postgres.preview.holds import as_hold, promotion, waits_of
 from cnpg_nstance.postgres.preview.model import Change, Hold, PlannedMove, Vm
@@ -94,11 +95,8 @@ def _describe(
 
 def _changes(view: View, move: Move, target: Machine | None) -> dict[str, Change]:
     """What the Cluster and the config ask for; and what else the new VM differs in, as by new defaults."""
-    source, wanted = move.source, view.wanted
-    pairs = wanted.differences(source.spec) if source else {}
-    if source and wanted.is_unpatched(source.spec):
-        revision = wanted.template_of(source.spec.settings).revision
-        pairs[_revision_key(source.spec)] = (source.spec.template_revision, revision)
+    source = move.source
+    pairs = view.wanted.changes(source.spec) if source else {}
     if target:
         old, new = _settings(source.spec) if source else {}, _settings(target.spec)
         pairs |= {key: (old.get(key, ""), new.get(key, "")) for key in old | new}
@@ -117,9 +115,5 @@ def _settings(spec: Spec) -> dict[str, str]:
         "subnetPool": settings.subnet_pool,
         **{f"vars.{name}": value for name, value in settings.vars.items()},
         "revision": spec.requested.revision,
-        _revision_key(spec): spec.template_revision,
+        revision_key(spec): spec.template_revision,
     }
-
-
-def _revision_key(spec: Spec) -> str:
-    return f"templates.{spec.settings.template}.revision"

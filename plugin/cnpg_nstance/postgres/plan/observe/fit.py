@@ -123,10 +123,12 @@ def _awaited_driver(view: View, instance: Instance, machine: Machine) -> Wait | 
 def is_too_small(instance: Instance, machine: Machine) -> bool:
     """In cores or memory, which only another type can mend."""
     pod, node = next_pod(instance), machine.node
-    return bool(node) and any(
+    if pod is None or node is None:
+        return False
+    return any(
         amount > node.allocatable.get(resource, amount) - machine.reserved.get(resource, 0)
-        for resource, amount in (pod.needs.requests if pod else ())
-        if node and resource in ("cpu", "memory")
+        for resource, amount in pod.needs.requests
+        if resource in ("cpu", "memory")
     )
 
 

@@ -12,6 +12,7 @@ from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.record import Settings, Spec, joint_revision
 from cnpg_nstance.window import Window
+from cnpg_nstance.wording import printable
 
 # By field, where the parameter has another name.
 _PARAMETERS = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}
@@ -68,6 +69,11 @@ class Wanted(Struct, frozen=True):
             for key in sorted(said)
             if has.get(key) != wants.get(key)
         }
+
+    def changes(self, spec: Spec) -> dict[str, tuple[str, str]]:
+        """Those differences, and that of the template's revision."""
+        patch = {revision_key(spec): (spec.template_revision, self.template_of(spec.settings).revision)}
+        return self.differences(spec) | (patch if self.is_unpatched(spec) else {})
 
     def template_of(self, settings: Settings) -> Template:
         return self.templates.get(settings.template, _NO_RENEWALS)
@@ -174,6 +180,15 @@ def _as_before(snapshot: Snapshot, problem: str = "") -> Wanted:
         problem=problem,
     )
     return replace(wanted, best=wanted.as_of_today(_kind_of(newest)))
+
+
+def revision_key(spec: Spec) -> str:
+    return f"templates.{spec.settings.template}.revision"
+
+
+def in_words(changes: Mapping[str, tuple[str, str]]) -> str:
+    shown = (f"{key}: {old or '(none)'} -> {new or '(none)'}" for key, (old, new) in changes.items())
+    return printable(", ".join(shown))
 
 
 def _kind_of(machine: Machine) -> Candidate:
