@@ -25,6 +25,11 @@ for _cause in ("moving", "deadline", "lost"):
 MOVING = Gauge("cnpg_nstance_moving_clusters", "Clusters in a planned move")
 PROBES = Gauge("cnpg_nstance_probes", "Primaries' VMs that we want a connection to")
 PROBES_HELD = Gauge("cnpg_nstance_probes_held", "Of those, the ones that we have it to")
+INSTANCE_QUERIES = Counter(
+    "cnpg_nstance_instance_queries", "Status requests to Ready instances: answered or unreachable", ["result"]
+)
+for _result in ("answered", "unreachable"):
+    INSTANCE_QUERIES.labels(_result)
 SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", ["shard", "rpc"])
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")
 

@@ -53,7 +53,7 @@ spec:
             summary: "{{ $labels.rpc }} keeps failing on shard {{ $labels.shard }}."
             description: The Clusters' Events quote the shard's error.
         - alert: CnpgNstanceDataAtRisk
-          expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"DataLost|OnlyCopy"}) > 0
+          expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"CommitsAtRisk|DataLost|OnlyCopy"}) > 0
           for: 1m
           labels: {severity: critical}
           annotations:
@@ -84,7 +84,7 @@ spec:
             description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances"}) > 0
+            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances|TooManyVMs|NotReconciled|PodRefused|FenceReverted|ReplicaBehind|WALUnknown|UnreadableNotes"}) > 0
           for: 15m
           labels: {severity: warning}
           annotations:

@@ -55,8 +55,8 @@ class Executor:
         match action:
             case do.Buy():
                 await self._buy(action, snapshot)
-            case do.Reissue(name, spec):
-                await self._store(name, spec, Notes(), snapshot)
+            case do.Reissue(name, spec, notes):
+                await self._store(name, spec, notes, snapshot)
             case do.Amend():
                 await self._amend(action, snapshot)
             case do.Release(record):

@@ -124,6 +124,7 @@ class Notes(_Stored, frozen=True):
     instead_of: str | None = None  # it is of a fallback type, since this one could not be had
     renewal: bool = False  # it was bought for the template's revision or max_age
     discarding: tuple[str, ...] = ()  # the UIDs of its instance's claims, noted before the first is deleted
+    drained_at: float = 0  # when its instance last left a VM because someone had cordoned that
     timers: Mapping[str, float] = {}  # by name, when each began
 
 

@@ -97,6 +97,7 @@ class Reissue(_Action, frozen=True):
 
     name: str
     spec: Spec
+    notes: Notes = Notes()
 
     @property
     def risk(self) -> Risk:

@@ -12,6 +12,8 @@ class Reason(StrEnum):
     BAD_PARAMETERS = "BadParameters"
     LIMIT_REACHED = "LimitReached"
     TOO_MANY_INSTANCES = "TooManyInstances"
+    TOO_MANY_VMS = "TooManyVMs"
+    NOT_RECONCILED = "NotReconciled"
     NO_SHARD = "NoShard"
     SHARD_UNAVAILABLE = "ShardUnavailable"
     CREATE_FAILED = "CreateFailed"
@@ -23,6 +25,8 @@ class Reason(StrEnum):
     CLAIM_UNBOUND = "ClaimUnbound"
     DOES_NOT_FIT = "DoesNotFit"
     UNSCHEDULABLE = "Unschedulable"
+    POD_REFUSED = "PodRefused"
+    RESTORING = "Restoring"
     NODE_CORDONED = "NodeCordoned"
     NODE_NOT_READY = "NodeNotReady"
     SHARD_DOUBTED = "ShardDoubted"
@@ -48,6 +52,9 @@ class Reason(StrEnum):
     NEEDS_PROMOTION = "NeedsPromotion"
     PLUGIN_DISABLED = "PluginDisabled"
     SURGE_RESET = "SurgeReset"
+    FENCE_REVERTED = "FenceReverted"
+    REPLICA_BEHIND = "ReplicaBehind"
+    WAL_UNKNOWN = "WALUnknown"
     # During a move
     NEW_VM = "NewVM"
     SURGING = "Surging"
@@ -58,6 +65,7 @@ class Reason(StrEnum):
     ONLY_COPY = "OnlyCopy"
     VOLUME_LOST = "VolumeLost"
     DATA_LOST = "DataLost"
+    COMMITS_AT_RISK = "CommitsAtRisk"
     # Releasing a VM
     PODS_RUNNING = "PodsRunning"
     VOLUME_ATTACHED = "VolumeAttached"
@@ -65,6 +73,7 @@ class Reason(StrEnum):
     STORAGE_ON_VM = "StorageOnVM"
     UNCONFIRMED = "Unconfirmed"
     FOREIGN_RECORD = "ForeignRecord"
+    UNREADABLE_NOTES = "UnreadableNotes"
 
 
 # Part of every VM's life or every move, so not worth an Event.
@@ -100,6 +109,14 @@ WARNINGS = frozenset(
         Reason.NEVER_READY,
         Reason.ROLLOUT_STOPPED,
         Reason.VOLUME_LOST,
+        Reason.TOO_MANY_VMS,
+        Reason.NOT_RECONCILED,
+        Reason.POD_REFUSED,
+        Reason.FENCE_REVERTED,
+        Reason.REPLICA_BEHIND,
+        Reason.WAL_UNKNOWN,
+        Reason.COMMITS_AT_RISK,
+        Reason.UNREADABLE_NOTES,
     }
 )
 

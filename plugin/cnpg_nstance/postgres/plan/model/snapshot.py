@@ -7,6 +7,7 @@ from msgspec import Struct
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.cnpg.poolers import Pooler
+from cnpg_nstance.cnpg.status import Survey
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE, Node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
@@ -143,6 +144,8 @@ class Snapshot(Struct, frozen=True):
     nodes: Mapping[str, Node] = {}  # those that the pods are on
     backups: tuple[str, ...] = ()  # running
     poolers: tuple[Pooler, ...] = ()
+    survey: Survey | None = None  # what its instances last said of their WAL
+    pod_refusals: Mapping[str, str] = {}  # by instance, why Kubernetes would refuse its next pod
     # These two are known only on a fresh read.
     neighbours: Mapping[PodRule, Neighbours] = {}
     being_removed: bool = False  # the namespace or our CRD

@@ -124,6 +124,7 @@ def _adopt(view: View, ours: list[Machine]) -> Iterator[Effect]:
                 yield Reissue(
                     name,
                     sealed(snapshot.installation, snapshot.namespace, snapshot.name, name, spec),
+                    machine.notes,
                     why=why,
                 )
         # A parameter that only repeats what the VM has still decides what a later change moves.
