@@ -55,6 +55,8 @@ class Pod(Member, frozen=True, gc=False):
     urged: bool = False  # past a pause and a window
     nudged_at: float = 0
     wait_note: str = ""
+    restarts: int = 0  # of all its containers together, init containers included
+    started_at: float = 0  # when its `postgres` container began to run; 0 if it does not run now
 
     @property
     def gated(self) -> bool:
@@ -121,6 +123,8 @@ def read_pod(obj: Json) -> Pod:
         urged=annotations.get(names.REPLACE_ANNOTATION) == names.REPLACE_NOW,
         nudged_at=_nudged_at(annotations),
         wait_note=annotations.get(names.WAIT_ANNOTATION, ""),
+        restarts=sum(container.get("restartCount", 0) for container in _container_statuses(obj)),
+        started_at=_started_at(obj),
     )
 
 
@@ -162,6 +166,18 @@ def _member(obj: Json, labels: Mapping[str, str]) -> tuple[Meta, str, str]:
 def _claims(pod_spec: Json) -> tuple[str, ...]:
     volumes = pod_spec.get("volumes") or ()
     return tuple(v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v)
+
+
+def _container_statuses(pod: Json) -> list[Json]:
+    status = pod.get("status", {})
+    return [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
+
+
+def _started_at(pod: Json) -> float:
+    for container in _container_statuses(pod):
+        if container.get("name") == "postgres":
+            return parse_time(container.get("state", {}).get("running", {}).get("startedAt")) or 0
+    return 0
 
 
 def _nudged_at(annotations: Mapping[str, str]) -> float:
