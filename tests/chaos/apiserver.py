@@ -30,6 +30,10 @@ def route(path):
     return Resource(core or grouped, "", plural), unquote(namespace), unquote(name), subresource
 
 
+def is_dry_run(method, query, body):
+    return "dryRun" in query or (method == "DELETE" and b'"dryRun"' in (body or b""))
+
+
 class ApiServer:
     """As a transport it has no faults, and its watches never end. Lists come in one page."""
 
@@ -48,9 +52,10 @@ class ApiServer:
         async for event in self.events(path, query):
             yield _encode(event)
 
-    def answer(self, method, path, query, body, content_type):
+    def answer(self, method, path, query, body, content_type, *, by_plugin=False):
         try:
-            return 200, _encode(self._serve(method, path, query, body, content_type))
+            with self.store.request(by_plugin=by_plugin, dry_run=is_dry_run(method, query, body)):
+                return 200, _encode(self._serve(method, path, query, body, content_type))
         except KubeError as error:
             return error.status, _encode({"message": str(error), "details": {"name": route(path)[2]}})
 

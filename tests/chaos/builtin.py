@@ -2,6 +2,7 @@
 
 import asyncio
 
+from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import CLAIMS, EVENTS, JOBS, NODES, PODS, STORAGE_CLASSES, VOLUMES, Resource
 from cnpg_nstance.sandbox.objects import (
     annotation,
@@ -21,6 +22,7 @@ from cnpg_nstance.sandbox.world import claim_keys
 from tests.chaos.store import CLAIM_PROTECTION, finalizers, kind_of, labels
 
 REACTION_SECONDS = 0.02
+_RETRY_SECONDS = 10
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _CORDON_TAINT = "node.kubernetes.io/unschedulable"
 
@@ -29,6 +31,7 @@ class BuiltinControllers:
     def __init__(self, store):
         self._store = store
         self._due = False
+        self._retry = None
         store.listeners.append(self._changed)
 
     def _changed(self, kind, old, new):
@@ -100,7 +103,13 @@ class BuiltinControllers:
                 "generateName": f"{name}-",
                 "ownerReferences": [{**reference, "controller": True, "blockOwnerDeletion": True}],
             }
-            self._store.create(PODS, {"metadata": metadata, "spec": template["spec"]})
+            try:
+                with self._store.request():
+                    self._store.create(PODS, {"metadata": metadata, "spec": template["spec"]})
+            except KubeError:
+                if self._retry:
+                    self._retry.cancel()
+                self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._pass)
 
     def _unprotect(self, claim):
         if deleting(claim) and CLAIM_PROTECTION in finalizers(claim):
@@ -159,5 +168,7 @@ class BuiltinControllers:
 
 
 def admits(volume, node):
+    if "nodeAffinity" not in volume["spec"]:
+        return True
     (term,) = volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
     return all(labels(node).get(rule["key"]) in rule["values"] for rule in term["matchExpressions"])

@@ -9,7 +9,7 @@ import msgspec
 
 from cnpg_nstance.kube.errors import Unavailable
 from cnpg_nstance.shardserver.memory import MemoryStub, rpc_error
-from tests.chaos.apiserver import LATENCY, route
+from tests.chaos.apiserver import LATENCY, is_dry_run, route
 
 RESTART_SECONDS = 2
 TIMEOUT_SECONDS = 10
@@ -62,16 +62,16 @@ class KubeWire(Wire):
     server = "memory"
 
     async def request(self, method, path, query, body, content_type):
-        if method == "GET":
+        if method == "GET" or is_dry_run(method, query, body):
             await asyncio.sleep(2 * LATENCY + self._stage.api_delay)
             await self._process.halt_if_dead()
             if resource_of(path) == "leases":
                 self._stage.heartbeats.renew(*route(path)[1:3])
-            return self._stage.server.answer(method, path, query, body, content_type)
+            return self._stage.server.answer(method, path, query, body, content_type, by_plugin=True)
 
         def deliver(fault):
             with self._stage.referee.plugin_writing():
-                return self._stage.server.answer(method, path, query, body, content_type)
+                return self._stage.server.answer(method, path, query, body, content_type, by_plugin=True)
 
         write = " ".join(filter(None, (method, resource_of(path), *route(path)[2:])))
         return await self._send(deliver, write, Unavailable("no answer in time"))

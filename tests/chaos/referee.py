@@ -24,7 +24,9 @@ from cnpg_nstance.sandbox.objects import (
     deleting,
     finished,
     is_instance,
+    is_scratch,
     label,
+    local_host,
     name_of,
     node_of,
     out_of_service,
@@ -33,7 +35,6 @@ from cnpg_nstance.sandbox.objects import (
     ready,
 )
 from cnpg_nstance.sandbox.world import cluster_keys
-from tests.chaos.builtin import admits
 from tests.chaos.store import kind_of, merged
 
 NSTANCE_MACHINES = Resource("infrastructure.cluster.x-k8s.io/v1beta1", "NstanceMachine", "nstancemachines")
@@ -101,7 +102,7 @@ class Referee:
 
     def _reasons_to_keep(self, vm):
         store = self._store
-        if not (node := store.get(NODES, "", vm.node)):
+        if not store.get(NODES, "", vm.node):
             return
         for pod in store.all(PODS):
             if node_of(pod) == vm.node and not finished(pod):
@@ -110,8 +111,13 @@ class Referee:
         if self._attachments(vm):
             yield "a volume was attached"
         for volume in store.all(VOLUMES):
-            if "local" in volume["spec"] and admits(volume, node) and phase(volume) != "Released":
+            if local_host(volume) == vm.node and phase(volume) != "Released" and not self._is_scratch(volume):
                 yield "it held a local volume"
+
+    def _is_scratch(self, volume):
+        reference = volume["spec"]["claimRef"]
+        claim = self._store.get(CLAIMS, reference["namespace"], reference["name"])
+        return bool(claim) and any(is_scratch(claim, each) for each in self._clusters_of(claim))
 
     def _changed(self, kind, old, new):
         if not old:
@@ -138,7 +144,8 @@ class Referee:
             if vm and not stray and (removed or out_of_service(new)):
                 self.violation(f"Node {name_of(old)} was written off while its VM ran")
         elif kind == kind_of(CLAIMS) and removed and self._is_primary(old):
-            self.violation(f"the primary's claim {name_of(old)} was deleted")
+            if not any(is_scratch(old, each) for each in self._clusters_of(old)):
+                self.violation(f"the primary's claim {name_of(old)} was deleted")
         elif kind == kind_of(PODS) and removed and is_instance(old) and ready(old):
             self._judge_stop(old)
 
@@ -179,7 +186,8 @@ def is_fencing(old, new):
             for key, value in metadata.get("annotations", {}).items()
             if key == names.PAUSE_ANNOTATION or not key.startswith((FENCE_ANNOTATION, f"{names.PLUGIN}/"))
         }
-        return {**cluster, "metadata": {**metadata, "annotations": annotations, "resourceVersion": ""}}
+        ignored = {"resourceVersion": "", "managedFields": []}
+        return {**cluster, "metadata": {**metadata, "annotations": annotations, **ignored}}
 
     return new is not None and rest(old) == rest(new)
 

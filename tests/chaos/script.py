@@ -19,6 +19,9 @@ _POLL_SECONDS = 0.25
 ANY_ONE = {"synchronous": {"method": "any", "number": 1}}
 QUORUM = {"synchronous": {"method": "any", "number": 1, "failoverQuorum": True}}
 
+# For a Cluster's `tablespaces`.
+LOCAL_SCRATCH = [{"name": "scratch", "temporary": True, "storage": {"size": "1Gi", "storageClass": "local"}}]
+
 
 class OffScript(Exception):
     """The story did not get as far as its result. Not an AssertionError, which `known_fault` would excuse."""
@@ -127,6 +130,14 @@ class Database:
 
     def set_lag(self, instance, seconds):
         self.stage.postgres.set_lag(self.key, instance, seconds)
+
+    def slow_start(self, seconds, instance=""):
+        """PostgreSQL needs that long in each container that starts from now on. 0 ends it."""
+        self.stage.kubelet.start_seconds[self.key[0], instance or self.key[1]] = seconds
+
+    def slow_clone(self, seconds, instance=""):
+        """A clone needs that much longer. 0 ends it."""
+        self.stage.kubelet.clone_seconds[self.key[0], instance or self.key[1]] = seconds
 
     def fault(self, fault, instance, on=True):
         self.stage.faults.switch(fault, f"{self.key[0]}/{instance}", on)

@@ -11,6 +11,7 @@ from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, SERVICE_A
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin
 from cnpg_nstance.sandbox.shards import heed_amnesia, templates
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
+from cnpg_nstance.sandbox.simulated.volumes import MORE_CLASSES
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.timings import Timings
 from cnpg_nstance.sandbox.world import World
@@ -71,7 +72,7 @@ class Stage:
         world = self.world = World(self.api, self.clock, Timings(realistic=True), workers=1)
         self._simulation = Simulation(world, boot_seconds, hooks, cloud)
         self.timings, self.faults, self.postgres = world.timings, world.faults, self._simulation.postgres
-        self.cloud = self._simulation.cloud
+        self.cloud, self.kubelet = self._simulation.cloud, self._simulation.kubelet
         self.cloud.on_loss = lambda vm: self._start(self._miss_agent(vm))
         self.referee = referee(self)
         self.heartbeats = Heartbeats(self, reachable=probes)
@@ -104,6 +105,7 @@ class Stage:
         for part in (self._simulation, *self.cores.values()):
             self._start(part.run())
         await self._simulation.started.wait()
+        await self._simulation.volumes.add_classes(MORE_CLASSES)
 
     def start_plugin(self):
         self.active_at = self._loop.time()

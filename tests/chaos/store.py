@@ -6,6 +6,8 @@ Stored objects are never changed in place. Kinds go by `Resource`, of which only
 import itertools
 import re
 from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 
 from cnpg_nstance.kube.errors import KubeError
@@ -31,6 +33,23 @@ def kind_of(resource):
     return resource.api_version, resource.plural
 
 
+@dataclass(frozen=True)
+class Write:
+    """What admission is shown. `old` is None for a create, and `new` for a delete."""
+
+    verb: str  # create, update or delete
+    plural: str
+    subresource: str
+    old: dict | None
+    new: dict | None
+    by_plugin: bool
+    dry_run: bool
+
+    @property
+    def object(self):
+        return self.new or self.old
+
+
 class Store:
     def __init__(self, clock):
         self.clock = clock
@@ -43,7 +62,19 @@ class Store:
         self.asked_to_leave = set()
         # As an admission policy would.
         self.refuses_scaling = False
+        # Each is called with a Write, and refuses it by returning a status and a message.
+        self.admission = []
+        self._request = None
         self._serial = itertools.count(1)
+
+    @contextmanager
+    def request(self, *, by_plugin=False, dry_run=False):
+        """Writes in here pass admission, and a dry run stores nothing. A test's own writes skip both."""
+        self._request = by_plugin, dry_run
+        try:
+            yield
+        finally:
+            self._request = None
 
     def all(self, resource):
         return list(self.objects[kind_of(resource)].values())
@@ -63,11 +94,14 @@ class Store:
         metadata.setdefault("name", f"{metadata.get('generateName')}{serial:05}")
         metadata.update(uid=f"00000000-0000-4000-8000-{serial:012}", generation=1)
         metadata["creationTimestamp"] = format_time(self.clock())
+        dry_run = self._admit("create", resource, None, obj)
         if self.get(resource, *key_of(obj)):
             raise KubeError(f'{resource.plural} "{name_of(obj)}" already exists', 409)
+        if dry_run:
+            return obj
         if kind_of(resource) != kind_of(NODES):
             obj.pop("status", None)
-        return self._commit(resource, None, self._admitted(resource, obj))
+        return self._commit(resource, None, self._with_defaults(resource, obj))
 
     def patch(self, resource, namespace, name, changes, subresource=""):
         return self.replace(resource, merged(self.need(resource, namespace, name), changes), subresource)
@@ -93,7 +127,12 @@ class Store:
         old = self.need(resource, *key_of(body))
         _require(old, body["metadata"])
         if subresource == "status":
-            return self._commit(resource, old, {**old, "status": body.get("status") or {}})
+            new = {**old, "status": body.get("status") or {}}
+            return (
+                new
+                if self._admit("update", resource, old, new, "status")
+                else self._commit(resource, old, new)
+            )
         kept = {key: old["metadata"].get(key) for key in (*_SET_BY_SERVER, "resourceVersion")}
         new = merged({**body, "status": old.get("status")}, {"metadata": kept})
         if new["status"] is None:
@@ -102,12 +141,12 @@ class Store:
             raise KubeError("no new finalizers can be added if the object is being deleted", 422)
         if _tidy(new).get("spec") != old.get("spec"):
             new["metadata"]["generation"] += 1
-        return self._commit(resource, old, new)
+        return new if self._admit("update", resource, old, new) else self._commit(resource, old, new)
 
     def delete(self, resource, namespace, name, options=None):
         old, options = self.need(resource, namespace, name), options or {}
         _require(old, options.get("preconditions") or {})
-        if options.get("dryRun"):
+        if self._admit("delete", resource, old, None) or options.get("dryRun"):
             return old
         grace = 0
         if kind_of(resource) == kind_of(PODS) and node_of(old) and not finished(old):
@@ -138,7 +177,18 @@ class Store:
                     raise KubeError("Cannot evict pod as it would violate the pod's disruption budget.", 429)
         return self.delete(PODS, namespace, name, options)
 
-    def _admitted(self, resource, obj):
+    def _admit(self, verb, resource, old, new, subresource=""):
+        """Raises the first refusal. Returns whether the write is a dry run."""
+        # Taken, so that what a listener writes in turn is no part of this request.
+        request, self._request = self._request, None
+        if not request:
+            return False
+        for check in list(self.admission):
+            if refusal := check(Write(verb, resource.plural, subresource, old, new, *request)):
+                raise KubeError(refusal[1], refusal[0])
+        return request[1]
+
+    def _with_defaults(self, resource, obj):
         kind = kind_of(resource)
         if kind in map(kind_of, (PODS, CLAIMS, VOLUMES)):
             obj["status"] = {"phase": "Pending"}

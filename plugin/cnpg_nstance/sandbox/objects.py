@@ -15,6 +15,10 @@ ROLE_LABEL = "cnpg.io/instanceRole"
 FENCE_ANNOTATION = "cnpg.io/fencedInstances"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
+TABLESPACE_LABEL = "cnpg.io/tablespaceName"
+LVM_NODE_LABEL = "topology.topolvm.io/node"
+# The simulation's own note of where a hostPath volume was first used. No real volume says so.
+FIRST_HOST_ANNOTATION = "sandbox.cnpg.nstance.dev/first-host"
 
 
 def name_of(obj: Json) -> str:
@@ -82,9 +86,15 @@ def local_host(volume: Json) -> str:
     """The Node that holds this volume's data. Empty for a network volume."""
     terms = volume["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", ())
     rules = (rule for term in terms for rule in term.get("matchExpressions", ()))
-    return next(
-        (host for rule in rules if rule["key"] == HOSTNAME_LABEL for host in rule.get("values", ())), ""
-    )
+    pins = (rule for rule in rules if rule["key"] in (HOSTNAME_LABEL, LVM_NODE_LABEL))
+    hosts = (host for rule in pins for host in rule.get("values", ()))
+    return next(hosts, annotation(volume, FIRST_HOST_ANNOTATION))
+
+
+def is_scratch(claim: Json, cluster: Json) -> bool:
+    """Whether the claim is that of a temporary tablespace, which holds nothing that must be kept."""
+    temporary = [each["name"] for each in cluster["spec"].get("tablespaces", ()) if each.get("temporary")]
+    return label(claim, TABLESPACE_LABEL) in temporary
 
 
 def is_instance(pod: Json) -> bool:

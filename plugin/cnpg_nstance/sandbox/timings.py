@@ -22,6 +22,7 @@ class Timings:
 
         self.pod_start = seconds(10, 0)
         self.readiness = seconds(2, 0.05)
+        self.crash_backoff = seconds(10, 0.2)  # until a container's first restart; then it doubles
         self.pod_stop = seconds(1, 0.3)  # once its process has ended
         self.job = seconds(5, 0.05)
         self.clone = seconds(60, 0.2)

@@ -9,13 +9,14 @@ from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.sandbox.faults import Faults
+from cnpg_nstance.sandbox.faults import Fault, Faults
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,
     Key,
     claim_names,
     key_of,
     label,
+    local_host,
     name_of,
     node_of,
     ready,
@@ -46,6 +47,8 @@ class World:
         self.ended: set[str] = set()
         # Nodes on which PostgreSQL does not start.
         self.bad_images: set[str] = set()
+        # The UIDs of the pods whose PostgreSQL is still starting.
+        self.starting: set[str] = set()
         # Nodes on which the storage driver does not run yet.
         self.driverless: set[str] = set()
         self._node_listeners: list[Callable[[str], None]] = []
@@ -82,6 +85,24 @@ class World:
     def alive(self, node: str) -> bool:
         """Whether its kubelet and its pods answer."""
         return node not in self.silent and self.reads_ready(node)
+
+    def crashes(self, pod: Json) -> bool:
+        """Whether PostgreSQL exits as soon as it is started in this pod."""
+        if node_of(pod) in self.bad_images or self.faults.hits_pod(Fault.POSTGRES_DOWN, pod):
+            return True
+        # On any Node but its first, a hostPath volume is an empty directory.
+        volumes = self.volumes.by("claim", key_of(pod))
+        return any("hostPath" in v["spec"] and local_host(v) not in ("", node_of(pod)) for v in volumes)
+
+    def runs_postgres(self, pod: Json) -> bool:
+        """Whether this running pod has a PostgreSQL that can answer."""
+        return (
+            self.alive(node_of(pod)) and pod["metadata"]["uid"] not in self.starting and not self.crashes(pod)
+        )
+
+    def finish_start(self, pod: Json) -> None:
+        self.starting.discard(pod["metadata"]["uid"])
+        self._tell_of(node_of(pod))
 
     def on_node(self, listener: Callable[[str], None]) -> None:
         """Calls the listener with a Node's name when the Node changes, or its VM does."""

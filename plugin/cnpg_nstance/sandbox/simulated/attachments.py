@@ -11,9 +11,14 @@ from cnpg_nstance.kube.errors import Conflict, NotFound
 from cnpg_nstance.kube.resources import NODES, VOLUME_ATTACHMENTS, Json
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import deleting, out_of_service
+from cnpg_nstance.sandbox.simulated.cloud import LVM_DRIVER
 from cnpg_nstance.sandbox.world import Delays, World
 
 _FINALIZER = "external-attacher/sandbox"
+
+
+def needs_attaching(volume: Json) -> bool:
+    return "csi" in volume["spec"] and volume["spec"]["csi"]["driver"] != LVM_DRIVER
 
 
 @dataclass
@@ -68,7 +73,7 @@ class Attachments:
             if name in self._by_volume:
                 return left
         node = next((n for n in nodes if self._world.alive(n) and n not in self._world.driverless), None)
-        if not (node and volume and "csi" in volume["spec"]):
+        if not (node and volume and needs_attaching(volume)):
             return None
         csi, claim = volume["spec"]["csi"], volume["spec"]["claimRef"]
         scopes = (node, claim["namespace"], f"{claim['namespace']}/{claim['name']}")

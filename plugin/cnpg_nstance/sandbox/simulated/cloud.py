@@ -11,7 +11,7 @@ from cnpg_nstance.kube.errors import Conflict
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CSI_NODES, STORAGE_CLASSES, Json
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL
+from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, LVM_NODE_LABEL, ZONE_LABEL
 from cnpg_nstance.sandbox.simulated.nodes import readiness
 from cnpg_nstance.sandbox.simulated.providers import habits_of
 from cnpg_nstance.sandbox.world import World
@@ -24,6 +24,8 @@ _ORDINARY_SIZE = (16, 64)
 # Each template's instance type. In a cloud without types, that is what all of its VMs are.
 TEMPLATES = {"postgres": "small", "postgres-large": "large"}
 ZONAL_DRIVER = "zonal.sandbox.cnpg.nstance.dev"
+MAYASTOR_DRIVER, MAYASTOR_LABEL = "io.openebs.csi-mayastor", "openebs.io/csi-node"
+LVM_DRIVER = "topolvm.io"
 
 # By its shard; suddenly; or because its notice ran out.
 Ending = Literal["terminated", "killed", "deadline"]
@@ -240,6 +242,7 @@ class Cloud:
 
     async def _join(self, vm: Vm) -> None:
         labels = {ZONE_LABEL: vm.shard, HOSTNAME_LABEL: vm.hostname, "kubernetes.io/os": "linux"}
+        labels |= {MAYASTOR_LABEL: "mayastor", LVM_NODE_LABEL: vm.hostname}
         kind = vm.instance_type
         if self.habits.has_instance_types:
             labels["node.kubernetes.io/instance-type"] = kind or "ordinary"
@@ -276,10 +279,12 @@ class Cloud:
         if vm.has_driver or not node or self.faults.hits(Fault.HOLD_DRIVER, vm.scopes):
             return
         owner = {"apiVersion": "v1", "kind": "Node", "name": vm.node, "uid": node["metadata"]["uid"]}
-        body = {
-            "metadata": {"name": vm.node, "ownerReferences": [owner]},
-            "spec": {"drivers": [{"name": ZONAL_DRIVER, "nodeID": vm.provider_id}]},
-        }
+        drivers = [
+            {"name": ZONAL_DRIVER, "nodeID": vm.provider_id},
+            {"name": MAYASTOR_DRIVER, "nodeID": vm.node, "topologyKeys": [MAYASTOR_LABEL]},
+            {"name": LVM_DRIVER, "nodeID": vm.node, "topologyKeys": [LVM_NODE_LABEL]},
+        ]
+        body = {"metadata": {"name": vm.node, "ownerReferences": [owner]}, "spec": {"drivers": drivers}}
         with suppress(Conflict):
             await self._world.api.create(CSI_NODES, body)
         vm.has_driver = True

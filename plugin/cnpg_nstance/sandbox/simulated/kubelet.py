@@ -10,6 +10,8 @@ from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import JOBS, Json
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
+    INSTANCE_LABEL,
     JOB_ROLE_LABEL,
     Key,
     deleting,
@@ -29,13 +31,21 @@ from cnpg_nstance.sandbox.world import Delays, World, on_event
 
 _ADDRESSES = 254 * 254
 _FOREVER = 2**31 - 1
+# A real crash loop never ends. This one stops counting, so that a world at rest writes nothing.
+_MOST_RESTARTS = 3
 
 
 class Kubelet:
     def __init__(self, world: World, volumes: Volumes, postgres: Postgres) -> None:
         self.before_start: Callable[[Json, str], Awaitable[None]] | None = None
         """Called with an instance's pod and its address, before anyone else learns the address."""
+        self.start_seconds: dict[Key, float] = {}
+        """By instance or Cluster, how long PostgreSQL needs to start in a new pod."""
+        self.clone_seconds: dict[Key, float] = {}
+        """By instance or Cluster, how much longer than usual a clone takes."""
         self._world = world
+        # By pod, its UID, and when its PostgreSQL will have started.
+        self._starts: dict[Key, tuple[str, float]] = {}
         self._volumes = volumes
         self._postgres = postgres
         self._queue = WorkQueue[Key]()
@@ -60,6 +70,7 @@ class Kubelet:
         pod = world.pods.get(*key)
         if not pod or not node_of(pod) or pod["metadata"].get("deletionGracePeriodSeconds") == 0:
             self._delays.forget(key)
+            world.starting.discard(self._starts.pop(key, ("", 0))[0])
             return None
         if not world.alive(node_of(pod)):
             return await self._without_kubelet(pod)
@@ -107,11 +118,23 @@ class Kubelet:
         address = f"127.{self._network}.{self._address // 254 + 1}.{self._address % 254 + 1}"
         if self.before_start and is_instance(pod):
             await self.before_start(pod, address)
+        if is_instance(pod) and (seconds := _setting(self.start_seconds, pod)):
+            self._starts[key_of(pod)] = pod["metadata"]["uid"], self._world.clock() + seconds
+            self._world.starting.add(pod["metadata"]["uid"])
         started = {"podIP": address, "podIPs": [{"ip": address}], "startTime": self._world.timestamp()}
         await self._set(pod, "Running", is_ready=not is_instance(pod), more=started)
         return None
 
     async def _probe(self, pod: Json) -> float | None:
+        if is_instance(pod) and self._world.crashes(pod):
+            return await self._crash(pod)
+        if "waiting" in _container(pod).get("state", {}):
+            await self._set(pod, "Running", is_ready=False)
+            return None
+        if pod["metadata"]["uid"] in self._world.starting:
+            if (left := self._starts[key_of(pod)][1] - self._world.clock()) > 0.001:
+                return left
+            self._world.finish_start(pod)
         up = not is_instance(pod) or self._postgres.passes_probes(pod)
         if up and not ready(pod) and (left := self._left(pod, "readiness", self._world.timings.readiness)):
             return left
@@ -120,12 +143,27 @@ class Kubelet:
         self._delays.forget(key_of(pod))
         return None
 
+    async def _crash(self, pod: Json) -> float | None:
+        if ready(pod):
+            await self._set(pod, "Running", is_ready=False)
+            return None
+        container = _container(pod)
+        restarts = container.get("restartCount", 0)
+        if restarts >= _MOST_RESTARTS and "waiting" in container["state"]:
+            return None
+        seconds = self._world.timings.crash_backoff * 2 ** min(restarts, _MOST_RESTARTS)
+        if left := self._left(pod, f"restart {restarts}", seconds):
+            return left
+        await self._set(pod, "Running", is_ready=False, crashed=True)
+        return None
+
     async def _run_job(self, pod: Json) -> float | None:
         timings, clones = self._world.timings, label(pod, JOB_ROLE_LABEL) == "join"
         if clones and not self._postgres.can_clone(pod):
             self._delays.forget(key_of(pod))  # it starts over
             return None
-        left = self._left(pod, "job", timings.clone if clones else timings.job)
+        seconds = timings.clone + _setting(self.clone_seconds, pod) if clones else timings.job
+        left = self._left(pod, "job", seconds)
         if left or self._world.faults.hits_pod(Fault.HOLD_JOB, pod):
             return left or None
         if clones:
@@ -138,7 +176,9 @@ class Kubelet:
             await self._world.api.patch(JOBS, *job, {"spec": {"ttlSecondsAfterFinished": _FOREVER}})
         return None
 
-    async def _set(self, pod: Json, new_phase: str, *, is_ready: bool, more: Json | None = None) -> None:
+    async def _set(
+        self, pod: Json, new_phase: str, *, is_ready: bool, crashed: bool = False, more: Json | None = None
+    ) -> None:
         now = self._world.timestamp()
         readiness = str(is_ready)
         ours = {"Initialized": "True", "ContainersReady": readiness, "Ready": readiness}
@@ -152,7 +192,18 @@ class Kubelet:
         def describe(container: Json, *, init: bool) -> Json:
             done = new_phase == "Succeeded" or (init and container.get("restartPolicy") != "Always")
             identity = {key: container[key] for key in ("name", "image")}
-            return {**identity, "ready": is_ready, "state": completed if done else running}
+            status = {**identity, "ready": is_ready, "started": not done, "restartCount": 0}
+            return {**status, "state": completed if done else running, **({} if init or done else main)}
+
+        before = _container(pod)
+        main: Json = {
+            "started": is_ready or (before.get("started", False) and not crashed),
+            "restartCount": before.get("restartCount", 0) + crashed,
+        }
+        if main["restartCount"]:
+            main["lastState"] = {"terminated": {"exitCode": 1, "reason": "Error"}}
+        if crashed:
+            main["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
 
         spec = pod["spec"]
         status = {
@@ -163,3 +214,15 @@ class Kubelet:
             **(more or {}),
         }
         await self._world.patch(self._world.pods, pod, {"status": status})
+
+
+def _container(pod: Json) -> Json:
+    """The status of the pod's first container."""
+    return dict(next(iter(pod["status"].get("containerStatuses", ())), {}))
+
+
+def _setting(seconds: dict[Key, float], pod: Json) -> float:
+    """That of the pod's instance, or else that of its Cluster."""
+    namespace = key_of(pod)[0]
+    of_cluster = seconds.get((namespace, label(pod, CLUSTER_LABEL)), 0)
+    return seconds.get((namespace, label(pod, INSTANCE_LABEL)), of_cluster)

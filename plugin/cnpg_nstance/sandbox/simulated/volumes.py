@@ -1,13 +1,15 @@
-"""Storage: a zonal CSI driver that attaches its volumes, and a provisioner of node-local ones."""
+"""Storage: CSI drivers that attach network volumes, and provisioners of node-local ones."""
 
 import asyncio
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.objects import (
+    FIRST_HOST_ANNOTATION,
     HOSTNAME_LABEL,
+    LVM_NODE_LABEL,
     ZONE_LABEL,
     Key,
     annotation,
@@ -15,15 +17,27 @@ from cnpg_nstance.sandbox.objects import (
     finished,
     key_of,
     label,
+    local_host,
     name_of,
     node_of,
     phase,
 )
-from cnpg_nstance.sandbox.simulated.attachments import Attachments
-from cnpg_nstance.sandbox.simulated.cloud import ZONAL_DRIVER, ZONES
+from cnpg_nstance.sandbox.simulated.attachments import Attachments, needs_attaching
+from cnpg_nstance.sandbox.simulated.cloud import (
+    LVM_DRIVER,
+    MAYASTOR_DRIVER,
+    MAYASTOR_LABEL,
+    ZONAL_DRIVER,
+    ZONES,
+)
 from cnpg_nstance.sandbox.world import World, claim_keys, on_event
 
 LOCAL_DRIVER = "local.sandbox.cnpg.nstance.dev"
+HOST_PATH_DRIVER = "host-path.sandbox.cnpg.nstance.dev"
+# By the name of a storage class, its provisioner.
+CLASSES = {"zonal": ZONAL_DRIVER, "local": LOCAL_DRIVER}
+MORE_CLASSES = {"host-path": HOST_PATH_DRIVER, "mayastor": MAYASTOR_DRIVER, "topolvm": LVM_DRIVER}
+_DRIVERS = {*CLASSES.values(), *MORE_CLASSES.values()}
 
 _PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
@@ -46,8 +60,8 @@ class Volumes:
             group.create_task(self._claims.run(self._provision, self._world.workers))
             group.create_task(self._volumes.run(self._sync, self._world.workers))
 
-    async def add_classes(self) -> None:
-        for name, driver in (("zonal", ZONAL_DRIVER), ("local", LOCAL_DRIVER)):
+    async def add_classes(self, classes: Mapping[str, str] = CLASSES) -> None:
+        for name, driver in classes.items():
             default = {"storageclass.kubernetes.io/is-default-class": "true"} if name == "zonal" else {}
             body = {
                 "metadata": {"name": name, "annotations": default},
@@ -62,7 +76,7 @@ class Volumes:
             claim = self._world.claims.get(*key)
             volume = self._world.volumes.get("", claim["spec"].get("volumeName", "")) if claim else None
             if not volume or (
-                "csi" in volume["spec"] and not self._attachments.usable_on(name_of(volume), node_of(pod))
+                needs_attaching(volume) and not self._attachments.usable_on(name_of(volume), node_of(pod))
             ):
                 return False
         return True
@@ -88,7 +102,7 @@ class Volumes:
         # Kubernetes sets this once it has found no existing volume that fits.
         driver = annotation(claim, "volume.kubernetes.io/storage-provisioner")
         name = f"pvc-{claim['metadata']['uid']}"
-        if driver not in (ZONAL_DRIVER, LOCAL_DRIVER) or world.volumes.get("", name):
+        if driver not in _DRIVERS or world.volumes.get("", name):
             return None
         storage_class = world.classes.get("", claim["spec"]["storageClassName"])
         if not storage_class:
@@ -104,20 +118,14 @@ class Volumes:
             zone = zones[zlib.crc32(key[1].encode()) % len(zones)]
         else:
             return None
-        topology, place = (ZONE_LABEL, zone) if driver == ZONAL_DRIVER else (HOSTNAME_LABEL, selected)
-        term = {"matchExpressions": [{"key": topology, "operator": "In", "values": [place]}]}
         spec = {
             "capacity": claim["spec"]["resources"]["requests"],
             "accessModes": claim["spec"]["accessModes"],
             "storageClassName": name_of(storage_class),
             "persistentVolumeReclaimPolicy": storage_class.get("reclaimPolicy", "Delete"),
             "claimRef": {"namespace": key[0], "name": key[1], "uid": claim["metadata"]["uid"]},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+            **_source(driver, claim["metadata"]["uid"], zone, selected),
         }
-        if driver == ZONAL_DRIVER:
-            spec["csi"] = {"driver": driver, "volumeHandle": f"vol-{claim['metadata']['uid']}"}
-        else:
-            spec["local"] = {"path": f"/mnt/disks/{name}"}
         metadata = {"name": name, "annotations": {_PROVISIONED_BY: driver}}
         await world.create(world.volumes, {"metadata": metadata, "spec": spec})
         return None
@@ -126,6 +134,9 @@ class Volumes:
         world = self._world
         volume = world.volumes.get("", name)
         users = self._users(volume) if volume else []
+        if volume and users and "hostPath" in volume["spec"] and not local_host(volume):
+            note = {"metadata": {"annotations": {FIRST_HOST_ANNOTATION: node_of(users[0])}}}
+            volume = await world.patch(world.volumes, volume, note)
         left = await self._attachments.sync(name, volume, [node_of(pod) for pod in users])
         for pod in users:
             self.on_attached(pod)
@@ -142,6 +153,26 @@ class Volumes:
         return [pod for pod in self._world.pods.by("claim", key) if node_of(pod) and not finished(pod)]
 
 
+def _source(driver: str, uid: str, zone: str, node: str) -> Json:
+    """The part of a volume's spec that says what it is, and which Nodes may use it."""
+    path = {"path": f"/mnt/disks/pvc-{uid}"}
+    if driver == HOST_PATH_DRIVER:
+        return {"hostPath": path}
+    key, value = {
+        ZONAL_DRIVER: (ZONE_LABEL, zone),
+        LOCAL_DRIVER: (HOSTNAME_LABEL, node),
+        MAYASTOR_DRIVER: (MAYASTOR_LABEL, "mayastor"),
+        LVM_DRIVER: (LVM_NODE_LABEL, node),
+    }[driver]
+    term = {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]}
+    source = (
+        {"local": path}
+        if driver == LOCAL_DRIVER
+        else {"csi": {"driver": driver, "volumeHandle": f"vol-{uid}"}}
+    )
+    return {**source, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+
+
 def _allowed_zones(storage_class: Json) -> list[str]:
     terms = storage_class.get("allowedTopologies", ())
     rules = [rule for term in terms for rule in term["matchLabelExpressions"] if rule["key"] == ZONE_LABEL]
@@ -153,5 +184,5 @@ def _reclaimable(volume: Json) -> bool:
         phase(volume) == "Released"
         and not deleting(volume)
         and volume["spec"].get("persistentVolumeReclaimPolicy") == "Delete"
-        and annotation(volume, _PROVISIONED_BY) in (ZONAL_DRIVER, LOCAL_DRIVER)
+        and annotation(volume, _PROVISIONED_BY) in _DRIVERS
     )

@@ -8,12 +8,14 @@ from cnpg_nstance.sandbox.objects import (
     JOB_ROLE_LABEL,
     POD_ROLE_LABEL,
     ROLE_LABEL,
+    TABLESPACE_LABEL,
     name_of,
 )
 
 SERIAL = "cnpg.io/nodeSerial"
 CLAIM_STATUS = "cnpg.io/pvcStatus"
 STORED_SPEC = "cnpg.io/podSpec"
+_CLAIM_ROLE = "cnpg.io/pvcRole"
 
 
 def serial_of(instance: str) -> int:
@@ -59,13 +61,13 @@ def bootstrap_role(cluster: Json) -> str:
 
 def claims(cluster: Json, instance: str) -> list[Json]:
     found = []
-    for suffix, role, storage in _storage(cluster):
+    for suffix, kind, storage in _storage(cluster):
         spec = {"accessModes": ["ReadWriteOnce"], **storage.get("pvcTemplate", {})}
         if "size" in storage or "resources" not in spec:
             spec["resources"] = {"requests": {"storage": storage.get("size", "1Gi")}}
         if "storageClass" in storage:
             spec["storageClassName"] = storage["storageClass"]
-        labels = {INSTANCE_LABEL: instance, "cnpg.io/pvcRole": role}
+        labels = {INSTANCE_LABEL: instance, **kind}
         annotations = {SERIAL: str(serial_of(instance)), CLAIM_STATUS: "initializing"}
         metadata = _metadata(cluster, instance + suffix, labels, annotations)
         found.append(
@@ -118,15 +120,16 @@ def _metadata(cluster: Json, name: str, labels: Json, annotations: Json | None =
     return _without_empty(metadata)
 
 
-def _storage(cluster: Json) -> list[tuple[str, str, Json]]:
-    """The name's suffix, the role and the settings of each of an instance's claims."""
+def _storage(cluster: Json) -> list[tuple[str, Json, Json]]:
+    """The name's suffix, the labels and the settings of each of an instance's claims."""
     spec = cluster["spec"]
-    found = [("", "PG_DATA", spec.get("storage", {}))]
+    found = [("", {_CLAIM_ROLE: "PG_DATA"}, spec.get("storage", {}))]
     if "walStorage" in spec:
-        found.append(("-wal", "PG_WAL", spec["walStorage"]))
+        found.append(("-wal", {_CLAIM_ROLE: "PG_WAL"}, spec["walStorage"]))
     for tablespace in spec.get("tablespaces", ()):
         suffix = "-tbs-" + tablespace["name"].lower().replace("_", "-")
-        found.append((suffix, "PG_TABLESPACE", tablespace["storage"]))
+        labels = {_CLAIM_ROLE: "PG_TABLESPACE", TABLESPACE_LABEL: tablespace["name"]}
+        found.append((suffix, labels, tablespace["storage"]))
     return found
 
 
