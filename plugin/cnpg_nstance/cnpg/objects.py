@@ -17,6 +17,9 @@ from cnpg_nstance.values import parse_time
 INSTANCE_LABEL = "cnpg.io/instanceName"
 ROLE_LABEL = "cnpg.io/instanceRole"
 JOB_ROLE_LABEL = "cnpg.io/jobRole"
+CLAIM_STATUS = "cnpg.io/pvcStatus"
+# A status of our own, only ever in place of "ready". CloudNativePG creates no pod for a claim with it.
+PARKED = "waiting-for-vm"
 # Poolers carry the Cluster's label too, but no instance name.
 OF_AN_INSTANCE = f"{CLUSTER_LABEL},{INSTANCE_LABEL}"
 
@@ -57,6 +60,7 @@ class Pod(Member, frozen=True, gc=False):
     wait_note: str = ""
     restarts: int = 0  # of all its containers together, init containers included
     started_at: float = 0  # when its `postgres` container began to run; 0 if it does not run now
+    restoring: bool = False  # a restore created it, and has yet to fill its volumes through it
 
     @property
     def gated(self) -> bool:
@@ -82,6 +86,8 @@ class Claim(Member, frozen=True, gc=False):
     initialised: bool = True
     of_primary: bool = False
     detached: bool = False  # as `kubectl cnpg destroy --keep-pvc` leaves it
+    parked: bool = False
+    selected_node: str = ""  # the Node that its volume was provisioned for
 
 
 class Backup(Struct, frozen=True, gc=False):
@@ -125,6 +131,7 @@ def read_pod(obj: Json) -> Pod:
         wait_note=annotations.get(names.WAIT_ANNOTATION, ""),
         restarts=sum(container.get("restartCount", 0) for container in _container_statuses(obj)),
         started_at=_started_at(obj),
+        restoring=_is_restoring(obj),
     )
 
 
@@ -141,13 +148,15 @@ def read_job(obj: Json) -> Job:
 
 
 def read_claim(obj: Json) -> Claim:
-    labels, status = labels_of(obj), annotations_of(obj).get("cnpg.io/pvcStatus")
+    labels, status = labels_of(obj), annotations_of(obj).get(CLAIM_STATUS)
     return Claim(
         *_member(obj, labels),
         volume=obj["spec"].get("volumeName", ""),
         storage_class=intern(obj["spec"].get("storageClassName") or ""),
         initialised=status != "initializing",
         detached=status == "detached",
+        parked=status == PARKED,
+        selected_node=annotations_of(obj).get("volume.kubernetes.io/selected-node", ""),
         of_primary=labels.get(ROLE_LABEL) == "primary",
     )
 
@@ -178,6 +187,16 @@ def _started_at(pod: Json) -> float:
         if container.get("name") == "postgres":
             return parse_time(container.get("state", {}).get("running", {}).get("startedAt")) or 0
     return 0
+
+
+def _is_restoring(pod: Json) -> bool:
+    """It has no owner, and an init container that is not CloudNativePG's, such as Velero's restore-wait."""
+    if pod["metadata"].get("ownerReferences") or pod.get("status", {}).get("phase", "Pending") != "Pending":
+        return False
+    return any(
+        not container["name"].startswith("bootstrap-") and container.get("restartPolicy") != "Always"
+        for container in pod["spec"].get("initContainers") or ()
+    )
 
 
 def _nudged_at(annotations: Mapping[str, str]) -> float:

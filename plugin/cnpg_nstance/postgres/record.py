@@ -2,9 +2,11 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from sys import intern
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -124,11 +126,20 @@ class Notes(_Stored, frozen=True):
     instead_of: str | None = None  # it is of a fallback type, since this one could not be had
     renewal: bool = False  # it was bought for the template's revision or max_age
     discarding: tuple[str, ...] = ()  # the UIDs of its instance's claims, noted before the first is deleted
-    drained_at: float = 0  # when its instance last left a VM because someone had cordoned that
+    drains: int = 0  # how many of its instance's VMs in a row were replaced because someone had cordoned them
+    volumes: tuple[str, ...] = ()  # the PersistentVolumes that are, or may be, on it without naming its Node
+    # The Cluster's generation when a waiting pod or Job last did not fit, and the UID of that pod or Job.
+    misfit: tuple[int, str] | None = None
     timers: Mapping[str, float] = {}  # by name, when each began
+    # These two are not stored under their own names: see `_read_notes`.
+    unread: Mapping[str, Any] = {}  # the fields that are unknown or unreadable, as they were stored
+    damaged: tuple[str, ...] = ()  # the names of the unreadable ones
 
 
 _NO_NOTES = Notes()
+_NOTE_NAMES = frozenset(Notes.__struct_encode_fields__) - {"unread", "damaged"}
+# Where unreadable text is kept when its own place is needed.
+_SET_ASIDE = "unreadable"
 
 
 class Status(Struct, frozen=True, gc=False):
@@ -152,6 +163,7 @@ class Record(Struct, frozen=True, gc=False):
     finalized: bool = True  # it carries our finalizer
     other_finalizers: tuple[str, ...] = ()
     genuine: bool = True  # its seal is ours
+    labelled: bool = True  # it carries its Cluster's label
     urged: bool = False  # its `replace` goes past a pause and a window
 
 
@@ -186,7 +198,13 @@ def group_key(*identity: str) -> str:
 def read_record(obj: Json, installation: str | None) -> Record:
     """Without `installation` the seal is not checked."""
     meta, spec = read_meta(obj), msgspec.convert(obj["spec"], Spec)
-    cluster = intern(labels_of(obj).get(CLUSTER_LABEL, ""))
+    label = labels_of(obj).get(CLUSTER_LABEL, "")
+    # The name tells the Cluster too. That Cluster has to see the record, or it would try to use the name.
+    named = found[1] if (found := re.fullmatch(r"(.+)-vm\d+", meta.name)) else ""
+    genuine = installation is None or spec.seal == _seal(
+        installation, meta.namespace, label or named, meta.name, spec
+    )
+    cluster = intern((label or named) if genuine else (named or label))
     status, waiting = obj.get("status", {}), condition(obj, "Waiting")
     if waiting.get("status") != "True":
         waiting = {}
@@ -211,21 +229,42 @@ def read_record(obj: Json, installation: str | None) -> Record:
         finalized=names.FINALIZER in finalizers,
         other_finalizers=tuple(each for each in finalizers if each != names.FINALIZER),
         urged=spec.replace and annotations_of(obj).get(names.REPLACE_ANNOTATION) == names.REPLACE_NOW,
-        genuine=installation is None
-        or spec.seal == _seal(installation, meta.namespace, cluster, meta.name, spec),
+        genuine=genuine,
+        labelled=bool(label),
     )
 
 
 def _read_notes(text: str | None) -> Notes:
+    """Field by field, so that one which is unreadable, or is a later release's, costs no other."""
+    if not text:
+        return _NO_NOTES
     try:
-        return msgspec.json.decode(text, type=Notes) if text else _NO_NOTES
-    except msgspec.DecodeError:
-        return _NO_NOTES  # without them, time limits start again and no more
+        stored = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        stored = {_SET_ASIDE: text}
+    read = {key: value for key, value in stored.items() if _is_readable(key, value)}
+    unread = {key: value for key, value in stored.items() if key not in read}
+    damaged = tuple(sorted(key for key in unread if key in _NOTE_NAMES or key == _SET_ASIDE))
+    notes = msgspec.convert(read, Notes)
+    return msgspec.structs.replace(notes, unread=unread, damaged=damaged) if unread else notes
+
+
+def _is_readable(key: str, value: object) -> bool:
+    try:
+        return key in _NOTE_NAMES and msgspec.convert({key: value}, Notes) is not None
+    except msgspec.ValidationError:
+        return False
 
 
 def notes_annotation(notes: Notes) -> dict[str, str | None]:
     """As a merge patch takes it."""
-    text = None if notes == _NO_NOTES else msgspec.json.encode(notes, order="sorted").decode()
+    own = {key: value for key, value in msgspec.to_builtins(notes).items() if key in _NOTE_NAMES}
+    stored = {**notes.unread, **own}
+    if displaced := sorted(own.keys() & notes.unread.keys()):
+        stored[_SET_ASIDE] = {
+            key: notes.unread[key] for key in (*displaced, _SET_ASIDE) if key in notes.unread
+        }
+    text = msgspec.json.encode(stored, order="sorted").decode() if stored else None
     return {names.NOTES_ANNOTATION: text}
 
 

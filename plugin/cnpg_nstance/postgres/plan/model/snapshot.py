@@ -90,7 +90,8 @@ class Machine(Struct, frozen=True, eq=False):
 
     @property
     def holds_data(self) -> bool:
-        return bool(self.local_volumes or self.storage_systems)
+        """Or may. What unreadable notes said of it is unknown."""
+        return bool(self.local_volumes or self.storage_systems or self.notes.damaged)
 
     @property
     def drain_id(self) -> str:
@@ -144,8 +145,7 @@ class Snapshot(Struct, frozen=True):
     nodes: Mapping[str, Node] = {}  # those that the pods are on
     backups: tuple[str, ...] = ()  # running
     poolers: tuple[Pooler, ...] = ()
-    survey: Survey | None = None  # what its instances last said of their WAL
-    pod_refusals: Mapping[str, str] = {}  # by instance, why Kubernetes would refuse its next pod
+    survey: Survey | None = None  # what its instances last said; None in a preview, which asks none
     # These two are known only on a fresh read.
     neighbours: Mapping[PodRule, Neighbours] = {}
     being_removed: bool = False  # the namespace or our CRD
@@ -167,3 +167,4 @@ class Snapshot(Struct, frozen=True):
     wall_offset: float = 0  # how far the wall clock has jumped ahead of `now`, which is steady
     cordon_is_notice: bool = False  # the stock operator has the shards' streams
     can_fence: bool = True  # false after Kubernetes has refused us
+    can_cordon: bool = True  # the same

@@ -6,7 +6,7 @@ from cnpg_nstance.postgres.plan.model.actions import Call, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import liveness
+from cnpg_nstance.postgres.plan.observe import liveness, records
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # Nothing tells us when a storage system's last volume goes.
@@ -23,7 +23,7 @@ def end_vm(view: View, machine: Machine, call: Call, why: Why | None = None) -> 
 
 def storage_on(view: View, machine: Machine) -> Wait | None:
     if not machine.storage_systems:
-        return None
+        return records.unreadable_notes(view.snapshot, machine)
     view.clock.look_again(STORAGE_POLL_SECONDS)
     driver = machine.storage_systems[0]
     return Wait(

@@ -25,6 +25,7 @@ class Instance(Struct, frozen=True):
     local_claims: tuple[str, ...] = ()
     hosts: frozenset[str] = frozenset()  # of their volumes
     data_is_local: bool = False  # one of them is more than a temporary tablespace
+    doomed: bool = False  # someone has deleted its claims, which last only as long as its present pod
     drivers: frozenset[str] = frozenset()  # of all its volumes
     network_terms: tuple[Terms, ...] = ()  # where its other volumes can go
     bound_to_zone: bool = False  # one of those exists already

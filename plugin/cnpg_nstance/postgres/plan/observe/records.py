@@ -5,11 +5,14 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from cnpg_nstance import names
 from cnpg_nstance.postgres.plan.model.actions import Edit, Effect, Forget, Why
 from cnpg_nstance.postgres.plan.model.clock import Clock
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.plan.observe import liveness, notices, suspects
 from cnpg_nstance.postgres.record import Record
+from cnpg_nstance.wording import listed
 
 
 def own_machines(snapshot: Snapshot, clock: Clock) -> tuple[list[Machine], list[Effect]]:
@@ -38,6 +41,24 @@ def edited(record: Record, edits: Iterable[Edit]) -> Record:
         spec, notes = replace(record.spec, **edit.spec), replace(record.notes, **edit.notes)
         record = replace(record, spec=spec, notes=notes)
     return record
+
+
+def unreadable_notes(snapshot: Snapshot, machine: Machine) -> Wait | None:
+    if not machine.notes.damaged:
+        return None
+    fields = listed(f'"{name}"' for name in machine.notes.damaged)
+    return Wait(
+        Reason.UNREADABLE_NOTES,
+        f"The annotation {names.NOTES_ANNOTATION} of {machine.name} cannot be read at {fields}, so its VM "
+        "and its instance's claims are kept. Correct or remove that with "
+        f"`kubectl edit postgresmachine {machine.name} -n {snapshot.namespace}`",
+    )
+
+
+def why_keep_claims(snapshot: Snapshot, instance: str) -> Wait | None:
+    """Notes that cannot be read may have said that the instance's volumes hold the last commits."""
+    own = (m for m in snapshot.machines if m.record.genuine and m.spec.instance == instance)
+    return next(filter(None, (unreadable_notes(snapshot, machine) for machine in own)), None)
 
 
 def free_names(cluster: str, machines: Sequence[Machine]) -> Iterator[str]:

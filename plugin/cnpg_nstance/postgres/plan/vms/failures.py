@@ -5,34 +5,60 @@ from collections.abc import Iterator
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.postgres.plan.model.actions import Edit
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import Candidate
 from cnpg_nstance.postgres.record import Settings
 from cnpg_nstance.values import parse_time
 
 BACKOFF = Backoff(10, 300)
-# Tries that may cost a VM in vain, for each one wanted, before we stop buying.
+# The longest time from one try to the next, if the first has failed by then. Just under five minutes.
+RETRY_SECONDS = 285
+# Tries that may cost a VM in vain, for each one wanted, before they slow down.
 JOIN_ATTEMPTS = 3
+# The pace from then on for a planned move, whose instance serves meanwhile.
+PLANNED_RETRY_SECONDS = 3600
+# Of such tries, how many Failed records are kept for each instance. The Events name them all.
+KEPT_FAILURES = 12
 # How long a refusal makes a fallback type the first choice.
 REFUSAL_SECONDS = 300
 
 
-def gave_up(view: View, kind: Candidate, wanted: int, bought: int) -> Wait | None:
-    """`bought` is how many of the `wanted` VMs this plan has already asked for."""
-    kinds = (kind, *view.wanted.fallbacks(kind))  # they share the cap
-    wasted = [machine for each in kinds for machine in _failed(view, each.settings) if _cost_a_vm(machine)]
+def gave_up(view: View, kind: Candidate, wanted: int, bought: int, *, planned: bool = True) -> Wait | None:
+    """Paces the tries that cost a VM. `bought` is how many of the `wanted` VMs this plan has asked for."""
+    kinds = [each.settings for each in (kind, *view.wanted.fallbacks(kind))]  # they share the count
+    wasted = [machine for each in kinds for machine in _failed(view, each) if _cost_a_vm(machine)]
     if len(wasted) + bought < JOIN_ATTEMPTS * wanted:
         return None
+    pause = PLANNED_RETRY_SECONDS if planned else RETRY_SECONDS
+    braked = planned and any(_is_under(brake, view, each) for brake in view.snapshot.brakes for each in kinds)
+    recent = [machine for machine in wasted if not view.clock.elapsed(pause, machine.record.meta.created)]
+    if not braked and len(recent) + bought < wanted:
+        return None
+    last = max(wasted, key=lambda machine: machine.record.meta.created).spec.failure
+    assert last is not None
+    if not planned:
+        return Wait(last.reason, f"{last.message.rstrip('.')}. The plugin tries again every 5 minutes")
+    if braked:
+        view.clock.look_again(10)  # nothing tells us when another Cluster's failure is dismissed
     cause = (
-        "creates failed or never led to a Node. The Failed PostgresMachines name the VMs to look for. "
-        "Remove the cause"
+        "creates failed or never led to a Node. The Failed PostgresMachines name the VMs to look for"
         if any(machine.notes.unaccounted for machine in wasted)
-        else "VMs never became a Node. Fix the template"
+        else "VMs never became a Node: check the template"
     )
+    pace = "stopped, as moves to these settings keep failing" if braked else "tried once an hour"
     return Wait(
-        Reason.GAVE_UP, f"{len(wasted)} {cause}, then delete the Failed PostgresMachines or change `revision`"
+        Reason.GAVE_UP,
+        f"{len(wasted)} {cause}. The move is {pace}. To try now, delete the Failed PostgresMachines or "
+        "change `revision`",
     )
+
+
+def _is_under(brake: Brake, view: View, settings: Settings) -> bool:
+    if not brake.of_template:
+        return brake.settings == settings
+    patch = (settings.template, view.wanted.template_of(settings).revision)
+    return patch == (brake.settings.template, brake.settings.revision)
 
 
 def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
@@ -42,14 +68,18 @@ def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
         return Wait(
             Reason.SHARD_UNAVAILABLE, f"Shard {shard} is unavailable: {view.snapshot.shards_down[shard]}"
         )
-    for machine in _failed(view, settings, shard):
+    failed = _failed(view, settings, shard)
+    # A VM that never joined costs money until it is gone, so the next try waits for that. If the shard
+    # cannot delete it, the wait ends, but only a few such VMs may pile up.
+    lingering = [m for m in failed if _reason(m) == Reason.NEVER_JOINED and not m.spec.gone]
+    for machine in failed:
         failure = machine.spec.failure
         assert failure is not None
-        # A VM that never joined costs money until it is gone, so no other is bought before that.
-        lingers = failure.reason == Reason.NEVER_JOINED and not machine.spec.gone
-        if lingers or not view.clock.elapsed(
-            BACKOFF.delay(machine.spec.attempt), parse_time(failure.at) or 0
-        ):
+        failed_at = parse_time(failure.at) or 0
+        left = max(RETRY_SECONDS - max(failed_at - machine.record.meta.created, 0), BACKOFF.first)
+        pause = RETRY_SECONDS if machine in lingering else min(BACKOFF.delay(machine.spec.attempt), left)
+        piled_up = machine in lingering and len(lingering) >= JOIN_ATTEMPTS * view.cluster.instances
+        if piled_up or not view.clock.elapsed(pause, failed_at):
             return Wait(failure.reason, failure.message)
     return None
 
@@ -87,8 +117,12 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
         return True  # until a person dismisses it
     retries = [m for m in alike if m.spec.shard == spec.shard and m.spec.attempt > spec.attempt]
     if _cost_a_vm(failed):
-        # These add up to the cap, until one that came after them has joined.
-        return not any(m.joined and m.record.meta.created >= failed.record.meta.created for m in retries)
+        later = [m for m in alike if m.record.meta.created > failed.record.meta.created and _cost_a_vm(m)]
+        if len(later) >= KEPT_FAILURES * view.cluster.instances:
+            return False
+        # These add up, until one that came after them has joined.
+        joined = (m for m in retries if m.joined and _reason(m) != Reason.NEVER_JOINED)
+        return not any(m.record.meta.created >= failed.record.meta.created for m in joined)
     return not any(m.record.meta.created >= failed.record.meta.created for m in retries)
 
 

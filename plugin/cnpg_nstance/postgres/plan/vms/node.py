@@ -33,6 +33,10 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
         labels[names.NODE_CLUSTER_NAME_LABEL] = view.snapshot.name
     if wanted.open_to or not machine.pods:
         labels[names.NODE_INSTANCE_LABEL] = wanted.open_to
+    # Where a cordon is refused, only the lack of the label keeps the instance's next pod away.
+    refused = wanted.cordoned and not node.cordoned and not view.snapshot.can_cordon
+    if refused:
+        labels[names.NODE_INSTANCE_LABEL] = None
     annotations: dict[str, str | None] = {names.NODE_RECORD_ANNOTATION: stamp(machine.record, wanted.spec)}
 
     taints = None
@@ -46,7 +50,7 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
         taints = tuple(taint for taint in (node.taints if taints is None else taints) if taint != HALTED)
 
     cordon, why = None, None
-    if wanted.cordoned and not node.cordoned:
+    if wanted.cordoned and not node.cordoned and not refused:
         cause = view.why_leave(machine) or "its VM is being released"
         cordon, why = True, Why("Cordoned", f"Cordoned Node {node.meta.name}: {cause}")
     elif node.cordoned_by_us and not wanted.cordoned and wanted.role in IN_USE:
