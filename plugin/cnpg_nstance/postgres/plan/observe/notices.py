@@ -51,6 +51,11 @@ def is_guess(notice: StoredNotice) -> bool:
     return not notice.instance_id
 
 
+def is_unconfirmed(snapshot: Snapshot, machine: Machine) -> bool:
+    """Someone else's cordon has just come, and may be the stock operator's. The shard is to be asked."""
+    return snapshot.cordon_is_notice and machine.cordoned_by_others and machine.spec.notice is None
+
+
 def supersedes(new: StoredNotice, old: StoredNotice | None, now: float) -> bool:
     """A replayed notice must not put a running deadline off."""
     if old is None or is_guess(old) or now >= _lapses_at(old):
