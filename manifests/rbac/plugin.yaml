@@ -45,10 +45,11 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
-  # Deleting these two rebuilds a replica whose node-local volume cannot follow it.
+  # Deleting these two rebuilds a replica whose node-local volume cannot follow it. `create` replaces the claim of a
+  # temporary tablespace. `patch` lets CloudNativePG pass over an instance that has no VM.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [list, watch, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, delete]
@@ -65,6 +66,13 @@ rules:
   # No instance moves to a Node before its storage driver runs there.
   - apiGroups: [storage.k8s.io]
     resources: [csinodes]
+    verbs: [list, watch]
+  # Where Longhorn and Mayastor keep their data. Without these, every VM that has run their driver is kept.
+  - apiGroups: [longhorn.io]
+    resources: [replicas]
+    verbs: [list, watch]
+  - apiGroups: [openebs.io]
+    resources: [diskpools]
     verbs: [list, watch]
   # No move starts while a namespace or our CRD is being deleted.
   - apiGroups: [""]

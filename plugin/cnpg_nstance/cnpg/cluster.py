@@ -14,6 +14,7 @@ from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms, topology_key
+from cnpg_nstance.values import parse_time
 
 CLUSTER_LABEL = "cnpg.io/cluster"
 HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition
@@ -37,6 +38,7 @@ class Cluster(Struct, frozen=True, gc=False):
     generation: int = 0  # it rises with each change of the spec
     phase: str = HEALTHY
     phase_reason: str = ""
+    unready_since: float = 0  # when its Ready condition became False; zero while it is not
     current_primary: str = ""
     target_primary: str = ""
     primary_ip: str = ""  # where the current primary answered CloudNativePG's last poll, if it did
@@ -94,6 +96,9 @@ def read_cluster(obj: Json) -> Cluster:
         generation=obj["metadata"].get("generation", 0),
         phase=status.get("phase", ""),
         phase_reason=status.get("phaseReason", ""),
+        unready_since=0
+        if holds(obj, "Ready")
+        else parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
         primary_ip=reported.get("ip", "") if reported.get("isPrimary") or _is_replica_cluster(obj) else "",

@@ -39,7 +39,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
-from cnpg_nstance.postgres.plan.observe.notices import by_our_clock, spot_seconds
+from cnpg_nstance.postgres.plan.observe.notices import by_our_clock, is_unconfirmed, spot_seconds
 from cnpg_nstance.postgres.plan.planner import plan as make_plan
 from cnpg_nstance.postgres.plan.report import event_for
 from cnpg_nstance.postgres.probes import Probes
@@ -209,7 +209,7 @@ class Controller:
             self._budget.buying[key] = buying
         for machine in snapshot.machines:
             # Its shard may be replacing it, and our own next launch would end that VM but leave its Node.
-            doubtful = machine.silent or machine.contact.suspected_at
+            doubtful = machine.silent or machine.contact.suspected_at or is_unconfirmed(snapshot, machine)
             if doubtful and not machine.deleting and machine.record.genuine:
                 self._strays.alert(machine.spec.shard)
         for wait in news:

@@ -6,7 +6,10 @@ from typing import Any
 import msgspec
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
+from cnpg_nstance.cnpg.objects import CLAIM_STATUS, PARKED, Claim
 from cnpg_nstance.cnpg.poolers import pause_patch
+from cnpg_nstance.cnpg.scratch import scratch_claim
 from cnpg_nstance.cnpg.surge import surge_annotation
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -17,7 +20,7 @@ from cnpg_nstance.kube.merge_patch import merge_patch
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.nodes import DEDICATED, Node, cordon_patch
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import Toleration
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Toleration
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.contacts import Contacts
@@ -83,7 +86,8 @@ class Executor:
                 await self._delete(caches.attachments, attachment.meta)
             case do.LiftGate(pod):
                 others = [{"name": gate} for gate in pod.gates if gate != names.GATE]
-                await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others}})
+                pin = {"nodeSelector": {HOSTNAME_LABEL: action.host}} if action.host else {}
+                await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others, **pin}})
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
             case do.SetFences(cluster, fences):
@@ -113,6 +117,11 @@ class Executor:
                 await self._delete(caches.jobs, job.meta)
             case do.DeleteClaim(claim):
                 await self._delete(caches.claims, claim.meta, exact=True)
+            case do.ParkClaim(claim, parked):
+                status = {CLAIM_STATUS: PARKED if parked else "ready"}
+                await self._patch(caches.claims, claim.meta, {"metadata": {"annotations": status}})
+            case do.CreateScratchClaim(name, pgdata):
+                return await self._create_scratch_claim(name, pgdata)
         return True
 
     async def _buy(self, action: do.Buy, snapshot: Snapshot) -> None:
@@ -136,6 +145,8 @@ class Executor:
         record = action.record
         old, new = ({"instance": "", **msgspec.to_builtins(spec)} for spec in (record.spec, action.spec))
         metadata: Json = {"annotations": notes_annotation(action.notes)}
+        if not record.labelled:
+            metadata["labels"] = {CLUSTER_LABEL: record.cluster}
         if not record.finalized and not record.meta.deleting:
             metadata["finalizers"] = [*record.other_finalizers, names.FINALIZER]
         if action.adopt and snapshot.cluster:
@@ -191,6 +202,18 @@ class Executor:
         )
         if scaled := await self._api.get(resources.CLUSTERS, *place):
             self._caches.clusters.observe(scaled)
+
+    async def _create_scratch_claim(self, name: str, pgdata: Claim) -> bool:
+        namespace, by_name = pgdata.meta.namespace, f"metadata.name={pgdata.meta.name}"
+        cluster = await self._api.get(resources.CLUSTERS, namespace, pgdata.cluster)
+        for found in await self._api.list(resources.CLAIMS, namespace, fields=by_name):
+            kept = (
+                found["metadata"]["uid"] == pgdata.meta.uid and "deletionTimestamp" not in found["metadata"]
+            )
+            if cluster and kept and (body := scratch_claim(cluster, found, name)):
+                self._caches.claims.observe(await self._api.create(resources.CLAIMS, body))
+                return True
+        return False
 
     async def _empty_lease(self, cluster: Meta, holder: str) -> bool:
         place = (resources.LEASES, cluster.namespace, cluster.name)

@@ -11,6 +11,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Amend,
     AskShard,
     Call,
+    DeleteClaim,
     Edit,
     EditNode,
     Effect,
@@ -26,7 +27,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import gates
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.observe import fit
-from cnpg_nstance.postgres.plan.observe.records import edited
+from cnpg_nstance.postgres.plan.observe.records import edited, why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import boot, failover, loss, node, release
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
@@ -67,6 +68,12 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
             node.Shape(role, spec, open_to.get(machine.name), machine.name in cordoned or drained),
         )
 
+    # No rule may delete a claim that unreadable notes may have protected.
+    effects = [
+        each
+        for each in effects
+        if not (isinstance(each, DeleteClaim) and why_keep_claims(view.snapshot, each.claim.instance))
+    ]
     actions = _in_order(
         amendments, [each for each in effects if not isinstance(each, Edit)], [*notes, *statuses]
     )
@@ -140,6 +147,7 @@ def _amendments(view: View, effects: list[Effect]) -> dict[str, Amend]:
         if (
             adopt
             or unfinalized
+            or not stored.labelled
             or (new.spec, new.notes, timers) != (stored.spec, stored.notes, stored.notes.timers)
         ):
             spec = sealed(snapshot.installation, snapshot.namespace, snapshot.name, name, new.spec)

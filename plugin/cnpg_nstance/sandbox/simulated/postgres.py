@@ -165,9 +165,7 @@ class Postgres:
         return managed.database.running() if managed else {}
 
     def _answers(self, pod: Json) -> bool:
-        world, node = self._world, node_of(pod)
-        broken = node in world.bad_images or world.faults.hits_pod(Fault.POSTGRES_DOWN, pod)
-        return world.alive(node) and not broken
+        return self._world.runs_postgres(pod)
 
     def _node_changed(self, node: str) -> None:
         for pod in filter(is_instance, self._world.pods.by("node", node)):

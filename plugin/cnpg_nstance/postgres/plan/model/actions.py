@@ -234,6 +234,7 @@ class DeleteAttachment(_Action, frozen=True):
 class LiftGate(_Action, frozen=True):
     pod: Pod
     risky: bool = False
+    host: str = ""  # the one Node that it may go to, where its volume does not tell the scheduler
 
     @property
     def risk(self) -> Risk:
@@ -364,6 +365,30 @@ class DeleteClaim(_Action, frozen=True):
         return f"delete claim {self.claim.meta.name}"
 
 
+class ParkClaim(_Disturbing, frozen=True):
+    """Have CloudNativePG pass over the claim when it creates pods, or with `parked` false, end that."""
+
+    claim: Claim
+    parked: bool
+
+    @property
+    def risk(self) -> Risk:
+        return Risk.DISTURBS if self.parked else Risk.NONE
+
+    def __str__(self) -> str:
+        return f"{'park' if self.parked else 'unpark'} claim {self.claim.meta.name}"
+
+
+class CreateScratchClaim(_Disturbing, frozen=True):
+    """An empty claim for a temporary tablespace, beside the instance's PGDATA claim."""
+
+    name: str
+    pgdata: Claim
+
+    def __str__(self) -> str:
+        return f"create claim {self.name}"
+
+
 Action = (
     Buy
     | Reissue
@@ -389,6 +414,8 @@ Action = (
     | StopPod
     | DeleteJob
     | DeleteClaim
+    | ParkClaim
+    | CreateScratchClaim
 )
 
 

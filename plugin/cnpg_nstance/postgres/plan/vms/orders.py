@@ -36,9 +36,8 @@ def choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, 
     troubles = []
     for candidate in _candidates(view, demand, view.wanted.best):
         for shard, kind in _offers(view, demand, candidate, shards, crowd):
-            trouble = failures.gave_up(view, candidate, wanted, bought) or failures.trouble(
-                view, shard, kind.settings
-            )
+            paced = failures.gave_up(view, candidate, wanted, bought, planned=bool(demand and demand.planned))
+            trouble = paced or failures.trouble(view, shard, kind.settings)
             if trouble is None:
                 return _order(view, shard, kind)
             troubles.append(trouble)

@@ -15,7 +15,7 @@ from cnpg_nstance.postgres.plan.moves.move import Demand, Strategy
 from cnpg_nstance.postgres.plan.observe import extra, fit
 from cnpg_nstance.postgres.plan.observe.records import free_names
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.vms import orders, zones
+from cnpg_nstance.postgres.plan.vms import idle, orders, zones
 from cnpg_nstance.postgres.plan.vms.orders import Order
 from cnpg_nstance.postgres.record import Notes
 
@@ -64,6 +64,7 @@ def provide(view: View, steps: Steps) -> Supply:
             to_buy.append(demand)
 
     spares_wanted = max(steps.scaling.size - len(served), 0) if view.wants_vms else 0
+    spares_wanted, stalled = idle.spares_worth_having(view, steps.scaling.size, spares_wanted)
     spares = extra.vacated(view)[:spares_wanted]
     while free and len(spares) < spares_wanted:
         spares.append(spare := min(free, key=lambda machine: (crowd[view.zone(machine)], not machine.ready)))
@@ -76,6 +77,7 @@ def provide(view: View, steps: Steps) -> Supply:
 
     waits: dict[str, Wait] = {}
     cluster_waits = [wait] if view.wants_vms and (wait := _too_many_instances(view)) else []
+    cluster_waits += stalled
     names, counted = free_names(view.snapshot.name, view.snapshot.machines), 0
     for each in to_buy:
         purpose = each.instance.name if each else ""
