@@ -103,6 +103,8 @@ spec:
         - name: config
           configMap:
             name: cnpg-nstance-config
+            # The hooks answer without a config, so the pod must start without one.
+            optional: true
         - name: server
           secret:
             secretName: cnpg-nstance-server-tls

@@ -62,6 +62,8 @@ spec:
         - name: cnpg-nstance-config
           configMap:
             name: cnpg-nstance-config
+            # The hooks answer without a config, so the pod must start without one.
+            optional: true
         # Holds the sockets of the tunnels to the shards: share it with no other container.
         - name: cnpg-nstance-tmp
           emptyDir: {}

@@ -1,5 +1,6 @@
 """The one place that reads people's YAML and JSON files. The libraries parse; we add limits."""
 
+import hashlib
 import io
 import json
 import math
@@ -76,6 +77,11 @@ def read_documents(path: str | Path) -> list[Any]:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     return parse_documents(content, source_name(path))
+
+
+def digest(documents: list[Any]) -> str:
+    """The same for two files that differ only in comments and layout."""
+    return hashlib.sha256(json.dumps(documents).encode()).hexdigest()[:16]
 
 
 def source_name(path: str | Path) -> str:

@@ -1,5 +1,6 @@
 """Running `doctor` and reading what it prints."""
 
+import os
 import subprocess
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Report:
 
 
 def doctor(plane, *flags):
-    env = {"KUBECONFIG": str(plane.kubeconfig)}
+    env = {"KUBECONFIG": str(plane.kubeconfig), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     result = subprocess.run([*COMMAND, "doctor", *flags], env=env, capture_output=True, text=True)
     assert "Nothing was changed" in result.stdout, result.stderr
     report = Report(result.stdout, result.returncode == 0)

@@ -1,5 +1,6 @@
 """`serve` on its own: bad flags stop it at once, and nothing about Kubernetes does."""
 
+import os
 import socket
 import subprocess
 import tempfile
@@ -16,6 +17,10 @@ from tests.support.sandbox import COMMAND
 
 SHARD = {"registration_addr": "127.0.0.1:1", "operator_addr": "127.0.0.1:1"}
 CONFIG = {"cluster_id": "prod", "tenant": "db", "shards": {"a": SHARD}}
+
+
+def environment(folder):
+    return {"HOME": str(folder), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 
 
 @pytest.fixture
@@ -37,7 +42,7 @@ def serve(folder):
             *replica.flags,
             *flags,
         ]
-        replica.process = children.start("serve", argv, env={"HOME": str(folder)}, cwd=folder).process
+        replica.process = children.start("serve", argv, env=environment(folder), cwd=folder).process
         return replica.ready()
 
     with closing(Children(folder)) as children:
@@ -60,8 +65,7 @@ def kubeconfig(**cluster):
     [
         ("", "Nothing to serve"),
         ("--server-address=127.0.0.1:0", "--server-cert"),
-        ("--plugin-path=s --config=absent.yaml", "absent.yaml"),
-        ("--plugin-path=s --kubeconfig=absent", "absent"),
+        ("--cluster-api --config=absent.yaml", "absent.yaml"),
         ("--plugin-path=s --metrics-bind-address=8082", "HOST:PORT"),
         ("--plugin-path=s --health-probe-bind-address=127.0.0.1:{busy}", "Cannot listen"),
     ],
@@ -69,7 +73,7 @@ def kubeconfig(**cluster):
 def test_a_bad_flag_is_named(folder, flags, cause):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         argv = [*COMMAND, "serve", "--config=config.yaml", *flags.format(busy=busy.getsockname()[1]).split()]
-        result = subprocess.run(argv, env={"HOME": str(folder)}, cwd=folder, capture_output=True, text=True)
+        result = subprocess.run(argv, env=environment(folder), cwd=folder, capture_output=True, text=True)
     assert result.returncode != 0
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
@@ -94,6 +98,7 @@ def test_it_answers_without_kubernetes(folder, serve, content, complaint):
     plugin.wait_for_log(complaint)
     with plugin.always_answering():
         assert not plugin.leads()
+        assert plugin.metric("blocked", cause="kubernetes") == 1
     plugin.process.terminate()
     assert plugin.process.wait(60) == 0
     assert not [line for line in plugin.log_lines() if "traceback" in line or "hunter2" in line["message"]]

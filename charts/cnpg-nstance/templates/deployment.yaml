@@ -135,6 +135,7 @@ spec:
         - name: config
           configMap:
             name: cnpg-nstance-config
+            optional: true
         - name: server
           secret:
             secretName: cnpg-nstance-server-tls

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from cnpg_nstance import metrics, names
+from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
@@ -18,23 +19,36 @@ from cnpg_nstance.nstance.types import Notice, ShardFault
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.controller import Controller
 from cnpg_nstance.postgres.inventory import inventory
+from cnpg_nstance.postgres.leader import Report, misspelt_templates
 
 log = logging.getLogger(__name__)
 
 RESTART_SECONDS = 2
 STOCK_OPERATOR_POLL_SECONDS = 3
+IDENTITY_POLL_SECONDS = 5
 
 
 class App:
     def __init__(
-        self, api: KubeApi, config: Config, *, postgres: bool, leader_elect: bool, cluster_api: bool
+        self,
+        api: KubeApi,
+        config: Config,
+        file: ConfigFile,
+        caches: Caches | None,
+        *,
+        leader_elect: bool,
+        cluster_api: bool,
     ) -> None:
-        self._api, self._config = api, config
+        """Without `caches`, only the Cluster API controllers run."""
+        self._api, self._config, self._file = api, config, file
         namespace = config.environment.namespace
-        self.caches = Caches(api) if postgres else None
+        self.caches, postgres = caches, caches is not None
         own_lease = (
             Lease(api, namespace, names.LEASE, new_identity(elected=leader_elect)) if postgres else None
         )
+        if own_lease:
+            own_lease.note = self._report
+        self._obstacle = ""
         # `status` and `wait` read the Lease, so it is kept even where nothing depends on holding it.
         self._announcement = None if leader_elect else own_lease
         self._stock_lease = (
@@ -57,15 +71,39 @@ class App:
         try:
             async with asyncio.TaskGroup() as group:
                 if self.caches:
-                    group.create_task(_keep_running(self.caches.run))
+                    await self._check_identity()
+                    group.create_task(keep_running(self._keep_checking_identity))
                 if self._announcement:
-                    group.create_task(_keep_running(self._announcement.announce))
-                group.create_task(_keep_running(self._lead))
+                    group.create_task(keep_running(self._announcement.announce))
+                group.create_task(keep_running(self._lead))
         finally:
             await self.fleet.drain_calls()
 
     def acting(self) -> bool:
         return self._main_lease is None or self._main_lease.held()
+
+    def identity_problem(self) -> str:
+        """Why this process can call no shard, or could not if it led."""
+        if self.fleet.ready.is_set():
+            return ""
+        return self._obstacle or (self.fleet.problem if self.acting() else "")
+
+    async def _check_identity(self) -> None:
+        """Without a certificate a leader still lifts gates and fences, so it stands in for a better one."""
+        with suppress(KubeError):  # that says nothing about the certificate
+            self._obstacle = await self.fleet.obstacle()
+        if self._main_lease:
+            self._main_lease.stand_in = bool(self._obstacle)
+
+    async def _keep_checking_identity(self) -> None:
+        while True:
+            await asyncio.sleep(IDENTITY_POLL_SECONDS)
+            await self._check_identity()
+
+    def _report(self) -> str:
+        records = self.caches.records.values() if self.caches and self._config.templates else ()
+        misspelt = misspelt_templates(self._config, {record.spec.settings.template for record in records})
+        return Report(self.identity_problem(), self._file.digest, self._file.has_changed(), misspelt).encode()
 
     def inventory(self) -> Iterable[metrics.MachineInfo]:
         """Empty on a standby, so that a sum over all replicas counts each VM once."""
@@ -176,7 +214,7 @@ async def _in_background(work: Callable[[], Awaitable[None]]) -> AsyncIterator[N
         task.cancel()
 
 
-async def _keep_running(work: Callable[[], Awaitable[None]]) -> None:
+async def keep_running(work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await work()

@@ -14,20 +14,24 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import REGISTRY, generate_latest
 
-from cnpg_nstance import metrics
+from cnpg_nstance import metrics, names
 from cnpg_nstance.app.endpoints import Page, serving
+from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.config import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks import HookServer
 from cnpg_nstance.hooks.relay import Relay
+from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.errors import KubeError
 
 if TYPE_CHECKING:
     from cnpg_nstance.app.controllers import App
+    from cnpg_nstance.postgres.caches import Caches
 
 log = logging.getLogger(__name__)
 
-CONNECT_RETRY_SECONDS = 10
+RETRY_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Options:
 
 
 def run(
-    config: Config, options: Options, hooks: HookServer | None, relay: Relay, stopping: threading.Event
+    file: ConfigFile, options: Options, hooks: HookServer | None, relay: Relay, stopping: threading.Event
 ) -> None:
     """Returns once `stopping` is set, the Lease is handed over and no VM's create is in flight."""
     # A hook's thread needs the interpreter several times per call, and waits this long for it each time.
@@ -48,7 +52,7 @@ def run(
     # We hold a connection to each primary's VM, and many containers start with room for only 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    process = _Process(config, options, hooks, relay)
+    process = _Process(file, options, hooks, relay)
     pages: dict[tuple[str, int], dict[str, Page]] = {}
     if options.health:
         pages[options.health] = {
@@ -68,9 +72,11 @@ def run(
 
 
 class _Process:
-    def __init__(self, config: Config, options: Options, hooks: HookServer | None, relay: Relay) -> None:
-        self._config, self._options, self._hooks, self._relay = config, options, hooks, relay
+    def __init__(self, file: ConfigFile, options: Options, hooks: HookServer | None, relay: Relay) -> None:
+        self._file, self._options, self._hooks, self._relay = file, options, hooks, relay
         self._app: App | None = None
+        self._caches: Caches | None = None
+        self._complaints: dict[str, str] = {}  # the last that was logged, by cause
 
     async def run_until(self, stopping: threading.Event) -> None:
         work = asyncio.create_task(self._connect_and_run())
@@ -83,39 +89,92 @@ class _Process:
 
     async def _connect_and_run(self) -> None:
         # Imported late: they take most of a second, which the startup probe should not wait for.
-        from cnpg_nstance.app.controllers import App
+        import cnpg_nstance.app.controllers  # noqa: F401
         from cnpg_nstance.kube.transport import connect, default_namespace
 
         gc.freeze()  # or every full collection walks all those modules while the hooks wait
-        options, config = self._options, self._config
+        kubeconfig = self._options.kubeconfig
         while True:
+            self._load_config()
             try:
-                namespace = environ.get("NSTANCE_NAMESPACE") or default_namespace(options.kubeconfig)
-                config = replace(config, environment=replace(config.environment, namespace=namespace))
-                async with connect(options.kubeconfig) as api:
-                    self._app = App(
-                        api,
-                        config,
-                        postgres=self._hooks is not None,
-                        leader_elect=options.leader_elect,
-                        cluster_api=options.cluster_api,
-                    )
-                    self._relay.placements = self._app.caches
-                    await self._app.run()
+                namespace = environ.get("NSTANCE_NAMESPACE", "").strip() or default_namespace(kubeconfig)
+                async with connect(kubeconfig) as api:
+                    await self._run(api, namespace)
             except Exception as error:
                 # Exiting would stop CloudNativePG from failing over.
-                log.error("no VM is managed for now: %s", error, exc_info=not isinstance(error, UserError))
-            await asyncio.sleep(CONNECT_RETRY_SECONDS)
+                self._complain("kubernetes", str(error), bug=not isinstance(error, UserError | KubeError))
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _run(self, api: KubeApi, namespace: str) -> None:
+        from cnpg_nstance.app.controllers import App, keep_running
+        from cnpg_nstance.postgres.caches import Caches, installation_of
+
+        options = self._options
+        if self._hooks:
+            # A kubeconfig that loads may still be wrong. It is read again until Kubernetes has answered.
+            await installation_of(api)
+            self._caches = self._relay.placements = Caches(api)
+        self._complaints.pop("kubernetes", None)
+        async with asyncio.TaskGroup() as group:
+            # They need no config, and with them a pod whose VM is Ready starts without a leader.
+            if self._caches:
+                group.create_task(keep_running(self._caches.run))
+            config = await self._wait_for_config(api, namespace)
+            config = replace(config, environment=replace(config.environment, namespace=namespace))
+            self._app = App(
+                api,
+                config,
+                self._file,
+                self._caches,
+                leader_elect=options.leader_elect,
+                cluster_api=options.cluster_api,
+            )
+            await self._app.run()
+
+    async def _wait_for_config(self, api: KubeApi, namespace: str) -> Config:
+        from cnpg_nstance.kube.lease import Lease, new_identity
+        from cnpg_nstance.postgres.leader import Report
+
+        lease, told = Lease(api, namespace, names.LEASE, new_identity()), ""
+        while (config := self._file.config) is None:
+            problem = self._file.problem
+            with suppress(KubeError):
+                if await lease.leave_note(Report(problem).encode(), replace=problem != told):
+                    told = problem
+            await asyncio.sleep(RETRY_SECONDS)
+            self._load_config()
+        return config
+
+    def _load_config(self) -> None:
+        if self._file.config is None:
+            self._file.load()
+        if self._file.config is None:
+            self._complain("config", self._file.problem)
+        elif self._hooks:
+            self._hooks.use(self._file.config)
+
+    def _complain(self, cause: str, problem: str, *, bug: bool = False) -> None:
+        if self._complaints.get(cause) != problem:
+            log.error("no VM is managed for now: %s", problem, exc_info=bug)
+        self._complaints[cause] = problem
+
+    def blocked(self) -> dict[str, bool]:
+        unsynced = self._caches is not None and not self._caches.synced.is_set()
+        return {
+            "config": self._file.config is None,
+            "kubernetes": "kubernetes" in self._complaints or unsynced,
+            "identity": bool(self._app and self._app.identity_problem()),
+        }
 
     def machines(self) -> list[tuple[str, str]]:
-        records = self._app.caches.records.values() if self._app and self._app.caches else []
+        records = self._caches.records.values() if self._caches else []
         return [(record.status.phase, record.status.reason) for record in records]
 
     def inventory(self) -> Iterable[metrics.MachineInfo]:
         return self._app.inventory() if self._app else ()
 
     def watch_ages(self) -> dict[str, float]:
-        caches = self._app.caches if self._app else None
+        caches = self._caches
         watches = (each for each in vars(caches).values() if isinstance(each, Cache)) if caches else ()
         return {each.resource.plural: each.age for each in watches if not each.refused}
 

@@ -7,7 +7,7 @@ import click
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.postgres import outlook
-from cnpg_nstance.postgres.leader import NOT_LEADING, read_leader
+from cnpg_nstance.postgres.leader import read_leader
 from cnpg_nstance.postgres.listing import read_listings
 from cnpg_nstance.postgres.replace import ask_for_replacement, cancel_replacement, find_on_node, listing_with
 from cnpg_nstance.wording import printable
@@ -46,8 +46,8 @@ def command(
         if node is not None:
             targets = await find_on_node(api, node, default, everywhere=not namespace, any_vm=assume_lost)
         leader = await read_leader(api, time.time())
-        if leader and not leader.leads:
-            warn(NOT_LEADING)
+        if leader and leader.trouble:
+            warn(leader.trouble)
         may_answer = leader is None or leader.leads
         for target in targets:
             if assume_lost:

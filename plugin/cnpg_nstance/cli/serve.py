@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from cnpg_nstance.addresses import split_address
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks import HookServer, TlsListener
 from cnpg_nstance.hooks.relay import Relay
@@ -32,11 +32,7 @@ def _bind_address(_: click.Context, __: click.Parameter, value: str) -> tuple[st
 @click.option(
     "--config", "config_file", type=_FILE, required=True, help="The Nstance operator's config file."
 )
-@click.option(
-    "--kubeconfig",
-    type=click.Path(exists=True, dir_okay=False),
-    help="Default: KUBECONFIG, else the pod's service account.",
-)
+@click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, else the pod's service account.")
 @click.option("--server-address", metavar="HOST:PORT", help="Serve the hooks over mTLS here.")
 @click.option("--server-cert", type=_FILE, help="Our certificate.")
 @click.option("--server-key", type=_FILE, help="Its key.")
@@ -79,7 +75,10 @@ def command(
         raise UserError("mTLS needs all of --server-address, --server-cert, --server-key and --client-cert.")
     if not (tls or plugin_path or cluster_api):
         raise UserError("Nothing to serve: give --server-address with its certificates, or --plugin-path.")
-    config = load_config(config_file, os.environ)
+    settings = ConfigFile(config_file, os.environ)
+    # A process with hooks goes on without a config, since CloudNativePG fails nothing over without them.
+    if settings.problem and not (tls or plugin_path):
+        raise UserError(settings.problem)
     log_as_json(log_level)
 
     stopping = threading.Event()
@@ -88,13 +87,13 @@ def command(
     relay = Relay()
     hooks = None
     if tls or plugin_path:
-        hooks = HookServer(config, relay, tls=tls, plugin_path=plugin_path, observe=relay.observe)
+        hooks = HookServer(settings.config, relay, tls=tls, plugin_path=plugin_path, observe=relay.observe)
         hooks.start()
         log.info("serving hooks")
     try:
         from cnpg_nstance.app.process import Options, run
 
-        run(config, Options(kubeconfig, leader_elect, cluster_api, health, metrics), hooks, relay, stopping)
+        run(settings, Options(kubeconfig, leader_elect, cluster_api, health, metrics), hooks, relay, stopping)
     finally:
         if hooks:
             hooks.stop(HOOK_GRACE_SECONDS)

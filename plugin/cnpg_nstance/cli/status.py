@@ -9,9 +9,10 @@ import click
 import msgspec
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
-from cnpg_nstance.postgres.leader import NOT_LEADING, read_leader
+from cnpg_nstance.postgres.leader import Leader, read_leader
 from cnpg_nstance.postgres.listing import no_such_cluster, read_listings
 from cnpg_nstance.postgres.overview import Row, overview
 from cnpg_nstance.postgres.record import joint_revision
@@ -46,18 +47,18 @@ def command(
 ) -> None:
     """Show each instance's VM, and why anything waits."""
 
-    async def look(api: KubeApi, namespace: str) -> tuple[list[Row], str]:
+    async def look(api: KubeApi, namespace: str) -> tuple[list[Row], Leader | None]:
         rows, leader = await overview(api, namespace, cluster), await read_leader(api, time.time())
-        warning = NOT_LEADING if leader and not leader.leads else ""
-        return [row for row in rows if row.outdated or not outdated], warning
+        return [row for row in rows if row.outdated or not outdated], leader
 
-    def show(rows: list[Row]) -> None:
+    def show(rows: list[Row], warnings: list[str]) -> None:
         if output == "json":
             click.echo(as_json(rows))
         elif rows:
             click.echo(as_text(rows, namespaces=all_namespaces) + "\n" * watch)
         elif outdated:
-            click.echo("Nothing is outdated.", err=True)  # so that a script can test for no output
+            if not warnings:
+                click.echo("Nothing is outdated.", err=True)  # so that a script can test for no output
         elif cluster:
             click.echo(f"Cluster {printable(cluster)} has no VM, and asks for none.")
         else:
@@ -65,27 +66,35 @@ def command(
             click.echo(f"No Cluster uses the plugin{where}")
 
     async def work(api: KubeApi, namespace: str) -> None:
-        rows, warning = await look(api, namespace)
+        rows, leader = await look(api, namespace)
+        warnings = _warnings(leader)
         if cluster and not rows and not await read_listings(api, namespace, cluster):
             raise await no_such_cluster(api, namespace, cluster)
-        show(rows)
-        if warning:
+        show(rows, warnings)
+        for warning in warnings:
             warn(warning)
+        if outdated and leader and any(leader.doubts()) and not (rows or watch):
+            raise UserError("It cannot be told whether anything is outdated.")
         took = 0.0
         while watch:
             await asyncio.sleep(max(WATCH_SECONDS, WATCH_REST * took))
-            shown, warned, began = rows, warning, time.monotonic()
+            shown, warned, began = rows, warnings, time.monotonic()
             try:
-                rows, warning = await look(api, namespace)
-                took = time.monotonic() - began
+                rows, leader = await look(api, namespace)
+                warnings, took = _warnings(leader), time.monotonic() - began
             except (Unavailable, Throttled) as error:
-                warning = str(error)
+                warnings = [str(error)]
             if rows != shown:
-                show(rows)
-            if warning not in ("", warned):
-                warn(warning)
+                show(rows, warnings)
+            for warning in warnings:
+                if warning not in warned:
+                    warn(warning)
 
     with_kubernetes(kubeconfig, "" if all_namespaces else namespace, work)
+
+
+def _warnings(leader: Leader | None) -> list[str]:
+    return list(filter(None, (leader.trouble, *leader.doubts()))) if leader else []
 
 
 def as_json(rows: Sequence[Row]) -> str:

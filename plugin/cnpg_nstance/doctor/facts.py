@@ -47,6 +47,7 @@ class Facts:
     config: Config | None = None
     config_source: str = ""
     config_problem: str = ""
+    config_digest: str = ""  # only of a ConfigMap
     nstance: NstanceFacts | None = None
 
     # Name, and the CRD as we ship it, if we do.

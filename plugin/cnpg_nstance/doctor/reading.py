@@ -23,7 +23,7 @@ from cnpg_nstance.doctor.install import (
     stock_operator_namespaces,
 )
 from cnpg_nstance.doctor.probing import probe
-from cnpg_nstance.documents import parse_documents
+from cnpg_nstance.documents import digest, parse_documents
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -118,6 +118,7 @@ class Reader:
             try:
                 documents = parse_documents(text.encode(), facts.config_source)
                 facts.config = read_config(documents, facts.config_source, self._environ, facts.namespace)
+                facts.config_digest = digest(documents)
             except UserError as error:
                 facts.config_problem = str(error)
         elif facts.install:

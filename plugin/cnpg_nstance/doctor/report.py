@@ -15,6 +15,7 @@ HEALTH: Checks = {
     "access": setup.check_reads,
     "install": setup.check_install,
     "config": setup.check_config,
+    "plugin": setup.check_work,
     "CRDs": setup.check_crds,
     "RBAC": setup.check_rights,
     "Service": service.check_service,

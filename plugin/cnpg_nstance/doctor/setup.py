@@ -12,6 +12,9 @@ from cnpg_nstance.doctor.install import GRACE_PERIOD, OPERATOR_GRACE_SECONDS
 from cnpg_nstance.kube.lease import looks_held
 from cnpg_nstance.kube.meta import holds
 from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.postgres.leader import Report, known_templates, misspelling, misspelt_templates, report_on
+from cnpg_nstance.postgres.record import read_record
+from cnpg_nstance.wording import listed, quoted
 
 _APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
 _APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
@@ -94,11 +97,15 @@ def check_install(facts: Facts) -> Iterator[Finding]:
         if install.replicas > 1:
             yield failure(f"All replicas of {install} act at once.", "Add --leader-elect to its arguments.")
     elif (
-        install.ready_replicas and facts.own_lease is not None and not looks_held(facts.own_lease, facts.now)
+        install.ready_replicas
+        and facts.own_lease is not None
+        and not looks_held(facts.own_lease, facts.now)
+        and not _report(facts).problem
     ):
         yield failure(
             f"No replica holds the Lease {names.LEASE}, so no VM is managed.",
-            "Look for \"cannot claim Lease\" in the plugin's log, and check this machine's clock.",
+            'Look for "no VM is managed" and "cannot claim Lease" in the log of the plugin, '
+            "and check this machine's clock.",
         )
 
 
@@ -106,12 +113,52 @@ def check_config(facts: Facts) -> Iterator[Finding]:
     if facts.config:
         yield ok(f"{facts.config_source} is valid.")
     elif facts.config_problem:
-        yield failure(facts.config_problem, "Correct it (docs/configure.md), and restart the plugin.")
+        yield failure(
+            facts.config_problem,
+            "Correct it (docs/configure.md). A plugin without a config then takes it up by itself.",
+        )
     else:
         yield warning(
             f"Found no config in namespace {facts.namespace}, so the shards are left unchecked.",
             "Name it with --config. A sandbox's is config.yaml in its folder.",
         )
+
+
+def check_work(facts: Facts) -> Iterator[Finding]:
+    """What the running plugin says of itself, and whether it runs on the config as that is now."""
+    report = _report(facts)
+    if report.problem:
+        yield failure(
+            f"No VM is managed: {report.problem.rstrip('.')}.",
+            "Correct that. The plugin then starts to work by itself.",
+        )
+    if (
+        report.config
+        and looks_held(facts.own_lease, facts.now)
+        and (report.unread or facts.config_digest not in ("", report.config))
+    ):
+        each = facts.install
+        yield failure(
+            "The config has changed since the plugin read it, so the change has no effect yet.",
+            f"kubectl -n {each.namespace} rollout restart deployment/{each.name}"
+            if each
+            else "Restart the plugin.",
+        )
+    if facts.config is None or facts.records is None:
+        return
+    in_use = {read_record(obj, None).spec.settings.template for obj in facts.records}
+    misspelt = misspelt_templates(facts.config, in_use)
+    for name, meant in misspelt.items():
+        yield failure(f"{misspelling(name, meant)}.", f"Rename templates.{name} to templates.{meant}.")
+    for name in sorted(facts.config.templates.keys() - known_templates(facts.config, in_use) - {*misspelt}):
+        yield warning(
+            f"The config's `templates` has {quoted(name)}, which no VM, default or allow list uses.",
+            f"Correct the name, unless it is for later use. The VMs' templates are {listed(sorted(in_use))}.",
+        )
+
+
+def _report(facts: Facts) -> Report:
+    return report_on(facts.own_lease) if facts.own_lease else Report()
 
 
 def check_crds(facts: Facts) -> Iterator[Finding]:

@@ -52,7 +52,7 @@ class TlsListener:
 class HookServer:
     def __init__(
         self,
-        config: Config,
+        config: Config | None,
         placements: Placements,
         *,
         tls: TlsListener | None = None,
@@ -114,6 +114,9 @@ class HookServer:
         stopped.wait()
         self._watchdog.stop()
         self._threads.shutdown(wait=False)
+
+    def use(self, config: Config) -> None:
+        self._hooks.config = config
 
     def certificate_expiry(self) -> dict[str, float]:
         """When the "server" and the trusted "client" certificate expire, in Unix time. Empty without TLS."""

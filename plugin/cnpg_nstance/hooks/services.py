@@ -61,8 +61,8 @@ _CONTINUE = reconciler.ReconcilerHooksResult(
 class Hooks:
     """An answer raises only for a request that cannot be read, or for a new Cluster's bad parameters."""
 
-    def __init__(self, config: Config, placements: Placements) -> None:
-        self._config = config
+    def __init__(self, config: Config | None, placements: Placements) -> None:
+        self.config = config  # without one, parameters get only the checks that need none
         self._placements = placements
 
     def services(self) -> Mapping[str, Mapping[str, Answer]]:
@@ -104,7 +104,7 @@ class Hooks:
         cluster, kind = self._reconciling(message)
         # An error shows in the Cluster's phase, but it also skips failover: only before the first instance.
         if kind != "Backup" and not cluster.has_started and (stanza := cluster.stanza):
-            parse_parameters(stanza.raw_parameters(), self._config, cluster.metadata.namespace)
+            parse_parameters(stanza.raw_parameters(), self.config, cluster.metadata.namespace)
         return _CONTINUE
 
     def _post(self, message: bytes) -> bytes:

@@ -3,6 +3,9 @@
 The holder may act only until `ACT_SECONDS` after it *sent* its last successful renewal, and others
 wait `LEASE_SECONDS` after they *saw* it. Both use their own monotonic clock, so neither skew, a
 hanging API server nor a paused process lets two act at once.
+
+A process that can do only part of the work holds the Lease as a *stand-in*. One that can do all of it takes
+the Lease from a stand-in, and acts once the stand-in's time has run out.
 """
 
 import asyncio
@@ -13,8 +16,10 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict, KubeError
+from cnpg_nstance.kube.meta import annotations_of
 from cnpg_nstance.kube.resources import LEASES, Json
 from cnpg_nstance.values import format_time, parse_time
 
@@ -26,6 +31,11 @@ RENEW_SECONDS = 2
 POLL_SECONDS = 1
 CALL_SECONDS = 3
 SKEW_SECONDS = 5
+# How long a stand-in leaves a free Lease to the others.
+HEAD_START_SECONDS = 3
+# Both begin with their writer's identity, since a holder that does not know them leaves them in place.
+_STAND_IN = f"{names.PLUGIN}/stand-in"
+_NOTE = f"{names.PLUGIN}/note"
 # Tells our processes from the stock Nstance operator, whose Lease they may hold.
 _IDENTITY_PREFIX = "cnpg-nstance_"
 # A holder with this ending acts with or without the Lease, so anyone may take it at once.
@@ -48,6 +58,21 @@ def looks_held(lease: Json | None, now: float) -> bool:
         bool(spec.get("holderIdentity"))
         and now < renewed + spec.get("leaseDurationSeconds", 0) + SKEW_SECONDS
     )
+
+
+def note_on(lease: Json) -> str:
+    """What the holder tells the commands. While there is none, what the last process left."""
+    writer, _, note = annotations_of(lease).get(_NOTE, "").partition(" ")
+    return note if _holder(lease) in ("", writer) else ""
+
+
+def _holder(lease: Json) -> str:
+    return str(lease.get("spec", {}).get("holderIdentity") or "")
+
+
+def _annotated(lease: Json, changes: dict[str, str]) -> Json:
+    annotations = {key: value for key, value in (annotations_of(lease) | changes).items() if value}
+    return {**lease, "metadata": lease["metadata"] | {"annotations": annotations}}
 
 
 class _LeaseWatcher:
@@ -76,17 +101,20 @@ class Lease:
         self._clock = clock
         self._watcher = _LeaseWatcher()
         self._loop = asyncio.get_running_loop()
-        self._deadline = 0.0
+        self._not_before = self._deadline = 0.0
+        self._free_since: float | None = None
+        self.stand_in = False
+        self.note: Callable[[], str] = lambda: ""
 
     def held(self) -> bool:
         """Ask right before every write."""
-        return self._loop.time() < self._deadline
+        return self._not_before <= self._loop.time() < self._deadline
 
     async def lead(self, act: Callable[[], Awaitable[None]]) -> None:
         """Run `act` whenever we hold the Lease, cancelling it when we no longer do. Hands over on exit."""
         try:
             while True:
-                while not await self._claim():
+                while not (await self._claim() and self.held()):
                     await asyncio.sleep(POLL_SECONDS)
                 log.info("holding Lease %s", self._name)
                 async with asyncio.TaskGroup() as group:
@@ -106,6 +134,15 @@ class Lease:
         finally:
             await self._hand_over()
 
+    async def leave_note(self, note: str, *, replace: bool) -> bool:
+        """For a process that cannot act at all: it never takes the Lease, and writes only to a free one."""
+        lease = await self._api.get(LEASES, self._namespace, self._name)
+        if self._watcher.is_held(lease) or looks_held(lease, self._clock()):
+            return False
+        if lease is None or replace or _holder(lease) or not note_on(lease):
+            await self._write(lease, {"holderIdentity": ""}, {_NOTE: f"{self._identity} {note}"})
+        return True
+
     async def _renew_while_held(self) -> None:
         while self.held():
             with suppress(TimeoutError):
@@ -118,7 +155,7 @@ class Lease:
         try:
             async with asyncio.timeout(CALL_SECONDS):
                 lease = await self._api.get(LEASES, self._namespace, self._name)
-                if not self.is_ours(lease) and self._watcher.is_held(lease):
+                if not self.is_ours(lease) and not self._may_take(lease):
                     self._deadline = 0
                     return False
                 await self._write_claim(lease)
@@ -130,25 +167,41 @@ class Lease:
         self._deadline = sent + ACT_SECONDS
         return True
 
+    def _may_take(self, lease: Json | None) -> bool:
+        now = self._loop.time()
+        if lease and self._watcher.is_held(lease):
+            self._free_since = None
+            if self.stand_in or annotations_of(lease).get(_STAND_IN) != _holder(lease):
+                return False
+            self._not_before = now + ACT_SECONDS
+            return True
+        if self._free_since is None:
+            self._free_since = now
+        return not self.stand_in or now - self._free_since >= HEAD_START_SECONDS
+
     async def _write_claim(self, lease: Json | None) -> None:
         now = format_time(self._clock(), micro=True)
         spec = dict((lease or {}).get("spec", {}))
         if not self.is_ours(lease):
             spec |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         spec |= {"holderIdentity": self._identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
-        if lease is None:
-            metadata = {"namespace": self._namespace, "name": self._name}
-            await self._api.create(LEASES, {"metadata": metadata, "spec": spec})
-        else:
-            await self._api.replace(LEASES, {**lease, "spec": spec})
+        note, stand_in = self.note(), self._identity if self.stand_in else ""
+        await self._write(lease, spec, {_STAND_IN: stand_in, _NOTE: note and f"{self._identity} {note}"})
+
+    async def _write(self, lease: Json | None, spec: Json, annotations: dict[str, str]) -> None:
+        before = lease or {"metadata": {"namespace": self._namespace, "name": self._name}}
+        after = _annotated(before, annotations) | {"spec": before.get("spec", {}) | spec}
+        await (self._api.replace if lease else self._api.create)(LEASES, after)
 
     async def _hand_over(self) -> None:
         self._deadline = 0
+        if self._loop.time() < self._not_before:
+            return  # the stand-in may still be acting, so the next holder has to wait too
         with suppress(KubeError, TimeoutError):  # then it expires instead
             async with asyncio.timeout(CALL_SECONDS):
                 lease = await self._api.get(LEASES, self._namespace, self._name)
                 if lease and self.is_ours(lease):
-                    await self._api.replace(LEASES, {**lease, "spec": lease["spec"] | {"holderIdentity": ""}})
+                    await self._write(lease, {"holderIdentity": ""}, {_STAND_IN: "", _NOTE: ""})
 
     def is_ours(self, lease: Json | None) -> bool:
         return lease is not None and lease.get("spec", {}).get("holderIdentity") == self._identity

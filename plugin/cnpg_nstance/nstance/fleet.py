@@ -11,7 +11,7 @@ from typing import Any
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.config import Config
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.errors import KubeError, Refused
 from cnpg_nstance.nstance.errors import ShardError
 from cnpg_nstance.nstance.keys import Identity, public_key_of, trust_only
 from cnpg_nstance.nstance.link import Link
@@ -86,6 +86,17 @@ class Fleet:
                 await asyncio.sleep(pause)
         finally:
             await self._disconnect()
+
+    async def obstacle(self) -> str:
+        """What in Kubernetes keeps this process from having a certificate. It only reads."""
+        if self._valid(self._identity):
+            return ""
+        try:
+            if not self._valid(await self._secrets.identity(await self._secrets.ca())):
+                await self._secrets.nonce()
+        except (IdentityProblem, Refused) as problem:
+            return str(problem)
+        return ""
 
     async def drain_calls(self) -> None:
         """Wait for the creates in flight. A process that exits under one can leak its VM."""

@@ -1,0 +1,133 @@
+"""No wrong setting keeps the hooks from answering, or keeps out a replica that can work."""
+
+import asyncio
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.lease import ACT_SECONDS, Lease, new_identity
+from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES
+from cnpg_nstance.postgres.leader import Report, read_leader
+from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from cnpg_nstance.sandbox.processes import Children
+from tests.chaos.script import until
+from tests.overlaps.story import story
+from tests.support.doctor import doctor
+from tests.support.replica import Replica
+from tests.support.sandbox import COMMAND
+from tests.survival.test_serve import folder, kubeconfig, serve  # noqa: F401
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("content", [None, b"shards: [\xff"], ids=["missing", "garbled"])
+def test_it_answers_with_neither_config_nor_kubeconfig(folder, serve, content):  # noqa: F811
+    if content:
+        (folder / "other.yaml").write_bytes(content)
+    plugin = serve("--config=other.yaml", "--kubeconfig=absent", "--leader-elect")
+    with plugin.always_answering():
+        plugin.wait(lambda: plugin.metric("blocked") == 2, "both causes")
+    assert "other.yaml" in plugin.output()
+    assert not [line for line in plugin.log_lines() if "traceback" in line]
+
+
+@pytest.mark.parametrize("file", ["service/deployment.yaml", "sidecar/operator-patch.yaml"])
+def test_the_pod_starts_without_the_configmap(file):
+    volumes = yaml.safe_load((ROOT / "manifests" / file).read_text())["spec"]["template"]["spec"]["volumes"]
+    assert [each["configMap"].get("optional") for each in volumes if "configMap" in each] == [True]
+
+
+def test_each_cause_is_named_and_work_begins_as_they_are_mended(sandbox, access, tmp_path):
+    kube, config, credentials = sandbox.kube, tmp_path / "config.yaml", tmp_path / "credentials"
+    good, ca = sandbox.folder.config.read_text(), kube.get(CONFIG_MAPS, NAMESPACE, "nstance-cluster-ca")
+    config.write_text(good + "limitz: {}\n")
+    credentials.write_text(kubeconfig())
+
+    def blocked_by(*causes):
+        def found():
+            samples = (each for each in plugin.samples() if each.name == "cnpg_nstance_blocked")
+            return {each.labels["cause"] for each in samples if each.value}
+
+        plugin.wait(lambda: found() == set(causes), f"only {causes}")
+
+    def noted(text):
+        plugin.wait(lambda: text in str(kube.get(LEASES, NAMESPACE, names.LEASE)), f"{text} on the Lease")
+
+    with tempfile.TemporaryDirectory() as sockets, closing(Children(tmp_path)) as children:
+        plugin = Replica(Path(sockets), tmp_path / "serve.log")
+        flags = [f"--config={config}", f"--kubeconfig={credentials}", f"--plugin-path={sockets}"]
+        children.start("serve", [*COMMAND, "serve", "--leader-elect", *flags, *plugin.flags])
+        with plugin.ready().always_answering():
+            blocked_by("config", "kubernetes")
+            credentials.write_text(sandbox.plugin_kubeconfig.read_text())
+            blocked_by("config")
+            noted("limitz")
+            assert not kube.get(LEASES, NAMESPACE, names.LEASE)["spec"]["holderIdentity"]
+            assert "limitz" in sandbox.run("status").stderr
+            assert doctor(sandbox).lines("FAIL", "No VM is managed", "limitz")
+
+            kube.patch(CONFIG_MAPS, NAMESPACE, "nstance-cluster-ca", {"data": {"ca.crt": "none"}})
+            try:
+                config.write_text(good)
+                blocked_by("identity")
+                noted("CA certificate")
+            finally:
+                kube.patch(CONFIG_MAPS, NAMESPACE, "nstance-cluster-ca", {"data": ca["data"]})
+            blocked_by()
+            plugin.wait(lambda: plugin.metric("shard_up") == 3, "the shards")
+
+            config.write_text(good + "templates: {postgres: {revision: may}}\n")
+            noted("unread")
+            outdated = sandbox.run("status", "-A", "--outdated")
+            assert (outdated.returncode, "has changed since" in outdated.stderr) == (1, True)
+            assert doctor(sandbox).lines("FAIL", "has changed since")
+
+
+class Contender:
+    def __init__(self, stage, *, stand_in):
+        self.lease = Lease(stage.api, "default", names.LEASE, new_identity(), stage.clock)
+        self.lease.stand_in, self.terms = stand_in, 0
+        self.task = asyncio.create_task(self.lease.lead(self._act))
+
+    async def _act(self):
+        self.terms += 1
+
+
+@story()
+async def test_a_stand_in_leaves_a_free_lease_to_a_replica_that_can_work(stage):
+    hindered = Contender(stage, stand_in=True)
+    await asyncio.sleep(1.5)
+    able = Contender(stage, stand_in=False)
+    await asyncio.sleep(60)
+    assert (hindered.terms, able.terms, able.lease.held()) == (0, 1, True)
+
+
+@story()
+async def test_a_stand_in_is_relieved_only_by_a_better_one_and_never_acts_beside_it(stage):
+    first, second = Contender(stage, stand_in=True), Contender(stage, stand_in=True)
+    await asyncio.sleep(60)
+    assert first.terms + second.terms == 1
+    able = Contender(stage, stand_in=False)
+    for _ in range(20 * ACT_SECONDS):
+        assert sum(each.lease.held() for each in (first, second, able)) <= 1
+        await asyncio.sleep(0.1)
+    assert (able.lease.held(), first.terms + second.terms) == (True, 1)
+
+
+@story()
+async def test_a_replica_without_a_config_writes_only_to_a_lease_that_nobody_holds(stage):
+    able = Contender(stage, stand_in=False)
+    await until(able.lease.held, "a leader")
+    broken = Lease(stage.api, "default", names.LEASE, new_identity(), lambda: stage.clock() + 3600)
+    assert not await broken.leave_note(Report("a typo").encode(), replace=True)
+    assert (await read_leader(stage.api, stage.clock())).trouble == ""
+    able.task.cancel()
+    await asyncio.sleep(1)
+    assert await broken.leave_note(Report("a typo").encode(), replace=True)
+    assert "a typo" in (await read_leader(stage.api, stage.clock())).trouble
+    await until(Contender(stage, stand_in=False).lease.held, "the next leader")
+    assert (await read_leader(stage.api, stage.clock())).trouble == ""
