@@ -8,6 +8,7 @@ metadata:
 spec:
   groups:
     - name: cnpg-nstance
+      interval: 15s
       rules:
         - alert: CnpgNstanceDown
           expr: absent(cnpg_nstance_leader)
@@ -17,12 +18,34 @@ spec:
             summary: No replica of the plugin answers, so no Cluster that uses it fails over.
             description: Look at the plugin's pods, and run `cnpg-nstance doctor`.
         - alert: CnpgNstanceNoLeader
-          expr: max(cnpg_nstance_leader) == 0
+          expr: max(cnpg_nstance_leader) == 0 unless on () min(max without (cause) (cnpg_nstance_blocked)) > 0
           for: 2m
           labels: {severity: critical}
           annotations:
             summary: No replica manages VMs, so lost ones are not replaced and drain notices go unheard.
-            description: The plugin's log says why it cannot reach Kubernetes or claim its Lease.
+            description: Run `cnpg-nstance doctor`. The plugin's log says why it cannot claim its Lease.
+        - alert: CnpgNstanceCannotWork
+          expr: max by (cause) (cnpg_nstance_blocked) > 0 and on () min(max without (cause) (cnpg_nstance_blocked)) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: No VM is managed, because of a problem with {{ $labels.cause }}. The plugin still answers CloudNativePG.
+            description: Run `cnpg-nstance doctor` for the cause. The plugin starts to work once that is corrected.
+        - alert: CnpgNstanceReplicaCannotWork
+          expr: max by (cause) (cnpg_nstance_blocked) > 0 and on () min(max without (cause) (cnpg_nstance_blocked)) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A replica of the plugin could not take over, because of a problem with {{ $labels.cause }}.
+            description: Run `cnpg-nstance doctor`, and look for "no VM is managed" in that replica's log.
+        - alert: CnpgNstanceCannotWrite
+          # Without the cause, so that a change of it does not start the time again.
+          expr: max by (namespace, cluster) (cnpg_nstance_cluster_unwritable) > 0
+          for: 45s
+          labels: {severity: critical}
+          annotations:
+            summary: Cluster {{ $labels.namespace }}/{{ $labels.cluster }} cannot write. It has no Ready primary, or too few Ready replicas for its synchronous quorum.
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for what it waits for.
         - alert: CnpgNstanceWatchStale
           expr: max by (resource) (cnpg_nstance_watch_age_seconds) > 120
           for: 5m
@@ -61,14 +84,14 @@ spec:
         - alert: CnpgNstanceInstanceCannotStart
           # A Failed VM's instance has gone back to where it ran.
           expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"NeverReady|Unschedulable|VolumeLost",phase!="Failed"}) > 0
-          for: 5m
+          for: 1m
           labels: {severity: critical}
           annotations:
             summary: An instance of {{ $labels.namespace }}/{{ $labels.cluster }} is down, and will not start by itself ({{ $labels.reason }}).
             description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceShardDoubted
           expr: max by (namespace, cluster) (cnpg_nstance_machine_info{reason="ShardDoubted"}) > 0
-          for: 2m
+          for: 1m
           labels: {severity: critical}
           annotations:
             summary: A shard denies VMs of {{ $labels.namespace }}/{{ $labels.cluster }} that may still run, so they are neither replaced nor released.
@@ -76,19 +99,49 @@ spec:
         - alert: CnpgNstanceRolloutStopped
           expr: >-
             max by (namespace, cluster) (cnpg_nstance_machine_info{reason="RolloutStopped"} or cnpg_nstance_machine_info{phase="Failed",reason="NeverReady"}) > 0
-          for: 5m
-          labels: {severity: warning}
+          for: 1m
+          labels: {severity: critical}
           annotations:
             summary: A move to new VMs has failed, so no more instances of {{ $labels.namespace }}/{{ $labels.cluster }} move to the same settings.
             description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CreateFailed|DoesNotFit|ForeignRecord|GaveUp|Ignored|LimitReached|LocalVolume|NeedsApproval|CannotEvacuate|NeedsPromotion|NeverJoined|NoShard|NodeCordoned|StorageOnVM|SurgeReset|TooManyInstances|TooManyVMs|NotReconciled|PodRefused|FenceReverted|ReplicaBehind|WALUnknown|UnreadableNotes"}) > 0
+            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CannotEvacuate|DoesNotFit|FenceReverted|ForeignRecord|Ignored|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NoShard|NodeCordoned|NotReconciled|PodRefused|StorageOnVM|SurgeReset|TooManyInstances|UnreadableNotes"}) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: Cluster {{ $labels.namespace }}/{{ $labels.cluster }} waits for something that only a person can do ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
+        - alert: CnpgNstanceKeepsTrying
+          expr: max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"CreateFailed|GaveUp|NeverJoined|NodeNotReady|ReplicaBehind|TooManyVMs"}) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: Cluster {{ $labels.namespace }}/{{ $labels.cluster }} waits for something that will not pass by itself ({{ $labels.reason }}).
-            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
+            summary: Cluster {{ $labels.namespace }}/{{ $labels.cluster }} has waited for 15 minutes, and the plugin keeps trying ({{ $labels.reason }}).
+            description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the cause.
+        - alert: CnpgNstanceWALUnknown
+          expr: max by (namespace, cluster) (cnpg_nstance_machine_info{reason="WALUnknown"}) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: An instance of {{ $labels.namespace }}/{{ $labels.cluster }} does not tell the plugin where its WAL is, which holds a move.
+            description: Run `cnpg-nstance doctor`. The plugin's pods must reach port 8000 of the instances.
+        - alert: CnpgNstanceInstancesUnreachable
+          # Instances are asked only now and then, so this looks back a day.
+          expr: >-
+            sum(increase(cnpg_nstance_instance_queries_total{result="unreachable"}[1d])) > 5 unless sum(increase(cnpg_nstance_instance_queries_total{result="answered"}[1d])) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: For a day no instance has answered when the plugin asked where its WAL is, so moves are held and a stopped primary stays fenced.
+            description: Run `cnpg-nstance doctor`. The plugin's pods must reach port 8000 of the instances.
+        - alert: CnpgNstanceUnclaimedVM
+          expr: max by (node, vm) (cnpg_nstance_unclaimed_node) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: VM {{ $labels.vm }} has joined as Node {{ $labels.node }}, but no PostgresMachine accounts for it, so it may never be deleted.
+            description: Run `cnpg-nstance doctor`, and delete that VM in the cloud if it says so.
         - alert: CnpgNstanceMachineStuck
           expr: max by (namespace, cluster, phase) (cnpg_nstance_machine_info{phase=~"Provisioning|Joining|NotReady|Draining|Releasing|Lost"}) > 0
           for: 30m

@@ -55,6 +55,8 @@ class MachineInfo(NamedTuple):
 class Source(Protocol):
     def machines(self) -> Iterable[tuple[str, str]]: ...
     def inventory(self) -> Iterable[MachineInfo]: ...
+    def unwritable(self) -> Iterable[tuple[str, str, str]]: ...
+    def unclaimed_nodes(self) -> Iterable[tuple[str, str]]: ...
     def watch_ages(self) -> Mapping[str, float]: ...
     def blocked(self) -> Mapping[str, bool]: ...
     def shards_up(self) -> Mapping[str, bool]: ...
@@ -80,6 +82,18 @@ class State(Collector):
             "1 for each VM, and for each instance or Cluster that waits without one",
             MachineInfo._fields,
             ((labels, 1) for labels in source.inventory()),
+        )
+        yield _gauge(
+            "cnpg_nstance_cluster_unwritable",
+            "1 for each Cluster that should take writes, and cannot",
+            ("namespace", "cluster", "cause"),
+            ((labels, 1) for labels in source.unwritable()),
+        )
+        yield _gauge(
+            "cnpg_nstance_unclaimed_node",
+            "1 for each Node of a database template that no PostgresMachine accounts for",
+            ("node", "vm"),
+            ((labels, 1) for labels in source.unclaimed_nodes()),
         )
         for name, meaning, label, values in (
             (

@@ -10,7 +10,7 @@ from cnpg_nstance.wording import quoted
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _WEEKDAY = {name: number for number, day in enumerate(_DAYS) for name in (day, day[:3])}
-_TIME = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = r"(?:[01]?[0-9]|2[0-3]):[0-5][0-9]"
 _FORM = re.compile(rf"([A-Za-z, -]+) ({_TIME}) ?- ?({_TIME}|24:00)(?: (\S+))?")
 
 
@@ -38,9 +38,16 @@ class Window:
         today = datetime.fromtimestamp(now, self.zone).date()
         days = (today + timedelta(days=ahead) for ahead in range(-1, 15))
         midnights = (datetime.combine(day, time(), self.zone) for day in days if day.weekday() in self.days)
-        spans = (((at + self.opens).timestamp(), (at + self.closes).timestamp()) for at in midnights)
-        # Hours that daylight saving skips do not come that day.
-        return next((opens, closes) for opens, closes in spans if opens < closes and now < closes)
+        return next((opens, closes) for opens, closes in map(self._span_from, midnights) if now < closes)
+
+    def _span_from(self, midnight: datetime) -> tuple[float, float]:
+        start, end = midnight + self.opens, midnight + self.closes
+        opens, closes = start.timestamp(), end.timestamp()
+        # A start that daylight saving skips comes that much later, which must not use the window up.
+        skipped = opens - start.replace(fold=1).timestamp()
+        if skipped > 0:
+            closes = max(closes, opens + min((self.closes - self.opens).total_seconds(), skipped))
+        return opens, closes
 
     def show(self, moment: float) -> str:
         return f"{datetime.fromtimestamp(moment, self.zone):%a %Y-%m-%d %H:%M} {self.zone}"
@@ -52,7 +59,7 @@ def parse_window(text: str) -> Window:
     tidy = " ".join(text.split())
     if not (found := _FORM.fullmatch(tidy)):
         raise BadWindow(f"cannot be {quoted(text)}")
-    opens, closes = (timedelta(hours=int(each[:2]), minutes=int(each[3:])) for each in found.group(2, 3))
+    opens, closes = (timedelta(hours=int(each[:-3]), minutes=int(each[-2:])) for each in found.group(2, 3))
     if opens == closes:
         raise BadWindow("ends when it begins")
     overnight = timedelta(days=closes < opens)

@@ -14,8 +14,10 @@ import yaml
 
 from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT
 from cnpg_nstance.kube.resources import SECRETS
+from cnpg_nstance.metrics import State
 from cnpg_nstance.postgres.plan.model.reasons import WARNINGS, Reason
 from cnpg_nstance.postgres.record import Phase
+from cnpg_nstance.postgres.settling import NEEDS_A_PERSON
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from tests.overlaps.story import Database, story
 from tests.support.database import watched_database
@@ -35,12 +37,26 @@ VALUES = {"reason": ["", *Reason], "phase": Phase}
 VALUES |= dict.fromkeys(("billed", "outdated", "fallback"), ("true", "false"))
 
 
+class Troubled:
+    """A source with the series that a healthy plugin lacks."""
+
+    def __getattr__(self, name):
+        return {"unwritable": lambda: [("a", "b", "c")], "unclaimed_nodes": lambda: [("a", "b")]}.get(
+            name, dict
+        )
+
+
+ONLY_IN_TROUBLE = {
+    each.name: [each.samples[0].labels] for each in State(Troubled()).collect() if each.samples
+}
+
+
 def check_query(query, samples):
     """It uses only metrics, labels and values that exist."""
     found = re.findall(rf"({NAME})(?:{{(.*?)}})?", query)
     assert found, query
     for name, selector in found:
-        exported = [each.labels for each in samples if each.name == name]
+        exported = [each.labels for each in samples if each.name == name] or ONLY_IN_TROUBLE.get(name)
         assert exported, name
         grouped = " ".join(re.findall(r"by \((.*?)\)", query) + re.findall(r"^label_values.*, (\w+)", query))
         assert set(grouped.replace(",", " ").split()) <= exported[0].keys(), query
@@ -59,6 +75,7 @@ def check_metrics(plugin, db):
     assert set(vm) <= set(re.findall(r"`(\w+)`", MANUAL))
     assert 0 < plugin.metric("watch_age_seconds", resource="clusters") < WATCH_SILENCE_LIMIT
     ours = {re.sub("_(bucket|count|sum)$", "", each.name) for each in samples if re.match(NAME, each.name)}
+    ours |= ONLY_IN_TROUBLE.keys()
     assert {name for name in ours if not name.endswith("_created")} == set(re.findall(NAME, MANUAL))
     assert plugin.metric("machines", phase="Ready") == plugin.metric("moves_total", cause="moving") == 1
     assert plugin.metric("time_to_ready_seconds_count") == 2
@@ -115,14 +132,24 @@ def test_alerts_about_a_database_name_it_and_no_template_uses_a_label_that_is_go
         kept = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
         assert set(re.findall(r"{{(?: \$labels\.)?(\w+)", text)) <= set(kept), query
     for query, text in texts:
-        assert ("{{ $labels.namespace }}/{{ $labels.cluster }}" in text) == ("_machine" in query), query
+        assert ("{{ $labels.namespace }}/{{ $labels.cluster }}" in text) == bool(
+            re.search("_machine|_cluster_", query)
+        ), query
 
 
 def test_every_wait_that_needs_a_person_has_an_alert():
     selected = re.findall(r'reason=~?"(.*?)"', " ".join(rule["expr"] for rule in RULES))
-    # The alerts for a shard that is down and for a stuck VM stand for these two.
-    covered = {Reason.SHARD_UNAVAILABLE, Reason.NODE_NOT_READY}
-    assert set("|".join(selected).split("|")) == WARNINGS - covered
+    # The alert for a shard that is down stands for that one.
+    assert set("|".join(selected).split("|")) == WARNINGS - {Reason.SHARD_UNAVAILABLE}
+
+
+def test_what_only_a_person_can_end_is_critical_within_a_minute_and_names_a_command():
+    urgent = [
+        rule for rule in RULES if rule["labels"]["severity"] == "critical" and rule["for"] in ("45s", "1m")
+    ]
+    selected = re.findall(r'reason=~?"(.*?)"', " ".join(rule["expr"] for rule in urgent))
+    assert set("|".join(selected).split("|")) >= NEEDS_A_PERSON
+    assert all("`cnpg-nstance " in rule["annotations"]["description"] for rule in urgent)
 
 
 @story()
@@ -136,6 +163,9 @@ async def test_too_many_instances_shows_on_a_record_which_is_what_the_alert_read
 HEALTHY = {
     'leader{pod="a"}': "1x60",
     'leader{pod="b"}': "0x60",
+    **{f'blocked{{pod="{pod}",cause="{cause}"}}': "0x60" for pod in "ab" for cause in ("config", "identity")},
+    'instance_queries_total{result="answered"}': "0+1x60",
+    'instance_queries_total{result="unreachable"}': "0+1x60",
     'shard_up{shard="a"}': "1x60",
     'watch_age_seconds{resource="pods"}': "30x60",
     'hook_seconds_bucket{le="0.1"}': "0+60x60",
@@ -150,6 +180,18 @@ TROUBLE = {
     "": {},
     "Down": {'leader{pod="a"}': "1", 'leader{pod="b"}': "0"},
     "NoLeader": {'leader{pod="a"}': "0x60"},
+    "CannotWork": {'leader{pod="a"}': "0x60"}
+    | {f'blocked{{pod="{p}",cause="config"}}': "1x60" for p in "ab"},
+    "CannotWork, leading": {f'blocked{{pod="{pod}",cause="identity"}}': "0x48 1x12" for pod in "ab"},
+    "ReplicaCannotWork": {'blocked{pod="b",cause="config"}': "1x60"},
+    "CannotWrite": {
+        'cluster_unwritable{cause="NoPrimary"}': "_x49 1 stale",
+        'cluster_unwritable{cause="NoQuorum"}': "_x50 1x10",
+    },
+    "InstancesUnreachable": {'instance_queries_total{result="answered"}': "0x60"},
+    "WALUnknown": {'machine_info{phase="Ready",reason="WALUnknown"}': "1x60"},
+    "UnclaimedVM": {'unclaimed_node{node="a",vm="i-1"}': "1x60"},
+    "KeepsTrying": {'machine_info{phase="Failed",reason="GaveUp"}': "1x60"},
     "SlowHooks": {'hook_seconds_bucket{le="0.1"}': "0+30x60"},
     "WatchStale": {'watch_age_seconds{resource="pods"}': "0+60x60"},
     "ShardDown": {'shard_up{shard="a"}': "0x60"},
@@ -162,7 +204,7 @@ TROUBLE = {
     "RolloutStopped": {'machine_info{phase="Ready",reason="RolloutStopped"}': "1x60"},
     "RolloutStopped, gone back": {'machine_info{phase="Failed",reason="NeverReady"}': "1x60"},
     "NeedsAPerson, size": {'machine_info{phase="Ready",reason="TooManyInstances"}': "1x60"},
-    "NeedsAPerson": {'machine_info{phase="Failed",reason="GaveUp"}': "1x60"},
+    "NeedsAPerson": {'machine_info{phase="Ready",reason="NeedsApproval"}': "_x49 1x10"},
     "MachineStuck": {'machine_info{phase="Releasing",reason="Unconfirmed"}': "1x60"},
     "VMLost": {'moves_total{cause="lost"}': "0x40 1x20"},
     "HookCertificateExpiring": {
@@ -202,7 +244,9 @@ def test_prometheus_fires_each_alert_for_its_own_trouble_and_none_without(tmp_pa
     panels = [{"record": f"panel_{number}", "expr": each["expr"]} for number, each in enumerate(TARGETS)]
     (tmp_path / "panels.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": panels}]}))
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(SPEC))
-    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    (tmp_path / "tests.yaml").write_text(
+        yaml.safe_dump({"rule_files": ["rules.yaml"], "evaluation_interval": "15s", "tests": tests})
+    )
     for arguments in (("check", "rules", "rules.yaml", "panels.yaml"), ("test", "rules", "tests.yaml")):
         result = subprocess.run(["promtool", *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -117,8 +117,79 @@ def test_slips_that_are_no_fault_of_a_parameter_are_warnings(run):
     misspelt = cluster(
         spec={"plugins": [{"name": "cnpg.nstance.io"}, {"name": "barman-cloud.cloudnative-pg.io"}]}
     )
-    result = run("check", "all", all=[misspelt, cluster(rebuildReplicas=True)])
-    assert (result.exit_code, result.stderr.count("Warning")) == (0, 2)
+    result = run("check", "all", all=[misspelt, CONFIG | {"templates": {"postgress": {"revision": "2"}}}])
+    assert (result.exit_code, result.stderr.count("Warning"), "all is valid" in result.output) == (
+        0,
+        2,
+        False,
+    )
+
+
+STANZA = {"name": names.PLUGIN}
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        (cluster(rebuildReplicas=True), 'write "true"'),
+        (cluster(revision=2), 'write "2"'),
+        (
+            cluster() | {"metadata": {"name": "db", "annotations": {names.PAUSE_ANNOTATION: True}}},
+            "annotation",
+        ),
+        (cluster(spec={"plugins": [STANZA | {"parameter": {"revision": "2"}}]}), "did you mean parameters"),
+        (cluster(spec={"plugins": [STANZA | {"instanceType": "large"}]}), "go under `parameters`"),
+        (cluster(spec={"parameters": {"revision": "2"}}), "indent it"),
+        (cluster(spec={"plugins": [STANZA, STANZA]}), "twice"),
+        (cluster() | {"spec": {}, "plugins": [STANZA]}, 'under "plugins"'),
+        (cluster() | {"spec": {"postgresql": {"plugins": [STANZA]}}}, 'under "spec.postgresql.plugins"'),
+        (cluster() | {"spec": {"plugin": STANZA}}, 'under "spec.plugin"'),
+        (cluster(spec={"instances": 1000}), "more than 100"),
+    ],
+)
+def test_what_kubernetes_or_the_plugin_would_not_take_is_a_fault(run, document, words):
+    result = run("check", "db", db=[document])
+    assert (result.exit_code, [words in line for line in result.stderr.splitlines()]) == (1, [True])
+
+
+def test_a_cluster_as_kubectl_prints_it_is_valid(run):
+    assert run("check", "db", db=[cluster() | {"status": {"pluginStatus": [STANZA]}}]).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("limits", "rule"),
+    [
+        ({"limits": {"machines": 7}}, "need 8 VMs, but limits.machines is 7"),
+        ({"limits": {"machines_per_namespace": 3}}, "dev-a need 4 VMs"),
+        (
+            {"namespaces": {"dev-*": {"limits": {"machines": 5}}}},
+            "6 VMs, but namespaces.dev-*.limits.machines",
+        ),
+        ({"limits": {"machines": 8, "machines_per_namespace": 4}}, None),
+        (
+            {
+                "limits": {"machines_per_namespace": 2},
+                "namespaces": {"dev-*": {"limits": {"machines_per_namespace": 4}}},
+            },
+            None,
+        ),
+    ],
+)
+def test_the_clusters_count_together_against_each_limit(run, limits, rule):
+    places = (
+        ("a", "dev-a"),
+        ("a", "dev-a"),
+        ("b", "dev-a"),
+        ("a", "dev-b"),
+        ("a", "prod"),
+        ("asleep", "prod"),
+    )
+    clusters = [cluster(*place, spec={"instances": 2}) for place in places]
+    clusters[-1]["metadata"]["annotations"] = {"cnpg.io/hibernation": "on"}
+    result = run("check", "all", all=[CONFIG | limits, *clusters])
+    assert (result.exit_code, [rule in line for line in result.stderr.splitlines()]) == (
+        (1, [True]) if rule else (0, [])
+    )
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,12 @@ def test_a_zone_is_evacuated_where_that_is_safe(db):
     assert (unknown.exit_code, "zone-a, zone-b, zone-c" in unknown.stderr) == (1, True)
     db.annotate(names.PAUSE_ANNOTATION, "true")
     shown = evacuate()
-    assert all(word in shown.stdout for word in ("1. db-1", "--now", f"shards.{zone}.cordoned", "--yes"))
+    assert all(word in shown.stdout for word in ("1. db-1", "--now", f"shards.{zone}.cordoned"))
+    assert (shown.exit_code, "--yes" in shown.stderr, f"db-1 -n {db.namespace} --now" in shown.stdout) == (
+        1,
+        True,
+        True,
+    )
     assert marks() == [None, None]
 
     asked = at_a_terminal(db.sandbox, "y\n", "evacuate", zone, "-n", db.namespace)

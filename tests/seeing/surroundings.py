@@ -14,8 +14,11 @@ class Beat:
     def __init__(self, stage):
         self._alive = True
         api = stage.api.fenced(lambda: self._alive)
-        lease = Lease(api, "default", names.LEASE, new_identity(elected=False), stage.clock)
-        self._task = asyncio.create_task(lease.announce())
+        self._lease = Lease(api, "default", names.LEASE, new_identity(elected=False), stage.clock)
+        self._task = asyncio.create_task(self._lease.announce())
+
+    def report(self, report):
+        self._lease.note = report.encode
 
     def kill(self):
         """The Lease is not handed over."""

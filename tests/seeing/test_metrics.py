@@ -3,12 +3,16 @@
 import asyncio
 import time
 
+import pytest
+
+from cnpg_nstance import names
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.kube.resources import CLUSTERS
-from cnpg_nstance.postgres.inventory import inventory
+from cnpg_nstance.kube.resources import CLUSTERS, NODES
+from cnpg_nstance.postgres.inventory import inventory, unclaimed_nodes, unwritable
 from cnpg_nstance.sandbox.faults import Fault
+from tests.chaos import faults as chaos
 from tests.chaos.process import Process
-from tests.chaos.script import until
+from tests.chaos.script import ANY_ONE, holds_for, until
 from tests.overlaps.story import Database, set_limits, story
 
 
@@ -73,3 +77,52 @@ async def test_a_watch_ages_until_it_hears_something(stage):
     await asyncio.sleep(1)
     assert cache.age < time.monotonic() - mark
     watching.cancel()
+
+
+def causes(stage):
+    return [cause for _, _, cause in unwritable(stage.process._caches)]
+
+
+@story(process=Scraped)
+async def test_a_cluster_is_unwritable_without_its_quorum_but_not_while_it_is_new_or_asleep(stage):
+    db = Database(stage).create(2, postgresql=ANY_ONE)
+    db.slow_clone(300)
+    await until(lambda: db.serves("db-1"), "the primary")
+    assert await holds_for(200, lambda: not causes(stage))
+    await db.settled()
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    await until(lambda: causes(stage) == ["NoQuorum"], "the lost quorum")
+    assert await holds_for(200, lambda: causes(stage))
+    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
+    await db.settled()
+    assert causes(stage) == []
+    await db.hibernate()
+    assert causes(stage) == []
+
+
+@story(process=Scraped)
+async def test_a_cluster_is_unwritable_from_the_loss_of_its_only_vm_until_it_is_back(stage):
+    Database(stage, "other").create(1, plugin=False).fault(Fault.POSTGRES_DOWN, "other-1")
+    db = await Database(stage).start(1)
+    assert causes(stage) == []
+    stage.cloud.kill(db.vm("db-1"))
+    assert await until(lambda: causes(stage) == ["NoPrimary"], "the loss") < 60
+    await until(lambda: not causes(stage), "its return")
+    assert db.serves("db-1")
+
+
+@pytest.mark.parametrize("cloud", ["aws", "gcp", "proxmox"])
+@story(process=Scraped)
+async def test_the_vm_of_a_create_that_was_cut_off_is_named_until_it_is_gone(stage, cloud):
+    cuts = [chaos.Fault.CUT_CREATE]
+    stage.choose_fault = lambda what, faults: cuts.pop() if cuts and cuts[0] in faults else None
+    db = await Database(stage).start(1)
+    [lost] = [vm for vm in stage.cloud.live() if vm is not db.vm("db-1")]
+    assert await holds_for(
+        600, lambda: [name for name, _ in unclaimed_nodes(stage.process._caches)] == [lost.node]
+    )
+    # What the example template goes by.
+    metadata = stage.store.need(NODES, "", lost.node)["metadata"]
+    assert names.NODE_RECORD_ANNOTATION not in metadata.get("annotations", {})
+    stage.cloud.kill(lost, state="stopped")
+    await until(lambda: not list(unclaimed_nodes(stage.process._caches)), "its Node to go")

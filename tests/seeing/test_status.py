@@ -115,3 +115,16 @@ def test_the_manual_lists_every_column_and_phase():
     docs = Path(__file__).parents[2] / "docs"
     manual = (docs / "monitoring.md").read_text() + (docs / "machines.md").read_text()
     assert {*COLUMNS, *RowPhase, *Phase} <= set(re.findall(r"`(\w+)`", manual))
+
+
+@story()
+async def test_a_dropped_stanza_shows_on_each_vm_that_is_still_in_use(stage):
+    db = await Database(stage).start(2)
+    db.change(plugins=None)
+    await asyncio.sleep(60)
+    rows = await db.rows()
+    assert [(row.phase, row.reason) for row in rows] == [("Ready", "NoStanza")] * 2
+    assert "`kubectl delete pod db-2 -n default`" in rows[1].message
+    old = db.vm("db-2")
+    db.delete_pod("db-2")
+    await until(lambda: old.ended_by, "that VM to go, as the message says")

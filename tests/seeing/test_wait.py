@@ -7,7 +7,10 @@ from click.testing import CliRunner
 
 from cnpg_nstance import names
 from cnpg_nstance.cli import main
+from cnpg_nstance.documents import digest
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import CONFIG_MAPS
+from cnpg_nstance.postgres.leader import USUAL_CONFIGMAP, Report
 from cnpg_nstance.postgres.settling import wait_until_as_wanted
 from cnpg_nstance.sandbox.faults import Fault
 from tests.overlaps.fleet import renew
@@ -110,3 +113,53 @@ async def test_it_fails_at_once_where_waiting_cannot_help(stage):
 def test_a_bad_timeout_is_refused_with_an_example(timeout, tmp_path):
     result = CliRunner().invoke(main, ["wait", "db", f"--timeout={timeout}", f"--kubeconfig={tmp_path}/none"])
     assert (result.exit_code, "1h30m" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "parameters", "reason"),
+    [
+        ({"storage": "local"}, {"instanceType": "large"}, "LocalVolume"),
+        ({}, {"shards": "nowhere"}, "BadParameters"),
+        ({}, {"template": "postgress"}, "CreateFailed"),
+        ({}, {"instanceType": "lrge"}, "CreateFailed"),
+    ],
+)
+@story()
+async def test_it_gives_up_on_what_only_a_person_can_end(stage, options, parameters, reason):
+    db = await Database(stage).start(2, **options)
+    db.set_parameters(**parameters)
+    with pytest.raises(UserError, match=f"(?s)^Waiting cannot help.*{reason}"):
+        await wait(stage, 300)
+    db.set_parameters()  # the reason stands until the plugin has seen this
+    await wait(stage)
+
+
+@story()
+async def test_it_outlasts_a_type_that_is_sold_out(stage):
+    db = await Database(stage).start(1)
+    stage.faults.switch(Fault.SOLD_OUT, "large", on=True)
+    asyncio.get_running_loop().call_later(200, stage.faults.switch, Fault.SOLD_OUT, "large", False)
+    db.resize()
+    await wait(stage)
+    assert db.types() == ["large"]
+
+
+@story()
+async def test_a_config_that_the_plugin_has_not_read_or_cannot_apply_is_not_done(stage):
+    await Database(stage).start(1)
+    beat, read = Beat(stage), digest([{"tenant": "a"}])
+    stored = {
+        "metadata": {"namespace": "default", "name": USUAL_CONFIGMAP},
+        "data": {"config.yaml": "tenant: a # read"},
+    }
+    stage.store.create(CONFIG_MAPS, stored)
+    beat.report(Report(config=read, misspelt={"otherr": "other"}))
+    await wait(stage, 60, stage.api)
+    beat.report(Report(config=read, misspelt={"postgress": "postgres"}))
+    await asyncio.sleep(3)
+    with pytest.raises(UserError, match=r"(?s)^Waiting cannot help.*postgress"):
+        await wait(stage, api=stage.api)
+    beat.report(Report(config=read))
+    stage.store.patch(CONFIG_MAPS, "default", USUAL_CONFIGMAP, {"data": {"config.yaml": "tenant: b"}})
+    with pytest.raises(UserError, match=r"(?s)^Waiting cannot help.*has changed since"):
+        await wait(stage, api=stage.api)

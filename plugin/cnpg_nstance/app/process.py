@@ -173,6 +173,20 @@ class _Process:
     def inventory(self) -> Iterable[metrics.MachineInfo]:
         return self._app.inventory() if self._app else ()
 
+    def unwritable(self) -> Iterable[tuple[str, str, str]]:
+        if not (self._caches and self._caches.synced.is_set()):
+            return ()
+        from cnpg_nstance.postgres.inventory import unwritable
+
+        return unwritable(self._caches)
+
+    def unclaimed_nodes(self) -> Iterable[tuple[str, str]]:
+        if not (self._caches and self._caches.synced.is_set()):
+            return ()
+        from cnpg_nstance.postgres.inventory import unclaimed_nodes
+
+        return unclaimed_nodes(self._caches)
+
     def watch_ages(self) -> dict[str, float]:
         caches = self._caches
         watches = (each for each in vars(caches).values() if isinstance(each, Cache)) if caches else ()

@@ -7,11 +7,13 @@ from typing import Any
 
 import click
 
+from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.config import Config
 from cnpg_nstance.config_file import config_among, config_faults, read_config
 from cnpg_nstance.documents import read_documents, source_name
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.postgres.leader import misspelling, misspelt_templates
 from cnpg_nstance.postgres.preview import manifests
 from cnpg_nstance.postgres.preview.show import counted
 from cnpg_nstance.wording import printable, quoted
@@ -36,13 +38,16 @@ def command(files: Sequence[str], config_file: str | None, namespace: str) -> No
     config = check.config_for_clusters(config_file)
     for source, document in check.clusters:
         check.cluster(source, document, config, namespace)
+    if config:
+        check.together(config)
 
     for warning in check.warnings:
         click.echo(printable(f"Warning: {warning}"), err=True)
     for fault in check.faults:
         click.echo(printable(fault), err=True)
     checked = f"Checked {counted(len(check.clusters), 'Cluster')} and {counted(len(check.configs), 'config')}"
-    click.echo(f"{checked}: {counted(len(check.faults), 'fault') if check.faults else 'all is valid'}.")
+    passed = f"no fault, but {counted(len(check.warnings), 'warning')}" if check.warnings else "all is valid"
+    click.echo(f"{checked}: {counted(len(check.faults), 'fault') if check.faults else passed}.")
     if check.clusters and config is None:
         click.echo("With no valid config, types, templates and shards were not checked against one.")
     if check.faults:
@@ -54,6 +59,7 @@ class _Check:
         self.faults: list[str] = []
         self.warnings: list[str] = []
         self.clusters: list[tuple[str, Json]] = []  # each with the name of its file
+        self.valid: dict[tuple[str, str], Cluster] = {}  # those that could be read
         self.configs: dict[str, Config | None] = {}  # by file; None if it has a fault
 
     def read(self, file: str, *, is_config: bool) -> None:
@@ -84,8 +90,20 @@ class _Check:
         except UserError as error:
             self.faults.append(f"{where}: {error}")
             return
-        self.faults += (f"{where}: {fault}" for fault in manifests.parameter_faults(manifest, config))
+        cluster = manifests.as_cluster(manifest)
+        self.valid[cluster.meta.namespace, cluster.meta.name] = cluster
+        faults = (
+            *manifests.slips(document),
+            *manifests.unquoted(document),
+            *manifests.parameter_faults(cluster, config),
+        )
+        self.faults += (f"{where}: {fault}" for fault in faults)
         self.warnings += (f"{where}: {doubt}" for doubt in manifests.doubts(document))
+
+    def together(self, config: Config) -> None:
+        self.faults += manifests.limit_faults(self.valid.values(), config)
+        in_use = {cluster.parameters.get("template", "") for cluster in self.valid.values()}
+        self.warnings += (f"{misspelling(*pair)}." for pair in misspelt_templates(config, in_use).items())
 
     def _config(self, documents: list[Any], source: str) -> Config | None:
         try:

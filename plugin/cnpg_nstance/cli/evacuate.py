@@ -35,7 +35,7 @@ def command(
     config_file: str | None,
     kubeconfig: str | None,
 ) -> None:
-    """Show, then move, every instance out of a shard's zone. Exits with 1 if a Cluster cannot leave."""
+    """Show, then move, every instance out of a shard's zone. Exits with 1 if any Cluster stays."""
     if all_namespaces and namespace:
         raise click.UsageError("Give -n or -A, not both.")
     scope = "" if all_namespaces else namespace or None
@@ -71,15 +71,16 @@ def command(
     if able and (yes or (sys.stdin.isatty() and click.confirm(question))):
         with_kubernetes(kubeconfig, scope, mark)
     elif able:
-        _say("Nothing was changed. Add --yes to go ahead.")
+        raise UserError("Nothing was changed. Add --yes to go ahead.")
     if len(able) < len(found):
         raise UserError(f"{show.counted(len(found) - len(able), 'Cluster')} cannot leave zone {zone} safely.")
 
 
 def _advice(config: Config, shard: str, able: Sequence[ClusterPreview]) -> Iterator[str]:
-    reasons = {hold.reason for each in able for hold in evacuate.holds_of(each)}
-    if reasons & {Reason.PAUSED, Reason.OUTSIDE_WINDOW}:
-        yield "A pause or a window holds some moves. `cnpg-nstance replace INSTANCE --now` goes past those."
+    for move in (move for each in able for move in each.moves):
+        if {hold.reason for hold in move.holds} & {Reason.PAUSED, Reason.OUTSIDE_WINDOW}:
+            command = f"cnpg-nstance replace {move.instance} -n {move.namespace} --now"
+            yield f"A pause or a window holds {move.instance}. `{command}` goes past those."
     for name, each in config.shards.items():
         if each.zone == config.zone_of(shard) and not each.cordoned:
             yield f"To keep later VMs out of the zone, set shards.{name}.cordoned: true in the config."

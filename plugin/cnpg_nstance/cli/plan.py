@@ -15,9 +15,16 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.postgres.preview import show
 from cnpg_nstance.postgres.preview.fleet import preview
-from cnpg_nstance.postgres.preview.manifests import clusters_among, read_manifest, title_of
+from cnpg_nstance.postgres.preview.manifests import (
+    clusters_among,
+    doubts,
+    read_manifest,
+    slips,
+    title_of,
+    unquoted,
+)
 from cnpg_nstance.postgres.preview.model import ClusterPreview
-from cnpg_nstance.wording import quoted
+from cnpg_nstance.wording import printable, quoted
 
 config_option = click.option(
     "--config", "config_file", metavar="F", help="The config to plan with. Default: the plugin's ConfigMap."
@@ -98,6 +105,10 @@ def _manifests(clusters: list[tuple[str, Json]], namespace: str, *, insist: bool
         title = title_of(document, namespace)
         try:
             manifest = read_manifest(document, namespace)
+            if slip := next(slips(document), None):
+                raise UserError(slip)
+            for remark in (*unquoted(document), *doubts(document)):
+                click.echo(printable(f"Warning: {source}: {title}: {remark}"), err=True)
             if insist and manifest["metadata"]["namespace"] != namespace:
                 raise UserError(f"Its namespace is not {quoted(namespace)}. Leave out -n.")
             if manifests.setdefault(title, manifest) != manifest:

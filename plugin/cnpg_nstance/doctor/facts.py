@@ -24,6 +24,7 @@ class ShardFacts:
     error: str = ""
     generation: Generation | None = None  # None if it was not asked, or did not answer
     groups: tuple[str, ...] = ()
+    replacements: frozenset[str] = frozenset()  # provider ids of VMs that it started in our empty groups
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Facts:
     # An empty one does not exist.
     crds: dict[str, Json | None] = field(default_factory=dict)
     account: str = ""
+    # The kind and name of each admission object that ships with the role, and is not installed.
+    missing_policies: list[str] = field(default_factory=list)
     denied: list[Right] | None = None
 
     services: list[Json] | None = None
@@ -68,6 +71,9 @@ class Facts:
     records: list[Json] | None = None
     nodes: list[Json] | None = None
     pods: list[Json] | None = None
+    poolers: list[Json] | None = None
+    namespaces: list[Json] | None = None
+    network_policies: list[Json] | None = None
     daemon_sets: list[Json] | None = None
     volumes: list[Json] | None = None
     csi_nodes: list[Json] | None = None

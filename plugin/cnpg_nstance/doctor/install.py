@@ -1,7 +1,7 @@
 """Recognising an install by the container that runs `serve`, whatever its objects are called."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from cnpg_nstance.kube.meta import labels_of
@@ -35,6 +35,7 @@ class Install:
     client_trust: Source | None
     # The operator's grace period was set by `kubectl patch`, and its manifest wants another.
     blocks_upgrade: bool = False
+    pod_labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def over_service(self) -> bool:
@@ -98,6 +99,7 @@ def _installs_in(deployment: Json) -> Iterator[Install]:
             server_cert=_source(pod, container, flags.get("--server-cert", ""), "secret"),
             client_trust=_source(pod, container, flags.get("--client-cert", ""), "secret"),
             blocks_upgrade="--plugin-path" in flags and _grace_period_is_patched(deployment),
+            pod_labels=deployment["spec"]["template"].get("metadata", {}).get("labels") or {},
         )
 
 

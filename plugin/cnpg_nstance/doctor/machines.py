@@ -9,7 +9,9 @@ from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, failure, ok, warning
 from cnpg_nstance.kube.nodes import DEDICATED, Node, read_node
 from cnpg_nstance.kube.scheduling import Toleration
+from cnpg_nstance.nstance.ids import named_after
 from cnpg_nstance.nstance.nodes import node_keys
+from cnpg_nstance.postgres.execute import ID_PREFIX
 from cnpg_nstance.postgres.record import Record, manifest, read_record
 
 
@@ -44,9 +46,11 @@ def check_nodes(facts: Facts) -> Iterator[Finding]:
     if facts.records is None or facts.installation is None:
         return
     records = [read_record(obj, facts.installation) for obj in facts.records]
-    specs = [record.spec for record in records if record.genuine]
+    # The record of a failed create names a VM that its shard does not know, and so cannot release it.
+    specs = [r.spec for r in records if r.genuine and (r.spec.provider_id or not r.spec.failure)]
     hosts, providers = {spec.node_name for spec in specs}, {each for spec in specs for each in spec.ids}
-    ids, joining = {spec.instance_id for spec in specs}, any(not (s.node_name or s.gone) for s in specs)
+    ids = {spec.instance_id for spec in specs}
+    joining = any(not (spec.node_name or spec.gone or spec.failure) for spec in specs)
     for node in our_nodes(facts):
         stamped = _stamped(node, facts.installation)
         if (
@@ -55,20 +59,41 @@ def check_nodes(facts: Facts) -> Iterator[Finding]:
             or (stamped and stamped.spec.instance_id in ids)
         ):
             continue
-        if stamped:
-            yield _lost_record(node, stamped)
-            continue
-        has_stamp = names.NODE_RECORD_ANNOTATION in node.annotations
-        what = "a record that is damaged or another cluster's" if has_stamp else "our taint but no stamp"
-        message = f"Node {node.meta.name} has {what}, and no PostgresMachine accounts for it."
-        if joining and not has_stamp:
-            yield warning(message, "It may be a VM that is just joining: run doctor again in a minute.")
-        else:
-            yield failure(
-                message,
-                f"The plugin will never release its VM ({node.provider_id or 'no id'}). If it stays, "
-                "check that it holds no data, delete the VM through its shard or cloud, then the Node.",
-            )
+        yield _lost_record(node, stamped) if stamped else _without_record(facts, node, joining=joining)
+
+
+def _without_record(facts: Facts, node: Node, *, joining: bool) -> Finding:
+    name, is_bare = node.meta.name, names.NODE_RECORD_ANNOTATION not in node.annotations
+    if is_bare and _is_a_replacement(facts, node):
+        return warning(
+            f"Node {name} is of a VM that its shard started by itself, in place of one that it found dead.",
+            "Nothing, if the plugin runs: it deletes that VM and its Node. Otherwise start the plugin.",
+        )
+    what = "our taint but no stamp" if is_bare else "a record that is damaged or another cluster's"
+    message = f"Node {name} has {what}, and no PostgresMachine accounts for it."
+    if is_bare and joining:
+        return warning(message, "It may be a VM that is just joining: run doctor again in a minute.")
+    vm = node.provider_id or named_after(name) or "no id"
+    if is_bare and node.unready_since:
+        return warning(
+            message,
+            f"It is not Ready, so a running plugin soon deletes the Node. If its VM ({vm}) is only powered "
+            "off, delete that in the cloud.",
+        )
+    return failure(
+        message,
+        f"The plugin does not release such a VM ({vm}), which a create that was cut off can leave. "
+        f"Check that it holds no data, delete it in the cloud, and run: kubectl delete node {name}",
+    )
+
+
+def _is_a_replacement(facts: Facts, node: Node) -> bool:
+    shards = facts.nstance.shards.values() if facts.nstance else ()
+    started = {each for shard in shards for each in shard.replacements}
+    if node.provider_id:
+        return not started.isdisjoint(node_keys(node))
+    # On Proxmox a Node has only its name, which begins as ours do if we asked for its VM.
+    return bool(started) and named_after(node.meta.name)[:3] not in ("", ID_PREFIX)
 
 
 def _stamped(node: Node, installation: str) -> Record | None:

@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from contextlib import AsyncExitStack
 
+from cnpg_nstance import names
 from cnpg_nstance.config import Config
 from cnpg_nstance.doctor.facts import NstanceFacts, ShardFacts
 from cnpg_nstance.kube.api import KubeApi
@@ -54,10 +55,12 @@ async def _probe_shard(shard: Shard | None, registration_addr: str, trust: ssl.S
         return ShardFacts(await handshake)
     try:
         generation = await shard.generation()
-        groups = tuple(group.key for group in await shard.list_groups())
+        groups = await shard.list_groups()
     except ShardError as error:
         return ShardFacts(await handshake, error.message)
-    return ShardFacts(await handshake, "", generation, groups)
+    empty = (group for group in groups if group.key.startswith(names.GROUP_PREFIX) and group.size == 0)
+    replacements = frozenset(each for group in empty for each in group.provider_ids)
+    return ShardFacts(await handshake, "", generation, tuple(group.key for group in groups), replacements)
 
 
 async def _connect(address: str, trust: ssl.SSLContext) -> str:

@@ -36,12 +36,20 @@ T = TypeVar("T")
 
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 BINDINGS = Resource("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings", False)
+NETWORK_POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
 # Creating one only asks a question: nothing is stored.
 REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", False)
 
 # Each needs a TLS connection of its own, and a busy API server lets dozens of handshakes time out.
 _REVIEWS_AT_ONCE = 6
 _SHIPPED = Path(cnpg_nstance.__file__).parent / "install"
+_ADMISSION = {
+    kind: Resource("admissionregistration.k8s.io/v1", kind, plural, False)
+    for kind, plural in (
+        ("ValidatingAdmissionPolicy", "validatingadmissionpolicies"),
+        ("ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"),
+    )
+}
 _DEFAULT_CONFIG = Source(CONFIGMAP, "config.yaml")
 _DEFAULT_NAMESPACE = "cnpg-system"
 _EXAMPLE_KUBECONFIG = "prod--default-kubeconfig"
@@ -143,6 +151,9 @@ class Reader:
         rights = list(
             dict.fromkeys(right for file in files for right in _rights(file, environment, facts.config))
         )
+        for each in (each for file in files for each in _shipped("rbac", file) if each["kind"] in _ADMISSION):
+            if await self._get(_ADMISSION[each["kind"]], "", each["metadata"]["name"]) == {}:
+                facts.missing_policies.append(f"{each['kind']} {each['metadata']['name']}")
         # One alone first, so that a user who may not ask is told once.
         if await self._try(self._allowed(rights[0])) is not None:
             allowed: list[bool] = []
@@ -191,6 +202,9 @@ class Reader:
         facts.installation = await self._try(installation_of(self._api))
         facts.clusters = await self._list(resources.CLUSTERS)
         facts.pods = await self._list(resources.PODS, labels=OF_AN_INSTANCE)
+        facts.poolers = await self._list(resources.POOLERS)
+        facts.network_policies = await self._list(NETWORK_POLICIES)
+        facts.namespaces = await self._list(resources.NAMESPACES) if facts.network_policies else []
         facts.daemon_sets = await self._list(resources.DAEMON_SETS)
         facts.volumes = await self._list(resources.VOLUMES)
         facts.csi_nodes = await self._list(resources.CSI_NODES)

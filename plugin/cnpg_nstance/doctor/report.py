@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import yaml
 
-from cnpg_nstance.doctor import clouds, machines, service, setup, shards, uninstall
+from cnpg_nstance.doctor import clouds, leftovers, machines, network, service, setup, shards, uninstall
 from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, Level
 from cnpg_nstance.wording import printable
@@ -23,6 +23,8 @@ HEALTH: Checks = {
     "streams": shards.check_stock_operator,
     "DaemonSets": machines.check_daemon_sets,
     "Clusters": setup.check_clusters,
+    "instances": network.check_instances,
+    "fences": leftovers.check_leftovers,
     "Nodes": machines.check_machines,
     "cloud": clouds.check_cloud,
     "storage": clouds.check_storage,
@@ -31,6 +33,7 @@ UNINSTALL: Checks = {
     "access": uninstall.check_reads,
     "config": setup.check_config,
     "Clusters": uninstall.check_clusters,
+    "fences": leftovers.check_before_uninstall,
     "records": uninstall.check_records,
     "Nodes": machines.check_nodes,
     "shards": uninstall.check_groups,

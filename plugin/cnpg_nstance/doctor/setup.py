@@ -18,6 +18,8 @@ from cnpg_nstance.wording import listed, quoted
 
 _APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
 _APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
+_REHEARSAL = Right("create", "", "pods")
+_STORAGE_KINDS = (("longhorn.io", "replicas"), ("openebs.io", "diskpools"))
 # The rights that the plugin does without, and what that costs.
 _OPTIONAL_RIGHTS = {
     Right("patch", "postgresql.cnpg.io", "clusters"): (
@@ -42,6 +44,17 @@ _OPTIONAL_RIGHTS = {
     **dict.fromkeys(
         (Right(verb, "storage.k8s.io", "csinodes") for verb in ("list", "watch")),
         "it may move an instance to a Node where its storage driver does not run",
+    ),
+    _REHEARSAL: "it stops an instance without knowing whether Kubernetes would admit its next pod",
+    Right("create", "", "persistentvolumeclaims"): (
+        "an instance stays down once the local volume of a temporary tablespace has gone with its VM"
+    ),
+    Right("patch", "", "persistentvolumeclaims"): (
+        "an instance that can get no VM keeps CloudNativePG from starting the instances after it"
+    ),
+    **dict.fromkeys(
+        (Right(verb, *kind) for verb in ("list", "watch") for kind in _STORAGE_KINDS),
+        "it keeps every VM on which that storage system has run",
     ),
     Right("patch", "cluster.x-k8s.io", "clusters/status"): (
         "Cluster API's Machines never become Ready, and a MachineDeployment's rollout stalls"
@@ -203,6 +216,19 @@ def check_rights(facts: Facts) -> Iterator[Finding]:
             yield warning(f"{account} may not {right.verb} {right.resource}, so {cost}.", _APPLY_ROLES)
         else:
             verbs[f"{right.resource} {right.name}".strip()].append(right.verb)
+    # A sidecar's account is the operator's, which creates pods in earnest.
+    is_sidecar = facts.install is not None and not facts.install.over_service
+    if (
+        facts.missing_policies
+        and facts.denied is not None
+        and _REHEARSAL not in facts.denied
+        and not is_sidecar
+    ):
+        yield warning(
+            f"{account} may create pods. That is not confined to dry runs, since these are missing: "
+            f"{listed(facts.missing_policies)}.",
+            _APPLY_ROLES,
+        )
     if verbs:
         yield failure(
             f"{account} may not: {'; '.join(f'{each} ({_joined(verbs[each])})' for each in verbs)}.",

@@ -41,7 +41,7 @@ class Neighbours(Struct, frozen=True):
 
 
 def read_rule(kind: Kind, term: Json, namespace: str, pod_labels: Mapping[str, str]) -> PodRule:
-    pods, further = _read_selector(term.get("labelSelector")), _read_selector(term.get("namespaceSelector"))
+    pods, further = read_selector(term.get("labelSelector")), read_selector(term.get("namespaceSelector"))
     if pods is not None:
         for field, operator in (("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")):
             keys = [key for key in term.get(field) or () if key in pod_labels]
@@ -91,7 +91,7 @@ def is_met(rule: PodRule, neighbours: Neighbours, siblings: list[str], domain: s
             return counts[domain] + neighbours.selects_itself - least <= rule.max_skew
 
 
-def _read_selector(selector: Json | None) -> Selector | None:
+def read_selector(selector: Json | None) -> Selector | None:
     if selector is None:
         return None
     return (

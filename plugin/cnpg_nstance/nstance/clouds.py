@@ -20,6 +20,7 @@ SPOT_SECONDS = {Cloud.AWS: 60.0, Cloud.GCP: 15.0}
 # A cloud that says one of these to a create has made nothing, and may say yes later.
 _NOTHING_MADE = re.compile(
     r"failed to create EC2 instance|EC2: RunInstances|Insufficient\w*Capacity"  # AWS: a single call
+    r"|InvalidParameter|Invalid value for field"  # AWS and GCP: a request that they never began on
     r"|RESOURCE_POOL_EXHAUSTED|does not have enough resources|QUOTA_EXCEEDED|Quota .* exceeded"  # GCP
     r"|rateLimitExceeded|failed to get subnet|failed to create (Google Cloud|GCP) instance"
     r"|invalid template args|failed to (select node|allocate VMID|resolve template|get template)"  # Proxmox

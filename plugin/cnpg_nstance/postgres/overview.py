@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.objects import Pod
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -16,7 +19,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.record import Phase, Record
 from cnpg_nstance.values import format_time
 
-NO_VM = "NoVM"
+NO_VM, NO_STANZA = "NoVM", "NoStanza"
 SERVING, UNREADY = "serving", "unready"
 
 
@@ -68,6 +71,8 @@ def rows_of(listing: Listing, zones: Mapping[str, str]) -> list[Row]:
     rows += [_of_pod(listing, pod, zones) for pod in _pods_to_show(listing)]
     if listing.enabled and not any(row.machine or row.reason for row in rows):
         rows.append(_without_vm(listing))
+    if listing.cluster and listing.cluster.stanza is Stanza.ABSENT and not listing.cluster.meta.deleting:
+        rows = [_without_stanza(row) if row.machine and row.pod and not row.reason else row for row in rows]
     return sorted(rows, key=lambda row: (not row.instance, row.instance, row.created))
 
 
@@ -150,6 +155,16 @@ def _of_pod(listing: Listing, pod: Pod, zones: Mapping[str, str]) -> Row:
         runs_on=pod.node,
         outdated=f"Node {pod.node} is not a VM of its own" if is_foreign and listing.enabled else "",
     )
+
+
+def _without_stanza(row: Row) -> Row:
+    message = (
+        f"The Cluster no longer lists {names.PLUGIN}, so this VM is not replaced if it is lost, and is "
+        f"released once its instance has left it. Put the stanza back, or "
+        f"{'switch over and then ' if row.role == 'primary' else ''}run "
+        f"`kubectl delete pod {row.instance} -n {row.namespace}`. An instance on a local volume returns here"
+    )
+    return replace(row, reason=NO_STANZA, message=message)
 
 
 def _role(listing: Listing, instance: str) -> str:

@@ -101,7 +101,7 @@ async def find_on_node(
         where = "" if everywhere else f" in namespace {namespace}"
         raise UserError(
             f"No instance that uses the plugin{where} is on Node {quoted(node)}. "
-            "`cnpg-nstance status` lists each instance's Node."
+            f"`cnpg-nstance status {'-A' if everywhere else f'-n {namespace}'}` lists each instance's Node."
         )
     return found
 

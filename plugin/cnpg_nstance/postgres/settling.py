@@ -1,6 +1,7 @@
 """What `wait` does: look at one Cluster until its VMs are as wanted."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -27,6 +28,28 @@ REACTION_SECONDS = 5
 PROOF_SECONDS = 8
 # The VM is as wanted all the same.
 _REMARKS = ("", Reason.EXCLUDED_ZONE, Reason.NODE_CORDONED)
+# Only a person can end these. A critical alert selects each of them.
+NEEDS_A_PERSON = frozenset(
+    {
+        *(Reason.BAD_PARAMETERS, Reason.LIMIT_REACHED, Reason.TOO_MANY_INSTANCES, Reason.NOT_RECONCILED),
+        *(Reason.NO_SHARD, Reason.IGNORED, Reason.DOES_NOT_FIT, Reason.UNSCHEDULABLE),
+        *(Reason.POD_REFUSED, Reason.NODE_CORDONED, Reason.NEVER_READY, Reason.ROLLOUT_STOPPED),
+        *(Reason.NEEDS_APPROVAL, Reason.NEEDS_PROMOTION, Reason.CANNOT_EVACUATE, Reason.SURGE_RESET),
+        *(Reason.FENCE_REVERTED, Reason.LOCAL_VOLUME, Reason.VOLUME_LOST, Reason.DATA_LOST),
+        *(Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
+    }
+)
+# The plugin tries again after GaveUp, but only once an hour.
+_HOPELESS = NEEDS_A_PERSON | {Reason.GAVE_UP}
+# Such a reason has to stand for this long: it may be from before the edit that removes its cause.
+HOPELESS_SECONDS = 30
+# The same for a config that the plugin has not read, which allows for a rollout that is under way.
+UNREAD_SECONDS = 120
+# How shards and clouds refuse a name that they do not know. A sold-out type is refused in other words.
+_NO_SUCH_NAME = re.compile(
+    r"template (\S+ )?not found|unknown subnet pool|no subnet pool|InvalidParameterValue.*instance ?type",
+    re.IGNORECASE,
+)
 
 
 async def wait_until_as_wanted(
@@ -40,11 +63,26 @@ async def wait_until_as_wanted(
     """Raises UserError if the time runs out, or waiting cannot help. `tell` gets each new shortfall."""
     elapsed = asyncio.get_running_loop().time
     started, well_since, told = elapsed(), None, list[str]()
+    hopeless_since: dict[str, float] = {}
     first_leader = await read_leader(api, clock())
     while True:
         try:
             listing, leader = await read_listing(api, namespace, name), await read_leader(api, clock())
             unmet = list(_shortfalls(listing, await _usable_cluster(api, listing)))
+            hopeless = dict.fromkeys(
+                _hopeless(listing) if unmet and (leader is None or leader.leads) else (), HOPELESS_SECONDS
+            )
+            if leader:
+                doubts = list(leader.doubts({record.spec.settings.template for record in listing.records}))
+                unmet += [*doubts, *([leader.trouble] if leader.report.problem else [])]
+                hopeless |= dict.fromkeys(doubts, UNREAD_SECONDS)
+            hopeless_since = {line: hopeless_since.get(line, elapsed()) for line in hopeless}
+            if lasting := [
+                line for line, since in hopeless_since.items() if elapsed() - since >= hopeless[line]
+            ]:
+                raise UserError(
+                    f"Waiting cannot help: the VMs of {name} are not as wanted.{_indented(lasting)}"
+                )
         except (Unavailable, Throttled) as error:
             well_since, unmet = None, [str(error)]
         else:
@@ -53,16 +91,33 @@ async def wait_until_as_wanted(
             if at_work and well_since is not None and elapsed() - well_since >= _steady_seconds(listing):
                 return
             if leader and not at_work and elapsed() - started >= (PROOF_SECONDS if leader.leads else 0):
-                unmet += [] if _has_just_begun(leader) else [NOT_LEADING]
+                unmet += [] if _has_just_begun(leader) or leader.report.problem else [NOT_LEADING]
         for line in unmet:
             if line not in told:
                 tell(printable(line))
         told = unmet
         # A Cluster that looks well gets the few seconds that it takes to be sure.
         if elapsed() - started >= timeout + (0 if unmet else PROOF_SECONDS):
-            lines = "".join(f"\n  {printable(line)}" for line in unmet or [NOT_LEADING])
+            lines = _indented(unmet or [NOT_LEADING])
             raise UserError(f"Timed out after {timeout:g} s: the VMs of {name} are not as wanted.{lines}")
         await asyncio.sleep(LOOK_SECONDS)
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n  {printable(line)}" for line in lines)
+
+
+def _hopeless(listing: Listing) -> Iterator[str]:
+    """The shortfalls that only a person can end."""
+    rows = rows_of(listing, {})
+    # With fallback types, another type is tried next.
+    has_others = bool((asked := parameters_of(listing)) and asked.fallback_types) or any(
+        r.fallback for r in rows
+    )
+    for row in rows:
+        misnamed = row.reason == Reason.CREATE_FAILED and not has_others and _NO_SUCH_NAME.search(row.message)
+        if (row.reason in _HOPELESS or misnamed) and _holds_up(listing, row):
+            yield f"{row.instance or row.machine or row.cluster}: {row.reason}: {row.message}"
 
 
 def _is_at_work(first: Leader | None, latest: Leader | None) -> bool:
@@ -102,14 +157,16 @@ def _shortfalls(listing: Listing, cluster: Cluster) -> Iterator[str]:
             yield "The Cluster has not hibernated yet"
     else:
         yield from _of_the_cluster(listing, cluster)
-    # A VM that is kept for its data, and the record of a failure, wait for a person and hold nothing up.
+    yield from (_describe(row) for row in rows_of(listing, {}) if _holds_up(listing, row))
+
+
+def _holds_up(listing: Listing, row: Row) -> bool:
+    """A VM that is kept for its data, and the record of a failure, wait for a person and hold nothing up."""
     failed = {record.meta.name for record in listing.records if record.spec.gone and record.spec.failure}
-    for row in rows_of(listing, {}):
-        is_kept = row.phase in (Phase.RETAINED, Phase.FOREIGN) or (
-            row.phase == Phase.FAILED and row.machine in failed
-        )
-        if not is_kept and (row.instance or row.machine or row.reason) and not _is_as_wanted(row):
-            yield _describe(row)
+    is_kept = row.phase in (Phase.RETAINED, Phase.FOREIGN) or (
+        row.phase == Phase.FAILED and row.machine in failed
+    )
+    return not is_kept and bool(row.instance or row.machine or row.reason) and not _is_as_wanted(row)
 
 
 def _of_the_cluster(listing: Listing, cluster: Cluster) -> Iterator[str]:

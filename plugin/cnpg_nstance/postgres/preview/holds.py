@@ -47,8 +47,9 @@ def waits_of(view: View, move: Move, before: Sequence[Move], stuck: Sequence[Mov
 def promotion(view: View, move: Move) -> Wait:
     """For a primary that is being adopted. The planner says this only once the new VM is there."""
     meta = view.cluster.meta
+    heir = next((other.name for other in view.others(move.instance)), f"{meta.name}-2")
     return Wait(
         Reason.NEEDS_PROMOTION,
         f"The primary is on Node {move.instance.elsewhere}, which is not ours to cordon. Once its new VM is "
-        f"Ready, run `kubectl cnpg promote {meta.name} REPLICA -n {meta.namespace}`",
+        f"Ready, run `kubectl cnpg promote {meta.name} {heir} -n {meta.namespace}`",
     )
