@@ -1,7 +1,11 @@
 """`make bench`: measures everything in docs/performance.md, and prints its table."""
 
 import asyncio
+import shutil
 import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -9,8 +13,28 @@ import click
 from bench import boots, hooks, scale
 from bench.figures import Figure
 from bench.rig import rig_in
+from cnpg_nstance.errors import UserError
 
 PARTS = ("hooks", "boots", "scale")
+
+
+@contextmanager
+def kept_on_failure() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="bench-"))
+    try:
+        yield folder
+    except Exception as error:
+        (folder / "traceback.txt").write_text(traceback.format_exc())
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        cause = error if isinstance(error, UserError) else repr(error)
+        raise click.ClickException(
+            f"{cause}\nThe logs, and the objects as they were, are in {folder}."
+        ) from None
+    except KeyboardInterrupt:
+        shutil.rmtree(folder)
+        raise
+    shutil.rmtree(folder)
 
 
 @click.command()
@@ -31,13 +55,13 @@ def main(parts: tuple[str, ...], clusters: int, settled_seconds: float, chart_fi
 
     click.echo("| Measure | Result | Target | |\n|---|---|---|---|")
     for part in parts or PARTS:
-        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        with kept_on_failure() as folder:
             if part == "boots":
-                figures, times = boots.measure(Path(folder))
+                figures, times = boots.measure(folder)
                 if chart_file:
                     chart_file.write_text(boots.draw(times))
             else:
-                figures = asyncio.run(on_rig(part, Path(folder)))
+                figures = asyncio.run(on_rig(part, folder))
         for each in figures:
             click.echo(each)
 

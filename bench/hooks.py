@@ -97,6 +97,6 @@ async def _start_barman(rig: Rig, program: str) -> Side:
     rig.plane.children.start(
         "barman", argv, env={"KUBECONFIG": str(rig.plane.kubeconfig), "SIDECAR_IMAGE": "sidecar"}
     )
-    await until(lambda: answers(target), 0.1)
+    await until(lambda: answers(target), "the server to answer", 0.1)
     stanza = {"name": BARMAN, "isWALArchiver": True, "parameters": {"barmanObjectName": "store"}}
     return target, HOOK, payloads.pod_create(payloads.cluster("default", "archived", stanza))

@@ -6,6 +6,7 @@ Cluster's volumes and pods ourselves, and bind a pod when the plugin lifts its g
 
 import asyncio
 import json
+import os
 import resource
 import sys
 import time
@@ -24,9 +25,11 @@ from cnpg_nstance.cnpg.cluster import HEALTHY
 from cnpg_nstance.cnpg.patch import build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
+from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.nodes import read_node
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import ZONE_LABEL
@@ -41,11 +44,17 @@ from cnpg_nstance.sandbox.world import World
 PATIENCE = 300
 
 
-async def until(condition: Callable[[], object], every: float = 0.005) -> float:
+class Stalled(UserError):
+    """Something that the benchmark waits for did not happen."""
+
+
+async def until(condition: Callable[[], object], what: str, every: float = 0.005) -> float:
     """When it came true."""
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(every)
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise Stalled(f"Waited {PATIENCE} s in vain for {what}.")
+        await asyncio.sleep(every)
     return time.time()
 
 
@@ -88,12 +97,14 @@ class Rig:
             *self.listener_flags(self.target.port),
         ]
         started = time.time()
-        self.plugin = self.plane.children.start("plugin", argv, env={})
-        return await until(lambda: answers(self.target), 0.01) - started
+        self.plugin = self.plane.children.start(
+            "plugin", argv, env={"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        )
+        return await until(lambda: answers(self.target), "the plugin to answer", 0.01) - started
 
     async def stop_plugin(self) -> None:
         self.plugin.process.terminate()
-        await until(lambda: self.plugin.process.poll() is not None)
+        await until(lambda: self.plugin.process.poll() is not None, "the plugin to exit")
 
     async def until_plugin_acts(self) -> None:
         """It subscribes to the shards once it leads; a Cluster of ours shows that its caches are full."""
@@ -128,7 +139,12 @@ class Rig:
             self.gated.observe(await self.api.create(resources.PODS, jsonpatch.apply_patch(pod, patch)))
 
     async def lifted(self, cluster: Json, instance: str) -> float:
-        return await until(lambda: self.gated.get(cluster["metadata"]["namespace"], instance) is False)
+        key = (cluster["metadata"]["namespace"], instance)
+        at = await until(lambda: not self.gated.get(*key), f"the gate of pod {'/'.join(key)} to be lifted")
+        if self.gated.get(*key) is None:
+            # No operator runs here to make it again.
+            raise Stalled(f"Pod {'/'.join(key)} was deleted while it waited at its gate.")
+        return at
 
     async def run_pods(self, cluster: Json, *, added: bool = False) -> None:
         namespace, name = cluster["metadata"]["namespace"], cluster["metadata"]["name"]
@@ -136,7 +152,7 @@ class Rig:
             await self.add_pods(cluster)
         for instance in instances_of(cluster):
             await self.lifted(cluster, instance)
-            await until(lambda i=instance: self.nodes.by("instance", i))  # type: ignore[misc]
+            await until(lambda i=instance: self.nodes.by("instance", i), f"a Node for {instance}")  # type: ignore[misc]
             binding = {"metadata": {"name": instance}, "target": {"name": self.node_of(instance)}}
             await self.api.post(resources.PODS, namespace, instance, "binding", binding)
             ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
@@ -162,6 +178,20 @@ class Rig:
             "daemonEndpoints": {"kubeletEndpoint": {"Port": server.sockets[0].getsockname()[1]}},
         }
 
+    async def save_state(self) -> None:
+        """The logs are in the same folder already."""
+        kinds = (
+            resources.CLUSTERS,
+            resources.POSTGRES_MACHINES,
+            resources.PODS,
+            resources.CLAIMS,
+            resources.NODES,
+            resources.EVENTS,
+        )
+        for kind in kinds:
+            with suppress(KubeError):
+                (self.folder / f"{kind.plural}.json").write_text(json.dumps(await self.api.list(kind)))
+
     def node_of(self, instance: str) -> str:
         return self.nodes.by("instance", instance)[0].meta.name
 
@@ -171,7 +201,10 @@ class Rig:
         assert vm is not None
         started = time.time()
         await self.shards.by_name[vm.shard].core.spot_notice(vm.instance_id, 7200)
-        return await until(lambda: getattr(self.nodes.get("", node), "cordoned", False)) - started
+        return (
+            await until(lambda: getattr(self.nodes.get("", node), "cordoned", False), f"a cordon on {node}")
+            - started
+        )
 
 
 def instances_of(cluster: Json) -> list[str]:
@@ -200,6 +233,10 @@ async def rig_in(folder: Path) -> AsyncIterator[Rig]:
                 rig = Rig(folder, plane, api, cloud, shards)
                 await rig.serve_kubelets()
                 tasks = [group.create_task(part.run()) for part in (cloud, rig.nodes, rig.gated)]
-                yield rig
+                try:
+                    yield rig
+                except Exception:
+                    await rig.save_state()
+                    raise
                 for task in tasks:
                     task.cancel()

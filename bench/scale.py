@@ -23,7 +23,8 @@ async def measure_delays(rig: Rig) -> list[Figure]:
         launched = len(rig.cloud.ledger())
         cluster = await rig.add_cluster(f"timed{number}")
         seen = time.time()
-        launches.append(await until(lambda n=launched: len(rig.cloud.ledger()) >= n + 3) - seen)  # type: ignore[misc]
+        at = await until(lambda n=launched: len(rig.cloud.ledger()) >= n + 3, "three VMs")  # type: ignore[misc]
+        launches.append(at - seen)
         await rig.add_pods(cluster)
         instances = instances_of(cluster)
         lifted = await asyncio.gather(*(rig.lifted(cluster, instance) for instance in instances))

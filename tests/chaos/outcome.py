@@ -2,7 +2,10 @@
 
 from collections import Counter
 
+from cnpg_nstance.kube.nodes import read_node
 from cnpg_nstance.kube.resources import CLAIMS, JOBS, NODES, PODS, POSTGRES_MACHINES
+from cnpg_nstance.postgres.plan.vms.strays import is_unclaimed
+from cnpg_nstance.postgres.record import read_record
 from cnpg_nstance.sandbox.objects import condition, deleting, is_instance, name_of, node_of, ready
 from tests.chaos.referee import NSTANCE_MACHINES
 
@@ -23,7 +26,14 @@ class Ledger:
         return [vm for vm in self._stage.cloud.live() if vm.instance_id in self._stage.provider.slow]
 
     def leaked(self):
-        return [vm for vm in self._vms() if not self._stage.referee.on_record(vm)]
+        """Live VMs that nothing will delete. A record that names a cut-off VM cannot reach it."""
+        return [*self.cut_off(), *(vm for vm in self._vms() if not self._stage.referee.on_record(vm))]
+
+    def named(self):
+        """The Nodes that the alert for unclaimed VMs would name."""
+        store = self._stage.store
+        records = [read_record(each, None) for each in store.all(POSTGRES_MACHINES)]
+        return {node.meta.name for node in map(read_node, store.all(NODES)) if is_unclaimed(node, records)}
 
     def dead_nodes(self):
         return [name_of(node) for node in self._stage.store.all(NODES) if not ready(node)]

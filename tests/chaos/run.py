@@ -33,7 +33,7 @@ class Result:
     doubled: int = 0
     wrongly_deleted: int = 0
     lost_commits: int = 0
-    cut_off: int = 0
+    cut_off: int = 0  # of the leaked
     # From the scenario's last step to the last write.
     seconds: float = 0
 
@@ -129,7 +129,10 @@ async def _play(scenario, choose_fault, expected, result, stage_options):
     result.problems += [f"replica {name} diverged" for name in stage.referee.diverged()]
     result.problems += [] if settled else ["it never stopped writing"]
     result.problems += [f"Node {name} outlived its VM" for name in ledger.dead_nodes()]
-    result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked()]
+    result.problems += [f"{vm.instance_id} leaked" for vm in ledger.leaked() if vm not in ledger.cut_off()]
+    # The plugin cannot prevent a cut-off VM. A database's then has to stay unclaimed, and be named.
+    unnamed = [vm for vm in ledger.cut_off() if vm.tainted and vm.node not in ledger.named()]
+    result.problems += [f"{vm.instance_id} leaked, and no alert names it" for vm in unnamed]
     result.problems += [_contrast(key, outcome[key], v) for key, v in wanted.items() if outcome[key] != v]
 
 

@@ -100,7 +100,7 @@ def test_commits_that_the_new_primary_lacks_are_reported_as_lost():
 def test_a_create_cut_off_in_the_shard_loses_that_vm_and_nothing_else():
     struck, result = replay(SCENARIOS["scale-up"], lambda case: case.fault is Fault.CUT_CREATE)
     assert struck
-    assert (result.cut_off, result.problems) == (1, [])
+    assert (result.leaked, result.cut_off, result.problems) == (1, 1, [])
 
 
 def test_a_rebuild_under_a_deadline_does_not_wait_for_a_pod_that_the_watch_missed():

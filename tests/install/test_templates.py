@@ -1,4 +1,4 @@
-"""The example Nstance templates, as far as they can be judged without a shard. The userdata is never run."""
+"""The example Nstance templates, as far as they can be judged without a shard. The userdata is not run."""
 
 import json
 import os
@@ -155,10 +155,17 @@ def test_the_agent_starts_first_and_the_image_is_there_before_the_join():
         "NSTANCE_INSTANCE_ID={{ .Instance.ID }}",
         "NSTANCE_SERVER_REGISTRATION_ADDR={{ .Server.RegistrationAddr }}",
         "NSTANCE_SERVER_AGENT_ADDR={{ .Server.AgentAddr }}",
+        "NSTANCE_REPORT_INTERVAL={{ .Vars.REPORT_INTERVAL }}",
     )
     steps = ("enable --now nstance-agent", "apt_get update", 'pull "$image"', "kubeadm join")
     order = [max(map(position, identity)), *map(position, steps)]
     assert order == sorted(order)
+
+
+def test_no_download_depends_on_a_signing_key_or_on_what_is_latest():
+    urls = re.findall(r'"(https://[^"]+)"', USERDATA)
+    assert len(urls) == USERDATA.count("https://") == 3
+    assert all(re.search(r"/(v\$version|v\$kubernetes|\$tools)/", url) for url in urls)
 
 
 def test_the_node_has_the_name_the_taint_and_the_zone_that_the_plugin_needs():

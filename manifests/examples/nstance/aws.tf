@@ -25,6 +25,7 @@ locals {
 
     vars = {
       NSTANCE_VERSION    = "FILL_IN"
+      REPORT_INTERVAL    = "FILL_IN"
       KUBERNETES_VERSION = "FILL_IN"
       JOIN_ADDRESS       = "FILL_IN"
       JOIN_TOKEN         = var.join_token
