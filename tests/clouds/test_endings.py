@@ -10,7 +10,6 @@ from cnpg_nstance.kube.resources import CLUSTERS, NODES, POSTGRES_MACHINES
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import name_of
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.shardserver.provider import ProviderError
 from tests.chaos.faults import Fault as WireFault
@@ -248,20 +247,17 @@ async def test_one_dead_hypervisor_does_not_take_its_shard_down(stage):
 
 
 @story(cloud="proxmox")
-async def test_creates_that_leave_a_clone_are_capped_and_each_is_named(stage):
+async def test_creates_that_leave_a_clone_slow_down_and_each_is_named(stage):
     stage.faults.switch(Fault.SOLD_OUT, "*", on=True)
     db = Database(stage).create(1)
     await asyncio.sleep(600)
     stage.process.crash()
-    await asyncio.sleep(3 * 3600)
+    await asyncio.sleep(900)
     clones, told = stage.cloud.undeleted(), " ".join(db.events("CreateFailed"))
-    assert len(clones) == 3
+    assert len(clones) == 3 + 5  # then one in five minutes
     assert all(vm.instance_id in told for vm in clones)
-    assert db.events("GaveUp")
 
     stage.faults.switch(Fault.SOLD_OUT, "*", on=False)
-    for record in stage.store.all(POSTGRES_MACHINES):
-        stage.store.delete(POSTGRES_MACHINES, db.key[0], name_of(record))
     await db.settled()
 
 

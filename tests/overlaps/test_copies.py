@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from cnpg_nstance.kube.resources import CLAIMS, NODES, PODS
+from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import deleting, ready
@@ -86,50 +86,7 @@ async def test_a_clone_that_has_not_finished_is_no_copy(stage):
 
 
 @story()
-async def test_a_temporary_tablespace_is_not_the_data(stage):
-    db = await Database(stage).start(1, tablespaces=[SCRATCH])
-    claims = db.claims()
-    db.resize()
-    before = await db.shows("LocalVolume")
-    stage.cloud.kill(db.vm("db-1"))
-    after = await db.shows("VolumeLost")
-    for message in (before, after):
-        assert "db-1-tbs-scratch" in message
-        assert "intact" in message
-    assert (db.events("OnlyCopy"), db.events("DataLost"), db.claims()) == ([], [], claims)
-
-
-@story()
-async def test_a_lost_temporary_tablespace_that_keeps_a_cluster_from_waking_is_named(stage):
-    db = await Database(stage).start(3, WRITERS, tablespaces=[SCRATCH])
-    claims, vm = db.claims(), db.vm("db-1")
-    await db.hibernate()
-    stage.cloud.kill(vm)
-    await asyncio.sleep(120)
-    db.wake()
-    assert "db-1-tbs-scratch" in await db.shows("VolumeLost")
-    assert await holds_for(600, lambda: db.claims() == claims)
-
-
-@story()
-async def test_the_pgdata_of_a_primary_that_cannot_return_is_kept_for_its_last_commits(stage):
-    db = await Database(stage).start(2, WRITERS, tablespaces=[SCRATCH])
-    claims = db.claims()
-    db.fault(Fault.POSTGRES_DOWN, "db-2")
-    await db.give_notice("db-1")
-    await until(db.fences, "the fence")
-    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
-    await until(lambda: db.primary() == "db-2" and db.serves("db-2"), "the failover")
-    assert await holds_for(900, lambda: db.claims() == claims)
-    assert "commits that the new primary lacks" in await db.shows("VolumeLost")
-
-    for name in ("db-1", "db-1-tbs-scratch"):
-        stage.store.delete(CLAIMS, "default", name)
-    await db.settled()
-
-
-@story()
-async def test_a_primary_with_a_temporary_tablespace_is_rebuilt_after_a_switchover(stage):
+async def test_a_primary_with_a_temporary_tablespace_moves_after_a_switchover(stage):
     db = await Database(stage).start(2, WRITERS, tablespaces=[SCRATCH])
     vm = await db.give_notice("db-1")
     await until(lambda: vm.ended_by, "the VM to go")

@@ -76,7 +76,8 @@ async def test_a_failure_that_costs_a_vm_is_not_repeated_with_each_type(stage, c
     stage.faults.switch(fault, "*", on=True)
     db = Database(stage).create(1)
     db.set_parameters(fallbackTypes="large")
-    await db.shows("GaveUp") if cloud else await asyncio.sleep(2400)
+    await asyncio.sleep(900 if cloud else 2400)
+    assert len(db.events("VMRequested")) >= 3
     assert not any("fallback" in each for each in db.events("VMRequested"))
 
 

@@ -18,7 +18,7 @@ async def test_holds_between_tries_do_not_wipe_out_failures(stage):
     db = await Database(stage).start(1)
     stage.faults.switch(Fault.NEVER_JOIN, "large", on=True)
     db.resize()
-    for _ in range(8):
+    for _ in range(6):  # less than the hour after which a fourth is tried
         await asyncio.sleep(300)
         db.annotate(names.PAUSE_ANNOTATION, "true")
         await asyncio.sleep(500)

@@ -10,7 +10,7 @@ from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.process import Process
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until
-from tests.overlaps.story import BOOT_SECONDS, Database, story
+from tests.overlaps.story import BOOT_SECONDS, Database, bought, story
 
 MINUTE, HOUR = 60, 3600
 
@@ -85,7 +85,7 @@ async def test_a_persons_cordon_discards_no_local_volume(stage, instances, cordo
     db = await Database(stage).start(instances, WRITERS, storage="local")
     claims, vms, pod = db.claims(), stage.cloud.live(), db.pod(cordoned)["metadata"]["uid"]
     db.cordon(cordoned)
-    await db.shows("LocalVolume" if instances > 1 else "OnlyCopy")
+    await db.shows("NodeCordoned")
     assert await holds_for(20 * MINUTE, lambda: (db.claims(), stage.cloud.live()) == (claims, vms))
     assert db.pod(cordoned)["metadata"]["uid"] == pod
     uncordon(stage, db.node(cordoned))
@@ -108,15 +108,36 @@ async def test_a_persons_drain_discards_no_local_volume(stage):
 
 @pytest.mark.parametrize(("storage", "parameters"), [("zonal", {}), ("local", {"rebuildReplicas": "true"})])
 @story(process=WithoutStreams)
-async def test_a_cordon_moves_an_instance_whose_volumes_follow_or_may_be_rebuilt(stage, storage, parameters):
+async def test_a_confirmed_cordon_moves_an_instance_whose_volumes_follow_or_may_be_rebuilt(
+    stage, storage, parameters
+):
     db = await Database(stage).start(2, WRITERS, storage=storage)
     db.set_parameters(**parameters)
-    old = db.vm("db-2")
+    old = await db.give_notice("db-2", 300)
     db.cordon("db-2")
-    await until(lambda: old.ended_by, "the move")
-    await db.settled()
-    assert (len(stage.cloud.live()), len(stage.cloud.ledger())) == (2, 3)
+    assert await until(lambda: db.events("DrainNotice"), "the notice") < 5
+    await db.leaves([old])
+    assert (len(stage.cloud.live()), len(bought(stage)), db.events("VMLost")) == (2, 3, [])
     db.assert_unharmed()
+
+
+async def only_a_shards_cordon_restarts_it(stage):
+    db = await Database(stage).start(1)
+    old, pod = db.vm("db-1"), db.pod("db-1")
+    db.cordon("db-1")
+    assert await holds_for(10 * MINUTE, lambda: (db.pod("db-1"), stage.cloud.live()) == (pod, [old]))
+    await db.give_notice("db-1", 300)
+    assert await until(lambda: db.vm("db-1") not in (None, old), "the move") < 200
+
+
+@story(process=WithoutStreams)
+async def test_a_cordon_is_no_notice_until_the_shard_starts_a_replacement(stage):
+    await only_a_shards_cordon_restarts_it(stage)
+
+
+@story(process=WithoutStreams, mode="groups")
+async def test_nor_is_it_on_an_old_shard(stage):
+    await only_a_shards_cordon_restarts_it(stage)
 
 
 @story(process=WithoutStreams)

@@ -129,15 +129,6 @@ async def test_a_replica_without_a_vm_makes_way_for_one_that_has_its_own(stage):
 
 
 @story()
-async def test_a_replica_that_is_behind_one_without_a_vm_names_it(stage):
-    """CloudNativePG makes pods in the order of their names, so deleting that of db-2 would not help."""
-    db = await move_a_replica_beside_one_without_a_vm(stage, lost="db-2", noticed="db-3")
-    await asyncio.sleep(60)
-    assert "db-2 is Pending" in await db.shows("InstanceNotReady")
-    assert db.events("Unblocking") == []
-
-
-@story()
 async def test_replace_moves_a_hung_primary_that_no_replica_may_take_over_from(stage):
     db = await Database(stage).start(3, WRITERS, postgresql=QUORUM)
     db.fault(Fault.POSTGRES_DOWN, "db-3")

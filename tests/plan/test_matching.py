@@ -38,7 +38,7 @@ def test_a_vmid_that_another_shard_also_has(mode, name, zone, age, matches):
     [
         ({ZONE_LABEL: "a"}, set()),
         ({"example.com/db-node": "true"}, set()),
-        ({"openebs.io/nodeid": "disk-7"}, {"disk-7"}),
+        ({"openebs.io/csi-node": "mayastor"}, set()),
         ({HOSTNAME_LABEL: "host", "example.com/storage-node": "nvme"}, {"host"}),
     ],
 )

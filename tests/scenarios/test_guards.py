@@ -31,12 +31,12 @@ def test_limits_and_allow_hold_under_concurrent_clusters(db, sandbox):
     assert len(db.vms()) == 3
 
 
-def test_a_vm_that_never_joins_is_replaced_only_so_often(db, sandbox):
+def test_a_vm_that_never_joins_is_replaced_ever_more_slowly(db, sandbox):
     sandbox.restart_plugin(config={"timeouts": {"node_join": 1}})
     with sandbox.fault("never_join"):
         db.create(1)
-        db.waits_for("GaveUp")
-        db.wait(lambda: not db.vms(), "the last one to be deleted")
+        db.wait(lambda: len(db.watcher.ledger()) == 3 and not db.vms(), "the third one to be deleted")
+        db.waits_for("NeverJoined")
     assert len(db.watcher.ledger()) == 3
     sandbox.restart_plugin()
     db.ask_for(revision="fixed")

@@ -9,7 +9,8 @@ from cnpg_nstance.clusterapi.kinds import is_database_group
 from cnpg_nstance.clusterapi.objects import is_deleting, key_of, title_of, uid_of
 from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
-from cnpg_nstance.kube.nodes import Node, cordon_patch
+from cnpg_nstance.kube.locality import NodeList, locate
+from cnpg_nstance.kube.nodes import Node, cordon_patch, read_node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, VOLUMES, Json
 from cnpg_nstance.kube.volumes import read_volume
@@ -63,13 +64,17 @@ class Drain:
     async def _local_data(self, node: Node) -> str:
         api = self._context.api
 
-        def holding(objects: list[Json]) -> str:
-            volumes = map(read_volume, objects)
+        async def holding(objects: list[Json]) -> str:
+            volumes = [volume for volume in map(read_volume, objects) if volume.holds_data]
+            # Only the other Nodes tell whether a label singles this one out.
+            if any(node.labels.get(key) == value for volume in volumes for key, value in volume.labels):
+                nodes = NodeList(map(read_node, await api.list(NODES)))
+                volumes = [locate(volume, nodes) for volume in volumes]
             return next((each.name for each in volumes if each.holds_data_on(node.hosts)), "")
 
         # This can be a long wait, so the volume that held us last time spares the list.
         last = await api.get(VOLUMES, "", self._volume) if self._volume else None
-        self._volume = holding([last] if last else []) or holding(await api.list(VOLUMES))
+        self._volume = await holding([last] if last else []) or await holding(await api.list(VOLUMES))
         return self._volume
 
 

@@ -29,6 +29,7 @@ class Cache(Generic[T]):
 
     A view of None leaves the object out. `get`, `by` and `values` may be called from other threads.
     An `optional` one that Kubernetes refuses to fill, or has no kind for, counts as synced, and is empty.
+    If it is `rare` too, most Kubernetes clusters lack the kind, so that is not worth a warning.
     """
 
     def __init__(
@@ -42,12 +43,14 @@ class Cache(Generic[T]):
         fields: str = "",
         indexes: Mapping[str, Callable[[T], Iterable[Hashable]]] | None = None,
         optional: bool = False,
+        rare: bool = False,
     ) -> None:
         self.resource = resource
         self.view = view
         self.synced = asyncio.Event()
         self.refused = False
-        self._optional = optional
+        self.optional = optional
+        self._rare = rare
         self._api = api
         self._namespace, self._labels, self._fields = namespace, labels, fields
         self._entries: dict[Key, tuple[int, T]] = {}
@@ -61,6 +64,10 @@ class Cache(Generic[T]):
     def age(self) -> float:
         """Seconds since the server last showed that this copy is current. A quiet watch ends every 30."""
         return time.monotonic() - self._heard_at
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
 
     def get(self, namespace: str, name: str) -> T | None:
         entry = self._entries.get((namespace, name))
@@ -104,7 +111,7 @@ class Cache(Generic[T]):
                 log.info("listing %s again: %s", self.resource.plural, error)
                 relist_at = 0
             except KubeError as error:
-                if self._optional and isinstance(error, Refused | NotFound):
+                if self.optional and isinstance(error, Refused | NotFound):
                     await self._do_without(error)
                     relist_at = 0
                     continue
@@ -119,7 +126,8 @@ class Cache(Generic[T]):
             retries += 1
 
     async def _do_without(self, refusal: KubeError) -> None:
-        log.log(logging.DEBUG if self.synced.is_set() else logging.WARNING, "doing without: %s", refusal)
+        expected = self.synced.is_set() or self._rare
+        log.log(logging.DEBUG if expected else logging.WARNING, "doing without: %s", refusal)
         self.refused = True
         for key, (version, _) in list(self._entries.items()):
             self._put(key, version, None)

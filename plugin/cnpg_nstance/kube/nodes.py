@@ -9,7 +9,7 @@ from msgspec import Struct
 from cnpg_nstance import names
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import ZONE_LABEL, Taint, names_a_node, read_quantities
+from cnpg_nstance.kube.scheduling import ZONE_LABEL, Taint, may_name_a_node, names_a_node, read_quantities
 from cnpg_nstance.values import parse_time
 
 DEDICATED = Taint(names.TAINT, "NoSchedule")
@@ -40,6 +40,15 @@ class Node(Struct, frozen=True, gc=False):
     def hosts(self) -> set[str]:
         """Every name by which a local volume may refer to this Node."""
         return {self.meta.name, *(value for key, value in self.labels.items() if names_a_node(key, value))}
+
+    @property
+    def telling_labels(self) -> list[tuple[str, str]]:
+        """Those that could single it out."""
+        return [label for label in self.labels.items() if may_name_a_node(*label)]
+
+    @property
+    def is_ours(self) -> bool:
+        return names.NODE_RECORD_ANNOTATION in self.annotations
 
     @property
     def zone(self) -> str:

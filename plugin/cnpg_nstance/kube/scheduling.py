@@ -1,6 +1,8 @@
 """The scheduler's own rules, as far as we need them to know that a pod can land on a Node."""
 
+import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -9,11 +11,18 @@ from cnpg_nstance.values import parse_quantity
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
+REGION_LABEL = "topology.kubernetes.io/region"
 # AWS's other name for a zone, such as use1-az1.
 ZONE_ID_LABEL = "topology.k8s.aws/zone-id"
 NAME_FIELD = "metadata.name"
 # Local storage drivers name the Node under keys of their own, such as topology.topolvm.io/node.
 _NODE_KEY_ENDINGS = ("hostname", "node", "nodename", "nodeid", "node-id", "node-name", NAME_FIELD)
+# Labels that stand for a place or a kind of machine, or that the plugin sets. New Nodes get them too.
+_GROUP_KEY = re.compile(
+    r"(zone|zone-id|region|location|datacenter)$|^(beta\.|node\.|node-role\.)?kubernetes\.io/(?!hostname$)"
+    r"|^node-restriction\.kubernetes\.io/cnpg-|^cnpg\.nstance\.dev/",
+    re.IGNORECASE,
+)
 
 
 class Requirement(Struct, frozen=True, gc=False):
@@ -157,6 +166,16 @@ def _larger(one: Mapping[str, int], other: Mapping[str, int]) -> dict[str, int]:
     return {name: max(one.get(name, 0), other.get(name, 0)) for name in {*one, *other}}
 
 
+def may_name_a_node(key: str, value: str) -> bool:
+    """Whether a label could single out a Node. A flag such as db-node=true cannot."""
+    return value not in ("", "true", "false") and not _is_group_key(key)
+
+
+@lru_cache(maxsize=1024)
+def _is_group_key(key: str) -> bool:
+    return _GROUP_KEY.search(key) is not None
+
+
 def names_a_node(key: str, value: str) -> bool:
-    """Whether a label, or a requirement of one, singles out a Node. A flag such as db-node=true does not."""
+    """Whether it is also spelt as if it did. That is only a hint: see `locality.py`."""
     return key.lower().endswith(_NODE_KEY_ENDINGS) and value not in ("", "true", "false")

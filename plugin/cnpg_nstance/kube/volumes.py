@@ -1,18 +1,21 @@
 """PersistentVolumes and StorageClasses: where a volume can be used, and whether it dies with a Node."""
 
 from collections.abc import Iterable
+from enum import Enum, auto
 from sys import intern
 
 from msgspec import Struct
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.meta import Meta, annotations_of, read_meta
+from cnpg_nstance.kube.replicas import LONGHORN, MAYASTOR
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import (
     HOSTNAME_LABEL,
     NAME_FIELD,
     Requirement,
     Terms,
-    names_a_node,
+    may_name_a_node,
     read_terms,
 )
 from cnpg_nstance.values import parse_time
@@ -20,9 +23,46 @@ from cnpg_nstance.values import parse_time
 _STATIC = "local-volume-provisioner"
 # A new volume is Available within this time.
 _FIRST_PHASE_SECONDS = 10
+# On a PersistentVolume: every Node that it admits sees the same data, so that is on none of them.
+SHARED_ANNOTATION = f"{names.PLUGIN}/shared"
+# The sources of a PersistentVolume whose data is on no Node.
+_NETWORK_SOURCES = frozenset(
+    {
+        "awsElasticBlockStore",
+        "azureDisk",
+        "azureFile",
+        "cephfs",
+        "cinder",
+        "fc",
+        "flocker",
+        "gcePersistentDisk",
+        "glusterfs",
+        "iscsi",
+        "nfs",
+        "photonPersistentDisk",
+        "portworxVolume",
+        "quobyte",
+        "rbd",
+        "scaleIO",
+        "storageos",
+        "vsphereVolume",
+    }
+)
+# CSI drivers that can be set up to write no affinity, though they use the Node's own disks.
+_HOST_DRIVERS = ("hostpath.csi.k8s.io", "kubevirt.io.hostpath-provisioner")
+# CSI drivers that serve a volume to any Node that they run on, unless its affinity names Nodes.
+_NETWORK_DRIVERS = (LONGHORN, MAYASTOR)
+
+
+class Source(Enum):
+    HOST = auto()  # the disks of the Node that uses it; also any source that we do not know
+    NETWORK = auto()
+    DRIVER = auto()  # a CSI driver, so only its affinity can tell
 
 
 class Volume(Struct, frozen=True, gc=False):
+    """As read, `hosts` has only what the affinity gives as host names. `locality.locate` finds the rest."""
+
     name: str
     terms: Terms = ()
     hosts: frozenset[str] = frozenset()  # empty for a network volume
@@ -30,6 +70,11 @@ class Volume(Struct, frozen=True, gc=False):
     retained: bool = False
     released: bool = False  # its claim is gone
     driver: str = ""  # of a CSI volume
+    source: Source = Source.DRIVER
+    labels: tuple[tuple[str, str], ...] = ()  # those of its affinity that could single out a Node
+    maybe_on: frozenset[str] = frozenset()  # the one Node that it admits, if new Nodes may be admitted too
+    inferred: bool = False  # the volume alone does not say where it is, so that has to be remembered
+    unpinned: bool = False  # the scheduler would let its pod go to a Node that lacks the data
 
     @property
     def holds_data(self) -> bool:
@@ -41,8 +86,8 @@ class Volume(Struct, frozen=True, gc=False):
         return {self.driver} if self.driver and self.holds_data and not self.hosts else set()
 
     def holds_data_on(self, hosts: Iterable[str]) -> bool:
-        """Whether deleting the Node with these names would destroy it."""
-        return self.holds_data and not self.hosts.isdisjoint(hosts)
+        """Whether deleting the Node with these names would, or might, destroy it."""
+        return self.holds_data and not (self.hosts | self.maybe_on).isdisjoint(hosts)
 
 
 class StorageClass(Struct, frozen=True, gc=False):
@@ -76,16 +121,28 @@ def read_volume(obj: Json) -> Volume:
     spec = obj["spec"]
     terms = read_terms(spec.get("nodeAffinity", {}).get("required"))
     released = obj.get("status", {}).get("phase") in ("Released", "Failed")
+    needs = [(n.key, value) for term in terms for n in term if n.operator == "In" for value in n.values]
+    hosts = frozenset(value for key, value in needs if key in (HOSTNAME_LABEL, NAME_FIELD))
+    driver = spec.get("csi", {}).get("driver", "")
     return Volume(
         name=obj["metadata"]["name"],
         terms=terms,
-        hosts=frozenset(host for term in terms for host in _hosts_in(term)),
+        hosts=hosts,
         # The phase lags behind a new binding.
         bound="claimRef" in spec and not released,
         released=released,
         retained=spec.get("persistentVolumeReclaimPolicy") == "Retain" and not _is_spare_disk(obj, terms),
-        driver=intern(spec.get("csi", {}).get("driver", "")),
+        driver=intern(driver),
+        source=_source(obj, driver),
+        labels=() if hosts else tuple(need for need in needs if may_name_a_node(*need)),
     )
+
+
+def _source(obj: Json, driver: str) -> Source:
+    shared = annotations_of(obj).get(SHARED_ANNOTATION, "").strip().lower() == "true"
+    if shared or driver in _NETWORK_DRIVERS or not _NETWORK_SOURCES.isdisjoint(obj["spec"]):
+        return Source.NETWORK
+    return Source.DRIVER if driver and driver not in _HOST_DRIVERS else Source.HOST
 
 
 def _is_spare_disk(obj: Json, terms: Terms) -> bool:
@@ -102,12 +159,6 @@ def _is_spare_disk(obj: Json, terms: Terms) -> bool:
         and status.get("phase") in (None, "Pending", "Available")
         and idle_since < read_meta(obj).created + _FIRST_PHASE_SECONDS
     )
-
-
-def _hosts_in(term: tuple[Requirement, ...]) -> list[str]:
-    named = [(n.key, v) for n in term if n.operator == "In" for v in n.values if names_a_node(n.key, v)]
-    # Beside one of Kubernetes' own names, another key may well be one that many Nodes share.
-    return [v for key, v in named if key in (HOSTNAME_LABEL, NAME_FIELD)] or [v for _, v in named]
 
 
 def read_storage_class(obj: Json) -> StorageClass:

@@ -19,9 +19,17 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.errors import KubeError, NotFound, Refused
 from cnpg_nstance.kube.nodes import Node, read_node
+from cnpg_nstance.kube.replicas import CATALOGS
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, is_extended
-from cnpg_nstance.kube.volumes import read_attachment, read_node_drivers, read_storage_class, read_volume
+from cnpg_nstance.kube.volumes import (
+    Volume,
+    read_attachment,
+    read_node_drivers,
+    read_storage_class,
+    read_volume,
+)
 from cnpg_nstance.nstance.nodes import node_keys
+from cnpg_nstance.postgres.locations import Locations
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.placement import place
 from cnpg_nstance.postgres.plan.vms.strays import looks_stray
@@ -97,6 +105,7 @@ class Caches:
                 "id": lambda record: [record.spec.instance_id],
                 "vm": lambda record: record.spec.ids,
                 "host": lambda record: record.spec.hosts,
+                "volume": lambda record: record.notes.volumes if record.genuine else (),
                 "group": lambda record: [(record.spec.shard, record.spec.group)],
                 "shard": lambda record: [record.spec.shard] if _is_live(record) else [],
                 "proven": lambda r: (
@@ -136,6 +145,7 @@ class Caches:
             read_node,
             indexes={
                 "vm": node_keys,
+                "label": lambda node: [each for label in node.telling_labels for each in (label, label[0])],
                 "zone id": lambda n: [(n.zone, n.labels[ZONE_ID_LABEL])] if ZONE_ID_LABEL in n.labels else [],
                 "resource": lambda node: filter(is_extended, node.allocatable),
                 "ready": lambda node: [] if node.ready else [False],
@@ -146,7 +156,10 @@ class Caches:
             api,
             resources.VOLUMES,
             read_volume,
-            indexes={"host": lambda volume: volume.hosts, "driver": lambda volume: volume.roaming_drivers},
+            indexes={
+                "host": lambda volume: {*volume.hosts, *(value for _, value in volume.labels)},
+                "driver": lambda volume: volume.roaming_drivers,
+            },
         )
         self.attachments = Cache(
             api,
@@ -157,6 +170,18 @@ class Caches:
         )
         self.drivers = Cache(api, resources.CSI_NODES, read_node_drivers, optional=True)
         self.storage_classes = Cache(api, resources.STORAGE_CLASSES, read_storage_class)
+        self.stores = {
+            catalog: Cache(
+                api,
+                catalog.resource,
+                catalog.read,
+                indexes={"node": lambda store: [store.node]},
+                optional=True,
+                rare=True,
+            )
+            for catalog in CATALOGS
+        }
+        self.locations = Locations(self.nodes, self.records, self.claims, self.pods)
         self._all: list[Cache[Any]] = []
 
         self.records.on_change(self._recount)
@@ -173,10 +198,13 @@ class Caches:
             lambda volume: [
                 *(key for claim in self.claims.by("volume", volume.name) for key in _of_cluster(claim)),
                 *(key for host in volume.hosts for key in self._clusters_on(host)),
+                *(key for record in self.records.by("volume", volume.name) for key in _of_cluster(record)),
             ],
         )
         self._route(self.attachments, lambda attachment: self._clusters_on(attachment.node))
         self._route(self.drivers, lambda found: self._clusters_on(found.node))
+        for stores in self.stores.values():
+            self._route(stores, lambda store: self._clusters_on(store.node))
         self._route(self.storage_classes, lambda _: self.keys())
 
     async def run(self) -> None:
@@ -204,7 +232,7 @@ class Caches:
                     for obj in page:
                         cache.observe(obj)
             except (Refused, NotFound) as error:
-                if cache in (self.poolers, self.attachments, self.drivers):
+                if cache.optional:
                     cache.refused = True
                 elif isinstance(error, NotFound):
                     raise UserError(
@@ -227,16 +255,15 @@ class Caches:
         if not self.synced.is_set():
             return Placement.WAITING
         records = [record for record in self.records.by("cluster", (namespace, cluster)) if record.genuine]
-        hosts = {
-            host
-            for claim in self.claims.by("cluster", (namespace, cluster))
-            if claim.instance == instance
-            and not claim.meta.deleting
-            and claim.meta.owner_uid in ("", cluster_uid)
-            if (volume := self.volumes.get("", claim.volume))
-            for host in volume.hosts
-        }
-        return place(cluster_uid, instance, records, hosts, lambda name: self.nodes.get("", name))
+        known = self.clusters.get(namespace, cluster)
+        data: list[Volume] = []
+        scratch: list[Volume] = []
+        for claim in self.claims.by("cluster", (namespace, cluster)):
+            own = claim.instance == instance and claim.meta.owner_uid in ("", cluster_uid)
+            if own and not claim.meta.deleting and (volume := self.volumes.get("", claim.volume)):
+                temporary = known is not None and claim.meta.name.endswith(known.scratch_suffixes)
+                (scratch if temporary else data).append(self.locations.locate(volume))
+        return place(cluster_uid, instance, records, data, scratch, lambda name: self.nodes.get("", name))
 
     def _route(self, cache: Cache[T], keys_of: Callable[[T], Iterable[Key]]) -> None:
         def changed(old: T | None, new: T | None) -> None:

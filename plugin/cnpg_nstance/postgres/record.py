@@ -128,6 +128,7 @@ class Notes(_Stored, frozen=True):
     discarding: tuple[str, ...] = ()  # the UIDs of its instance's claims, noted before the first is deleted
     drains: int = 0  # how many of its instance's VMs in a row were replaced because someone had cordoned them
     volumes: tuple[str, ...] = ()  # the PersistentVolumes that are, or may be, on it without naming its Node
+    confined: tuple[str, ...] = ()  # of those, the ones that are known not to follow to a new VM
     # The Cluster's generation when a waiting pod or Job last did not fit, and the UID of that pod or Job.
     misfit: tuple[int, str] | None = None
     timers: Mapping[str, float] = {}  # by name, when each began

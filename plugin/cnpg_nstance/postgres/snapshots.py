@@ -15,14 +15,15 @@ from cnpg_nstance.config import Config
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.kube.errors import Refused
+from cnpg_nstance.kube.errors import NotFound, Refused
 from cnpg_nstance.kube.eviction import leaves_on_drain
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
+from cnpg_nstance.kube.replicas import CATALOGS, Store
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import add_requests, read_requests
-from cnpg_nstance.kube.volumes import Attachment, Volume, read_attachment, read_volume
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, add_requests, read_requests
+from cnpg_nstance.kube.volumes import Attachment, Source, Volume, read_attachment, read_volume
 from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.caches import Caches, Key
@@ -50,6 +51,8 @@ class Objects:
     nodes: dict[str, Node] = field(default_factory=dict)
     local_volumes: list[Volume] = field(default_factory=list)
     drivers_with_data: set[str] = field(default_factory=set)  # in any namespace, on no Node in particular
+    # By driver, of those that tell it, and then by Node name.
+    stores: dict[str, dict[str, list[Store]]] = field(default_factory=dict)
     # By Node name.
     database_pods: dict[str, list[Pod]] = field(default_factory=dict)
     reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
@@ -73,7 +76,10 @@ class Objects:
             node.meta.name if node else "" if record.spec.node_name in self.nodes else record.spec.node_name
         )
         hosts = frozenset(record.spec.hosts | (node.hosts if node else set()))
-        held = [volume for volume in self.local_volumes if volume.holds_data_on(hosts)]
+        suffixes = self.cluster.scratch_suffixes if self.cluster else ()
+        scratch = {claim.volume for claim in self.claims if claim.meta.name.endswith(suffixes)}
+        held = {v.name: v for v in self.local_volumes if v.holds_data_on(hosts) and v.name not in scratch}
+        systems = sorted(filter(config.storage.is_on_vms, self._may_hold_data(record, node, name)))
         pods = self.database_pods.get(name, ())
         drivers = None if self.drivers is None else self.drivers.get(name, frozenset())
         return Machine(
@@ -83,27 +89,35 @@ class Objects:
             name,
             hosts,
             tuple(pod.meta.name for pod in pods if pod.runs_postgres and not (pod.of_job and pod.finished)),
-            tuple({volume.name for volume in held}),
-            keeps_released=any(volume.released for volume in held),
+            tuple(held),
+            inferred_volumes=tuple(volume.name for volume in held.values() if volume.inferred),
+            unsure_volumes=tuple(volume.name for volume in held.values() if volume.maybe_on),
+            keeps_released=any(volume.released for volume in held.values()),
+            copied_pods=tuple(pod for pod in pods if _is_a_copy(pod, record)),
             reserved=self.reserved.get(name, {}),
             guests=self.guests.get(name, ()),
             drivers=drivers,
-            storage_systems=tuple(
-                sorted(filter(config.storage.is_on_vms, self._may_have_run(record, node, drivers)))
-            ),
+            storage_systems=tuple(systems),
+            stores=tuple(s.name for each in systems for s in self.stores.get(each, {}).get(name, ())),
             attachments=None if self.attachments is None else tuple(self.attachments.get(name, ())),
         )
 
-    def _may_have_run(self, record: Record, node: Node | None, drivers: frozenset[str] | None) -> set[str]:
-        """Of the drivers that have data somewhere, those that could have put some on this VM."""
+    def _may_hold_data(self, record: Record, node: Node | None, name: str) -> set[str]:
+        """The drivers that say they have data on this VM; and of those that do not tell, any that could."""
         spec, notes = record.spec, record.notes
         given_up = spec.gone or (spec.assume_lost and not (node and node.ready))
         if not spec.node_name or given_up or (node.carries_no_storage if node else notes.no_storage):
             return set()
-        if drivers is None:
-            return self.drivers_with_data
-        own = set() if notes.untried else {volume.driver for volume in self.volumes.values()}
-        return self.drivers_with_data & {*drivers, *notes.storage, *own}
+        possible = self.drivers_with_data - self.stores.keys()
+        if self.drivers is not None:
+            own = set() if notes.untried else {volume.driver for volume in self.volumes.values()}
+            possible &= {*self.drivers.get(name, ()), *notes.storage, *own}
+        return possible | {driver for driver, by_node in self.stores.items() if name and by_node.get(name)}
+
+
+def _is_a_copy(pod: Pod, record: Record) -> bool:
+    elsewhere = pod.meta.namespace != record.meta.namespace and not pod.meta.owner_uid
+    return elsewhere and bool(pod.pinned_to) and pod.pinned_to == record.meta.owner_uid
 
 
 class Reader:
@@ -165,9 +179,21 @@ class Reader:
             if node := caches.nodes.get("", name):
                 found.nodes[name] = node
             found.database_pods[name] = caches.pods.by("node", name)
-        found.volumes.update((v.name, v) for c in found.claims if (v := caches.volumes.get("", c.volume)))
-        found.local_volumes.extend(self._cached_local_volumes(found.records, found.nodes.values()))
-        return self._with_cached_storage(found)
+        volumes = [volume for claim in found.claims if (volume := caches.volumes.get("", claim.volume))]
+        others = self._cached_local_volumes(found.records, found.nodes.values())
+        return self._with_volumes(self._with_cached_storage(found), volumes, others)
+
+    def _with_volumes(self, found: Objects, own: Iterable[Volume], others: Iterable[Volume]) -> Objects:
+        """`own` are those of the Cluster's claims."""
+        caches = self._caches
+        volumes = {volume.name: caches.locations.locate(volume) for volume in own}
+        rest = [caches.locations.locate(volume) for volume in others if volume.name not in volumes]
+        # A volume that names several Nodes outlives one of them.
+        named = {host for volume in volumes.values() if len(volume.hosts) > 1 for host in volume.hosts}
+        nodes = {name: node for name in named if (node := caches.nodes.get("", name)) and not node.is_ours}
+        return replace(
+            found, volumes=volumes, local_volumes=[*rest, *volumes.values()], nodes=nodes | found.nodes
+        )
 
     def _with_cached_storage(self, found: Objects) -> Objects:
         caches, nodes = self._caches, self._node_names(found) | found.nodes.keys()
@@ -175,6 +201,12 @@ class Reader:
         return replace(
             found,
             drivers_with_data=set(caches.volumes.indexed("driver")),
+            # An empty list beside volumes with data would be no answer.
+            stores={
+                catalog.driver: {name: cache.by("node", name) for name in nodes}
+                for catalog, cache in caches.stores.items()
+                if not cache.is_empty
+            },
             attachments={name: caches.attachments.by("node", name) for name in nodes},
             drivers=None if caches.drivers.refused else drivers,
         )
@@ -184,19 +216,18 @@ class Reader:
         namespace, name = key
         api, caches = self._api, self._caches
         if not name:  # records without our label, which can only be foreign
-            return Objects(
-                None, await self._list(caches.records, namespace, f"!{CLUSTER_LABEL}"), [], [], [], []
-            )
-        label = f"{CLUSTER_LABEL}={name}"
-        members = f"{label},{objects.INSTANCE_LABEL}"
-        records, pods, jobs, claims, backups = await asyncio.gather(
-            self._list(caches.records, namespace, label),
+            unlabelled = await self._list(caches.records, namespace, f"!{CLUSTER_LABEL}")
+            return Objects(None, [each for each in unlabelled if not each.cluster], [], [], [], [])
+        members = f"{CLUSTER_LABEL}={name},{objects.INSTANCE_LABEL}"
+        records, pods, jobs = await asyncio.gather(
+            self._list_records(key),
             self._list(caches.pods, namespace, members),
             self._list(caches.jobs, namespace, members),
-            self._list(caches.claims, namespace, members),
-            self._list(caches.backups, namespace, ""),
         )
-        running = [backup.meta.name for backup in backups if backup.cluster == name]
+        # After the pods and Jobs: a claim is created before its pod, and a pod without one is deleted.
+        claims = await self._list(caches.claims, namespace, members)
+        # Kubernetes cannot list only the running Backups, and a namespace may have thousands.
+        running = [backup.meta.name for backup in caches.backups.by("cluster", key)]
         found = Objects(None, records, pods, jobs, claims, running)
         if caches.poolers.count("cluster", key):
             with suppress(Refused):  # the right was taken back just now
@@ -216,9 +247,11 @@ class Reader:
         found = self._with_cached_storage(replace(found, nodes=nodes))
         if deletes_vm:
             local = await self._list_volumes()
+            with_data = {driver for volume in local for driver in volume.roaming_drivers}
             found = replace(
                 found,
-                drivers_with_data={driver for volume in local for driver in volume.roaming_drivers},
+                drivers_with_data=with_data,
+                stores=await self._list_stores(with_data | found.stores.keys(), ours),
                 attachments=await self._list_attachments(ours),
             )
         else:
@@ -229,17 +262,45 @@ class Reader:
         cluster = await api.get(resources.CLUSTERS, namespace, name)
         if cluster:
             caches.clusters.observe(cluster)
-        return replace(
-            found,
-            cluster=read_cluster(cluster) if cluster else None,
-            volumes=volumes,
-            local_volumes=[*local, *volumes.values()],
-            being_removed=being_removed,
+        found = replace(
+            found, cluster=read_cluster(cluster) if cluster else None, being_removed=being_removed
         )
+        return self._with_volumes(found, volumes.values(), local)
 
-    def _cached_local_volumes(self, records: Iterable[Record], nodes: Iterable[Node]) -> list[Volume]:
-        hosts = set[str]().union(*(record.spec.hosts for record in records), *(node.hosts for node in nodes))
-        return [volume for host in hosts for volume in self._caches.volumes.by("host", host)]
+    async def _list_records(self, key: Key) -> list[Record]:
+        """A list by label misses a record whose label was removed or changed. The cache knows its name."""
+        cache, (namespace, name) = self._caches.records, key
+        records = await self._list(cache, namespace, f"{CLUSTER_LABEL}={name}")
+        missed = {each.meta.name for each in cache.by("cluster", key)} - {each.meta.name for each in records}
+        for each in sorted(missed):
+            records += await self._list(cache, namespace, "", f"metadata.name={each}")
+        return [record for record in records if record.cluster == name]
+
+    async def _list_stores(self, drivers: set[str], nodes: set[str]) -> dict[str, dict[str, list[Store]]]:
+        found = {}
+        for catalog in (each for each in CATALOGS if each.driver in drivers):
+            with suppress(Refused, NotFound):  # then it is unknown
+                stores = [
+                    catalog.read(obj) async for page in self._api.pages(catalog.resource) for obj in page
+                ]
+                if stores:
+                    found[catalog.driver] = {name: [s for s in stores if s.node == name] for name in nodes}
+        return found
+
+    def _cached_local_volumes(self, records: list[Record], nodes: Iterable[Node]) -> list[Volume]:
+        """Those that could be on these VMs."""
+        caches = self._caches
+        hosts = {host for record in records for host in record.spec.hosts}
+        for node in nodes:
+            labels = {label: caches.nodes.count("label", label) for label in node.telling_labels}
+            hosts |= node.hosts | {value for _, value in labels}
+            hosts -= {value for (key, value), count in labels.items() if count > 1 and key != HOSTNAME_LABEL}
+            hosts.add(node.meta.name)
+        noted = (caches.volumes.get("", name) for record in records for name in record.notes.volumes)
+        return [
+            *filter(None, noted),
+            *(volume for host in hosts for volume in caches.volumes.by("host", host)),
+        ]
 
     def _node_names(self, found: Objects) -> set[str]:
         ours = {name for record in found.records for name in self._node_names_of(record)}
@@ -258,8 +319,8 @@ class Reader:
                 found |= {n.meta.name for n in map(read_node, page) if node_keys(n) & ids}
         return found
 
-    async def _list(self, cache: Cache[T], namespace: str, labels: str) -> list[T]:
-        listed = await self._api.list(cache.resource, namespace, labels=labels)
+    async def _list(self, cache: Cache[T], namespace: str, labels: str, fields: str = "") -> list[T]:
+        listed = await self._api.list(cache.resource, namespace, labels=labels, fields=fields)
         return [view for obj in listed if (view := _observe(cache, obj)) is not None]
 
     async def _get_each(self, cache: Cache[T], wanted: Iterable[str]) -> dict[str, T]:
@@ -302,7 +363,7 @@ class Reader:
         return found
 
     async def _list_volumes(self) -> list[Volume]:
-        """The local ones, and one with data for each other driver.
+        """Those that may be local, and one with data for each other driver.
 
         Callers that wait together share one list, but never one that began before they asked.
         """
@@ -313,8 +374,9 @@ class Reader:
                 kept: dict[tuple[str, str], Volume] = {}
                 async for page in self._api.pages(resources.VOLUMES):
                     for volume in map(read_volume, page):
-                        if volume.hosts or volume.roaming_drivers:
-                            kept[volume.driver, volume.name if volume.hosts else ""] = volume
+                        local = volume.hosts or volume.labels or volume.source is Source.HOST
+                        if local or volume.roaming_drivers:
+                            kept[volume.driver, volume.name if local else ""] = volume
                 self._volumes, self._latest_list = list(kept.values()), self._lists_begun
             return self._volumes
 

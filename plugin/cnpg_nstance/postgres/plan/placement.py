@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.kube.nodes import Node
+from cnpg_nstance.kube.volumes import Volume
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.record import Record
 
@@ -13,10 +14,12 @@ def place(
     cluster_uid: str,
     instance: str,
     records: Sequence[Record],
-    hosts: set[str],
+    volumes: Sequence[Volume],
+    scratch: Sequence[Volume],
     node_named: Callable[[str], Node | None],
 ) -> Placement:
-    """`records` are the Cluster's genuine ones, and `hosts` those of the instance's local volumes."""
+    """`records` are the Cluster's genuine ones, and `scratch` the volumes of temporary tablespaces."""
+    hosts = {host for volume in volumes for host in volume.hosts}
     own = [record for record in records if record.spec.instance == instance]
     assigned = [r for r in own if not (r.meta.deleting or r.spec.gone or r.spec.failure or r.spec.notice)]
     holders = [record for record in records if record.spec.hosts & hosts]
@@ -28,6 +31,8 @@ def place(
         return Placement.ELSEWHERE
     if any(record.spec.gone or record.spec.assume_lost for record in holders):
         return Placement.WAITING  # a new VM with the same host name does not have the data
+    if any(volume.unpinned and volume.hosts for volume in volumes):
+        return Placement.WAITING  # it is pinned to the Node with its data as the gate is lifted
     nodes = filter(None, (node_named(record.spec.node_name) for record in own))
     if any(node.cordoned and not node.cordoned_by_us for node in nodes):
         return Placement.WAITING  # a drain may be under way: see `gates.py`
@@ -40,6 +45,7 @@ def place(
             and node.labels.get(names.NODE_CLUSTER_LABEL) == cluster_uid
             and node.labels.get(names.NODE_INSTANCE_LABEL) == instance
             and (not hosts or record in holders)
+            and all(record.spec.hosts & volume.hosts for volume in scratch if volume.hosts)
         ):
             return Placement.READY
     return Placement.WAITING

@@ -41,12 +41,16 @@ class Machine(Struct, frozen=True, eq=False):
     hosts: frozenset[str] = frozenset()  # the names by which a local volume refers to the Node
     pods: tuple[str, ...] = ()  # unfinished database pods on the Node, of any Cluster
     local_volumes: tuple[str, ...] = ()  # those that are bound, or have the policy Retain
+    inferred_volumes: tuple[str, ...] = ()  # of those, the ones that do not name the Node
+    unsure_volumes: tuple[str, ...] = ()  # of those, the ones that may turn out to be network volumes
     keeps_released: bool = False  # one of its local volumes has outlived its claim
     drivers: frozenset[str] | None = None  # the storage drivers on the Node; None without the right to know
     storage_systems: tuple[str, ...] = ()  # drivers that may keep volumes' data on this VM's own disks
+    stores: tuple[str, ...] = ()  # the replicas or pools on it, where such a driver tells
     # The Node stops listing a volume when its detach begins, and this goes when it ends.
     # None without the right to know.
     attachments: tuple[Attachment, ...] | None = ()
+    copied_pods: tuple[Pod, ...] = ()  # restored into another namespace with this Cluster's node selector
     # These two are known only on a fresh read.
     reserved: Mapping[str, int] = {}  # requests of other pods on the Node
     guests: tuple[str, ...] = ()  # pods that are no database's, and that a drain would evict
@@ -74,6 +78,10 @@ class Machine(Struct, frozen=True, eq=False):
     @property
     def ready(self) -> bool:
         return self.node is not None and self.node.ready and not self.notes.halted
+
+    @property
+    def cordoned(self) -> bool:
+        return self.node is not None and self.node.cordoned
 
     @property
     def cordoned_by_us(self) -> bool:

@@ -1,6 +1,7 @@
 """Having a shard delete a VM, and what on the VM forbids that."""
 
 from cnpg_nstance import names
+from cnpg_nstance.kube.volumes import SHARED_ANNOTATION
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Call, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
@@ -21,11 +22,31 @@ def end_vm(view: View, machine: Machine, call: Call, why: Why | None = None) -> 
     return (*liveness.note_ending(machine, view.clock.now), *asking) if asking and in_reach else asking
 
 
+def volume_on(view: View, machine: Machine) -> Wait:
+    """For a VM that is kept for its `local_volumes`."""
+    if certain := set(machine.local_volumes) - set(machine.unsure_volumes):
+        message = f"The VM holds the node-local volume {min(certain)}, and goes when that is deleted"
+        return Wait(Reason.VOLUME_RETAINED, message)
+    view.clock.look_again(STORAGE_POLL_SECONDS)
+    volume = min(machine.unsure_volumes)
+    return Wait(
+        Reason.VOLUME_RETAINED,
+        f"Volume {volume} admits no other Node, so its data may be on this VM. If it is a network volume, "
+        f"run `kubectl annotate pv {volume} {SHARED_ANNOTATION}=true`",
+    )
+
+
 def storage_on(view: View, machine: Machine) -> Wait | None:
     if not machine.storage_systems:
         return records.unreadable_notes(view.snapshot, machine)
     view.clock.look_again(STORAGE_POLL_SECONDS)
     driver = machine.storage_systems[0]
+    if machine.stores:
+        return Wait(
+            Reason.STORAGE_ON_VM,
+            f"{driver} has data on this VM, in {min(machine.stores)}. Have it move its replicas off Node "
+            f"{machine.spec.node_name}. The VM goes once none is left",
+        )
     return Wait(
         Reason.STORAGE_ON_VM,
         f"{driver} may keep the only copy of a volume on this VM. If our VMs carry none of its storage, "

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.objects import Job, Pod
+from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL
 from cnpg_nstance.postgres.plan.model.actions import (
     Action,
     DeleteClaim,
     DeleteJob,
+    Edit,
+    Effect,
     LiftGate,
     Stop,
     StopPod,
@@ -20,6 +23,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import parking, scratch
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -30,19 +34,32 @@ SCHEDULER_LAG_SECONDS = 1
 ELECTION_SECONDS = 30
 # `kubectl drain` tries a refused eviction again every five seconds.
 DRAIN_RETRY_SECONDS = 8
+_STALE = "it does not fit its VM, and the Cluster may have been corrected since it was created"
 _REPLICA_JOBS = ("join", "snapshot-recovery")
 
 
-def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> Iterator[Action | Wait]:
+def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> Iterator[Effect | Wait]:
     """`open_vms` has, by instance, the VM that its next pod is to go to."""
     machine = open_vms.get(instance.name)
     obstacle = fit.obstacle(view, instance, machine) if machine and instance.pending else None
     has_a_place = machine is not None and obstacle is None
-    if cause := _why_abandon_join(view, instance, has_a_place):
+    place = machine if machine and has_a_place and machine.joined and machine.ready else None
+    yield from parking.settle(view, instance, has_a_place=place is not None)
+    yield from scratch.renew(view, instance, place)
+    if instance.pod and instance.pod.restoring:
+        yield from _await_restore(view, instance, place, obstacle)
+        return
+    yield from _note_misfit(view, instance, machine, obstacle)
+    stale = _stale_misfit(view, instance)
+    if cause := _why_abandon_join(view, instance, has_a_place, stale):
         why = Why("Unblocking", f"Abandoning the join of {instance.name}: {cause}", warning=True)
         # The Job goes last: it is what brings us back here after a crash. A pod goes once its claims have.
         yield from (DeleteClaim(claim, why=why if instance.joining else None) for claim in instance.claims)
         yield from (DeleteJob(job, why=why) for job in _open_jobs(view, instance))
+        return
+    if stale:
+        why = Why("Unblocking", f"Deleting {stale.meta.name}, which never started: {_STALE}")
+        yield DeleteJob(stale, why=why) if isinstance(stale, Job) else StopPod(stale, Stop.DELETE, why=why)
         return
     # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
     own = instance.pod
@@ -59,11 +76,55 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
         elif (
             machine
             and has_a_place
-            and _is_open(view, machine, instance)
             and pod.pinned_to == view.cluster.meta.uid
+            and _is_open(view, machine, instance, pod)
             and not awaits_drain
         ):
-            yield from _admit(view, machine, pod)
+            yield from _admit(view, machine, instance, pod)
+
+
+def _await_restore(
+    view: View, instance: Instance, place: Machine | None, obstacle: Wait | None
+) -> Iterator[Effect | Wait]:
+    """The pod is never deleted: CloudNativePG would stop waiting for it, and adopt its volumes empty."""
+    for pod in instance.pending:
+        if place and _is_open(view, place, instance, pod):
+            yield from _admit(view, place, instance, pod)
+    if obstacle and obstacle.reason == Reason.DOES_NOT_FIT:
+        view.clock.look_again(10)
+        yield obstacle
+    yield Wait(
+        Reason.RESTORING,
+        f"A restore fills the volumes of {instance.name} through its pod. CloudNativePG adopts them once the "
+        "pod's init containers have finished",
+    )
+
+
+def _note_misfit(
+    view: View, instance: Instance, machine: Machine | None, obstacle: Wait | None
+) -> Iterator[Edit]:
+    """Marks a waiting pod or Job that does not fit for deletion, once for each change of the Cluster's spec.
+
+    CloudNativePG updates neither a Job nor a gated pod, so corrected requests would never reach them.
+    """
+    generation, waiting = view.cluster.generation, _never_started(instance)
+    if machine is None or waiting is None or obstacle is None or obstacle.reason != Reason.DOES_NOT_FIT:
+        return
+    if view.cluster.reconciliation_disabled or view.cluster.upgrading or not view.wants_vms:
+        return
+    if generation > (machine.notes.misfit[0] if machine.notes.misfit else 1):
+        yield Edit(machine.name, notes={"misfit": (generation, waiting.meta.uid)})
+
+
+def _stale_misfit(view: View, instance: Instance) -> Job | Pod | None:
+    waiting, marked = _never_started(instance), {m.notes.misfit[1] for m in view.machines if m.notes.misfit}
+    return waiting if waiting and waiting.meta.uid in marked else None
+
+
+def _never_started(instance: Instance) -> Job | Pod | None:
+    if instance.running or not instance.pending:
+        return None
+    return next(iter(instance.unfinished_jobs), instance.pod)
 
 
 def _awaits_drain(view: View, instance: Instance, machine: Machine | None) -> bool:
@@ -76,22 +137,28 @@ def _awaits_drain(view: View, instance: Instance, machine: Machine | None) -> bo
     return not view.clock.waited(old, "drain-retry", DRAIN_RETRY_SECONDS)
 
 
-def _admit(view: View, machine: Machine, pod: Pod) -> Iterator[Action | Wait]:
+def _admit(view: View, machine: Machine, instance: Instance, pod: Pod) -> Iterator[Action | Wait]:
     if pod.gated:
+        volumes = filter(None, (view.snapshot.volumes.get(claim.volume) for claim in instance.claims))
+        # A move's target has the instance's label too, and such a volume would be empty there.
+        pins = bool(instance.hosts) and any(volume.unpinned for volume in volumes)
+        host = machine.node.labels.get(HOSTNAME_LABEL, "") if pins and machine.node else ""
         discards = view.cluster.discards_unschedulable
         if not discards or view.clock.waited(machine, "scheduler", SCHEDULER_LAG_SECONDS):
-            yield LiftGate(pod, risky=discards or bool(view.cluster.pod_rules))
+            yield LiftGate(pod, risky=discards or bool(view.cluster.pod_rules), host=host)
     # It may only have tried before the Node was open.
     elif pod.unschedulable and view.clock.waited(machine, "refused", SCHEDULER_LAG_SECONDS * 3):
         yield Wait(Reason.UNSCHEDULABLE, f"The scheduler refuses pod {pod.meta.name}: {pod.scheduler_says}")
 
 
-def _is_open(view: View, machine: Machine, instance: Instance) -> bool:
+def _is_open(view: View, machine: Machine, instance: Instance, pod: Pod) -> bool:
     node = machine.node
-    labels = {**view.config.node_labels, names.NODE_CLUSTER_LABEL: view.cluster.meta.uid}
+    labels = {**view.config.node_labels, names.NODE_CLUSTER_LABEL: pod.pinned_to}
     if node is None or not labels.items() <= node.labels.items():
         return False
-    return not node.cordoned and fit.is_labelled(machine, instance)
+    return (
+        not node.cordoned and fit.is_labelled(machine, instance) and scratch.is_ready(view, instance, machine)
+    )
 
 
 def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> str:
@@ -112,7 +179,8 @@ def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> 
         return f"it belongs on Node {instance.elsewhere}, which is not ours"
     if not has_a_place and _primary_is_shut_out(view) and not view.is_primary(instance):
         return "CloudNativePG makes no pod for the primary while another is Pending"
-    if not has_a_place and (first := _shuts_out(view, instance)):
+    first = None if has_a_place else parking.shut_out(view, instance)
+    if first and not parking.is_in_the_way(instance, first):
         return f"it has no VM, and keeps {first.name} from getting a pod"
     return ""
 
@@ -122,18 +190,6 @@ def _holds_a_place(view: View, instance: Instance) -> bool:
     surge, others = extra.raised(view), view.others(instance)
     replaced = surge is not None and surge.leaving == instance.name and len(others) == surge.instances
     return replaced and all(other.ready for other in others)
-
-
-def _shuts_out(view: View, instance: Instance) -> Instance | None:
-    """The replica that has its VM, and whose pod CloudNativePG would make before this one's."""
-    cluster = view.cluster
-    if cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled:
-        return None
-    lacking = [other for other in view.others(instance) if other.lacks_a_pod]
-    first = min([instance, *lacking], key=lambda each: each.name)
-    if first is instance or any(map(view.is_primary, (instance, *lacking))):
-        return None
-    return first if first.vm and first.vm.ready and not view.why_leave(first.vm) else None
 
 
 def _primary_is_shut_out(view: View) -> bool:
@@ -151,7 +207,7 @@ def _primary_is_shut_out(view: View) -> bool:
     return vm is not None and not cluster.switching and view.clock.waited(vm, "election", ELECTION_SECONDS)
 
 
-def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
+def _why_abandon_join(view: View, instance: Instance, has_a_place: bool, stale: Job | Pod | None) -> str:
     """Its claims are empty, and CloudNativePG starts the join again when it has nothing better to do."""
     joining = instance.joining or any(job.role in _REPLICA_JOBS for job in _open_jobs(view, instance))
     if not joining or view.is_primary(instance) or any(claim.initialised for claim in instance.claims):
@@ -161,6 +217,8 @@ def _why_abandon_join(view: View, instance: Instance, has_a_place: bool) -> str:
     others = view.others(instance)
     if view.cluster.reconciliation_disabled:
         return ""
+    if stale:
+        return _STALE
     if view.primary and view.primary.stranded_on and not any(other.ready for other in others):
         heirs = [other.name for other in copies.intact_others(view, instance) if other.lacks_a_pod]
         if heirs:

@@ -19,10 +19,10 @@ class Instance(Struct, frozen=True):
     pod: Pod | None = None
     job_pods: tuple[Pod, ...] = ()  # unfinished
     jobs: tuple[Job, ...] = ()
-    claims: tuple[Claim, ...] = ()  # not being deleted
+    claims: tuple[Claim, ...] = ()  # not being deleted, unless it is `doomed`
 
     placeable: bool = False  # its volumes are known well enough to choose a VM
-    local_claims: tuple[str, ...] = ()
+    local_claims: tuple[str, ...] = ()  # not those of temporary tablespaces, which are replaced in a move
     hosts: frozenset[str] = frozenset()  # of their volumes
     data_is_local: bool = False  # one of them is more than a temporary tablespace
     doomed: bool = False  # someone has deleted its claims, which last only as long as its present pod
@@ -100,9 +100,16 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     )
     in_use = {name for pod in snapshot.pods for name in pod.claims}
     in_use |= {name for job in snapshot.jobs if not job.finished for name in job.claims}
+    pods = {pod.instance: pod for pod in snapshot.pods if not pod.of_job and belongs(pod, "")}
+    # Kubernetes keeps a deleted claim for as long as its pod runs, and the primary serves until then.
+    leader = pods.get(cluster.current_primary)
+    serving = (
+        leader.claims if leader and leader.node and not (leader.finished or leader.meta.deleting) else ()
+    )
     for claim in snapshot.claims:
+        gone = claim.meta.deleting and claim.meta.name not in serving
         set_aside = claim.detached and not claim.meta.owner_uid and claim.meta.name not in in_use
-        if belongs(claim, "|-wal|-tbs-.+") and not claim.meta.deleting and not set_aside:
+        if belongs(claim, "|-wal|-tbs-.+") and not gone and not set_aside:
             claims[claim.instance].append(claim)
     for job in snapshot.jobs:
         if belongs(job, "-.+") and not job.meta.deleting:
@@ -114,7 +121,6 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
             and any(j.meta.uid == pod.meta.owner_uid for j in jobs[pod.instance])
         ):
             job_pods[pod.instance].append(pod)
-    pods = {pod.instance: pod for pod in snapshot.pods if not pod.of_job and belongs(pod, "")}
 
     busy = {name for name in jobs if job_pods[name] or any(not job.finished for job in jobs[name])}
     found = [
@@ -134,14 +140,24 @@ def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> I
     users: list[Pod | Job] = [*instance.pods, *instance.unfinished_jobs]
     # A replica's Job comes before its claims. Ephemeral and other claims are not labelled as the instance's.
     expected = {name for user in users for name in user.claims if name.startswith(instance.name)}
-    placeable = bool(instance.claims) and expected <= {claim.meta.name for claim in instance.claims}
+    missing = expected - {claim.meta.name for claim in instance.claims}
+    replaceable = cluster.scratch_suffixes if instance.complete else ()
+    placeable = bool(instance.claims) and all(name.endswith(replaceable) for name in missing)
     local: dict[str, frozenset[str]] = {}
     bound: list[Terms] = []
     unbound: list[Terms] = []
     for claim in instance.claims:
         storage_class = snapshot.storage_classes.get(claim.storage_class)
-        if (volume := snapshot.volumes.get(claim.volume)) and volume.hosts:
+        volume, scratch = (
+            snapshot.volumes.get(claim.volume),
+            claim.meta.name.endswith(cluster.scratch_suffixes),
+        )
+        if scratch and (volume.hosts if volume else instance.complete):
+            continue
+        if volume and volume.hosts:
             local[claim.meta.name] = volume.hosts
+        elif claim.meta.deleting and instance.pod:
+            local[claim.meta.name] = frozenset({instance.pod.node})  # it cannot follow the instance either
         elif volume:
             bound.append(volume.terms)
         elif not claim.volume and storage_class and storage_class.binds_late and users:
@@ -153,7 +169,8 @@ def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> I
         placeable=placeable,
         local_claims=tuple(sorted(local)),
         hosts=frozenset[str]().union(*local.values()),
-        data_is_local=any(not name.endswith(cluster.scratch_suffixes) for name in local),
+        data_is_local=bool(local),
+        doomed=any(claim.meta.deleting and claim.meta.name in local for claim in instance.claims),
         drivers=frozenset(v.driver for c in instance.claims if (v := snapshot.volumes.get(c.volume))) - {""},
         network_terms=tuple(with_zone_names(terms, zone_ids(snapshot)) for terms in (*bound, *unbound)),
         bound_to_zone=any(bound),
@@ -166,6 +183,8 @@ def _located(snapshot: Snapshot, instance: Instance, machines: Sequence[Machine]
     if instance.hosts:
         name = min(instance.hosts)
         host = _holder(instance, [machine for machine in by_health if machine.hosts & instance.hosts])
+        if host and host.lost and (survivor := _other_host(snapshot, instance)):
+            name, host = survivor, None
     elif instance.running:
         name = instance.running[0].node
         host = next((machine for machine in by_health if machine.node_name == name), None)
@@ -182,6 +201,14 @@ def _located(snapshot: Snapshot, instance: Instance, machines: Sequence[Machine]
     return replace(instance, home=host, ready=pod is not None and host.ready)
 
 
+def _other_host(snapshot: Snapshot, instance: Instance) -> str:
+    """A Ready Node, not ours, that each of its local volumes names too."""
+    volumes = [v for claim in instance.claims if (v := snapshot.volumes.get(claim.volume)) and v.hosts]
+    ready = (name for name, node in snapshot.nodes.items() if node.ready and not node.is_ours)
+    named = (name for name in ready if all(len(v.hosts) > 1 and name in v.hosts for v in volumes))
+    return min(named, default="") if volumes and not any(v.inferred for v in volumes) else ""
+
+
 def returned_to(instance: str, machines: Sequence[Machine]) -> str:
     """The Node, not ours, that an instance was sent back to when it did not start on its first VM."""
     own = [machine for machine in machines if machine.spec.instance == instance]
@@ -195,8 +222,10 @@ def _holder(instance: Instance, namesakes: list[Machine]) -> Machine | None:
     """A VM that only has the name of the instance's lost one does not have its data."""
     if not namesakes:
         return None
-    # Several live ones match if the volume's label is not unique after all.
+    # Several live ones match if the volume names several Nodes. Another instance's VM is no place for it.
     nodes = {pod.node for pod in instance.running}
+    own = [m for m in namesakes if m.spec.instance in ("", instance.name) or m.node_name in nodes]
+    namesakes = own or namesakes
     namesakes.sort(key=lambda m: (m.lost, m.node_name not in nodes, m.spec.instance != instance.name))
     lost = next((each for each in namesakes if each.lost and each.spec.instance == instance.name), None)
     came_later = namesakes[0].record.meta.created > max(claim.meta.created for claim in instance.claims)

@@ -29,7 +29,8 @@ def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
     sighting = machine.contact.sighting
     if machine.silent and is_proved_gone(snapshot, machine):
         message = f"The VM of {machine.name} is gone: shard {machine.spec.shard} no longer has it"
-        return Edit(machine.name, {"gone": True}, why=Why("VMLost", message, warning=True))
+        why = None if _was_given_up(machine) else Why("VMLost", message, warning=True)
+        return Edit(machine.name, {"gone": True}, why=why)
     if _has_joined_after_all(machine):
         why = Why("NodeReturned", f"The VM of {machine.name} runs, though its shard denied it", warning=True)
         return Edit(machine.name, {"gone": False}, why=why)
@@ -38,6 +39,12 @@ def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
     if is_denied(machine) and sighting.at - sighting.since >= DISOWNED_SECONDS:
         return Edit(machine.name, notes={"disowned": round(sighting.since)})
     return None
+
+
+def _was_given_up(machine: Machine) -> bool:
+    """It was released or drained, and nothing was left on it. Its end is no loss."""
+    leaving = machine.deleting or machine.spec.notice or machine.spec.failure
+    return bool(leaving) and not (machine.pods or machine.holds_data)
 
 
 def note_ending(machine: Machine, when: float) -> list[Edit]:

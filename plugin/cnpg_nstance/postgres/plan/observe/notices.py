@@ -47,12 +47,12 @@ def deadline_of(notice: StoredNotice) -> float:
 
 
 def is_guess(notice: StoredNotice) -> bool:
-    """It is only someone else's cordon, which may be a person's."""
+    """It was inferred from someone else's cordon and a replacement VM, so its deadline is not known."""
     return not notice.instance_id
 
 
 def is_unconfirmed(snapshot: Snapshot, machine: Machine) -> bool:
-    """Someone else's cordon has just come, and may be the stock operator's. The shard is to be asked."""
+    """Someone else's cordon may be the stock operator's, so the shard is to be asked."""
     return snapshot.cordon_is_notice and machine.cordoned_by_others and machine.spec.notice is None
 
 
@@ -81,10 +81,23 @@ def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
         replace = machine.spec.replace or _has_shard_replacement(snapshot, machine)
         why = Why("NoticeWithdrawn", f"{machine.name} outlived its deadline")
         return Edit(machine.name, {"notice": None, "replace": replace}, why=why)
-    if drained and not stored:
+    if drained and not stored and _is_being_replaced(snapshot, machine):
         deadline = format_time(now + DEFAULT_NOTICE_SECONDS)
         return _store(machine, StoredNotice(format_time(now), deadline, "cordoned"))
     return None
+
+
+def _is_being_replaced(snapshot: Snapshot, machine: Machine) -> bool:
+    """A shard starts a replacement in the group of every VM that it drains. A person's cordon starts none."""
+    contact = machine.contact
+    if machine.spec.mode == "instances":
+        return contact.replaced_at > 0 and snapshot.now - contact.replaced_at <= REPORT_SECONDS
+    listed, known = set(contact.sighting.provider_ids), {each.spec.provider_id for each in snapshot.machines}
+    return (
+        contact.sighting.is_recent(snapshot.now)
+        and machine.spec.provider_id in listed
+        and bool(listed - known)
+    )
 
 
 def _is_our_delete(machine: Machine) -> bool:

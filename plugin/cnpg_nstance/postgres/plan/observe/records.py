@@ -87,6 +87,19 @@ def _edits(
     yield suspects.track(snapshot, machine)
     yield from liveness.note_ending(machine, liveness.latest_sign_of_ending(snapshot, machine))
     yield _note_storage(snapshot, machine)
+    yield _note_volumes(snapshot, machine)
+
+
+def _note_volumes(snapshot: Snapshot, machine: Machine) -> Edit | None:
+    """Once its pod has gone, nothing else tells where such a volume is."""
+    # A claim outlives a PersistentVolume that is deleted to be created again with other settings.
+    awaited = {claim.volume for claim in snapshot.claims} - snapshot.volumes.keys()
+    volumes = tuple(sorted({*machine.inferred_volumes, *awaited.intersection(machine.notes.volumes)}))
+    # The VM that showed this is released again, and a second try would only show the same.
+    confined = tuple(name for name in volumes if name not in machine.unsure_volumes)
+    if (volumes, confined) == (machine.notes.volumes, machine.notes.confined):
+        return None
+    return Edit(machine.name, notes={"volumes": volumes, "confined": confined})
 
 
 def _note_storage(snapshot: Snapshot, machine: Machine) -> Edit | None:

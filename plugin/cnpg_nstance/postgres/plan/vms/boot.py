@@ -11,6 +11,7 @@ from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import ending
 from cnpg_nstance.postgres.plan.observe import fit, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
@@ -21,10 +22,18 @@ PASS_OVER_SECONDS = 30
 # A create that has shown no VM for this long, with no call of ours waiting on it, was cut short.
 CUT_SHORT_SECONDS = 60
 JOIN_POLL_SECONDS = 30
+# A new VM whose Node falters for less than this is kept. That covers a reboot.
+SILENT_SECONDS = 120
 
 
 def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     node, sighting = machine.node, machine.contact.sighting
+    for pod in (each for each in machine.copied_pods if each.restoring):
+        yield Wait(
+            Reason.RESTORING,
+            f"Pod {pod.meta.namespace}/{pod.meta.name}, a copy of this Cluster's, is being restored on "
+            "the VM. It is deleted once its volumes are filled",
+        )
     if machine.joined:
         # A storage driver labels the Node once it runs there, which can be later.
         if node and not node.hosts <= machine.spec.hosts:
@@ -32,6 +41,8 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         if _is_a_useless_fallback(view, machine):
             message = f"The fallback type {machine.spec.settings.instance_type} is too small for the pod"
             yield _fail(view, machine, Reason.DOES_NOT_FIT, message)
+        elif _is_silent_and_empty(view, machine):
+            yield from _replace_silent(view, machine)
     elif node and node.ready:
         ignored = view.wanted.ignored_by(machine.spec)
         message = f"{machine.name} joined as Node {node.meta.name}" + (f". {ignored}" if ignored else "")
@@ -61,6 +72,35 @@ def _is_a_useless_fallback(view: View, machine: Machine) -> bool:
         return False
     users = (each for each in view.instances if machine.spec.instance in ("", each.name))
     return any(fit.is_too_small(each, machine) for each in users)
+
+
+def _is_silent_and_empty(view: View, machine: Machine) -> bool:
+    """The VM that an instance may roll back to has a time limit of its own."""
+    if not machine.silent or machine.lost or machine.pods or machine.holds_data or not view.wants_vms:
+        return False
+    return all(each.notes.fallback_vm != machine.spec.instance_id for each in view.usable)
+
+
+def _replace_silent(view: View, machine: Machine) -> Iterator[Effect]:
+    timeouts, spec = view.config.timeouts, machine.spec
+    many = liveness.silent_together(view.snapshot, machine) >= liveness.MANY
+    if machine.notes.untried:
+        limit: float | None = timeouts.node_join if many else min(SILENT_SECONDS, timeouts.node_join)
+    else:
+        limit = None if many else timeouts.node_hung
+    if limit is None or not view.clock.waited(machine, "empty", limit):
+        return
+    message = f"Node {spec.node_name} has not been Ready for {limit:g} s, and has no instance"
+    if machine.notes.untried and not any(each.vm is machine and each.complete for each in view.instances):
+        yield _fail(view, machine, Reason.NEVER_JOINED, message)
+        return
+    # Kubernetes removes the pods of a deleted Node, so PostgreSQL may still run there. The VM ends first.
+    shared = spec.mode == "groups" and any(
+        m.spec.group == spec.group and m is not machine and not m.spec.gone for m in view.machines
+    )
+    if machine.contact.sighting.seen is Seen.ALIVE and not shared:
+        why = Why("EndingHungVM", f"Deleting the VM of {machine.name}: {message}", warning=True)
+        yield from ending.end_vm(view, machine, Call.DESTROY, why)
 
 
 def _aliases(machine: Machine, node: Node) -> tuple[str, ...]:

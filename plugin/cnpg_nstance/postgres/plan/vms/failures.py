@@ -24,7 +24,7 @@ KEPT_FAILURES = 12
 REFUSAL_SECONDS = 300
 
 
-def gave_up(view: View, kind: Candidate, wanted: int, bought: int, *, planned: bool = True) -> Wait | None:
+def gave_up(view: View, kind: Candidate, wanted: int, bought: int, *, planned: bool) -> Wait | None:
     """Paces the tries that cost a VM. `bought` is how many of the `wanted` VMs this plan has asked for."""
     kinds = [each.settings for each in (kind, *view.wanted.fallbacks(kind))]  # they share the count
     wasted = [machine for each in kinds for machine in _failed(view, each) if _cost_a_vm(machine)]

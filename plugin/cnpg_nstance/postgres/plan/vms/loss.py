@@ -20,7 +20,7 @@ from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import ending
-from cnpg_nstance.postgres.plan.observe import copies, liveness
+from cnpg_nstance.postgres.plan.observe import copies, liveness, notices, records
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failover
 
@@ -35,6 +35,8 @@ _DELETE_CLAIMS_WITH_NODE = ("topolvm.io", "topolvm.cybozu.com")
 def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     """A Ready Node is proof of life, so such a VM costs no call to the cloud unless it was denied."""
     sighting, spec = machine.contact.sighting, machine.spec
+    if unreadable := records.unreadable_notes(view.snapshot, machine):
+        yield unreadable
     if spec.gone:
         return
     if not machine.lost:
@@ -48,6 +50,8 @@ def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         yield from ask(view.clock, machine, Call.OBSERVE, at_once=True)  # to learn which VM was replaced
     elif machine.silent or machine.notes.disowned or liveness.is_denied(machine):
         yield from ask(view.clock, machine, Call.OBSERVE)
+    elif spec.mode == "groups" and notices.is_unconfirmed(view.snapshot, machine):
+        yield from ask(view.clock, machine, Call.OBSERVE)  # to see whether its group has a replacement
 
     name = next((each.name for each in view.instances if each.home is machine), machine.name)
     remedy = f"If you know that it is off, use `replace {name} --assume-lost`"
@@ -93,6 +97,8 @@ def _why_keep_disks(view: View, machine: Machine) -> str:
         return "the stanza has enabled: false"
     if not _has_disks(machine):
         return ""
+    if machine.notes.damaged:
+        return "its notes cannot be read"
     if machine.storage_systems:
         return f"{machine.storage_systems[0]} may keep the only copy of a volume on it"
     instance = next((each for each in view.instances if each.home is machine), None)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.nodes import DEDICATED, HALTED
-from cnpg_nstance.postgres.plan.model.actions import Action, EditNode, EvictIntruders, Why
+from cnpg_nstance.postgres.plan.model.actions import Action, EditNode, EvictIntruders, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
@@ -26,9 +26,10 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
     node = machine.node
     if node is None or machine.lost:
         return
+    yield from _evict_copies(machine)
     labels: dict[str, str | None] = {}
     if machine in view.usable:
-        labels |= {**view.config.node_labels, names.NODE_CLUSTER_LABEL: view.cluster.meta.uid}
+        labels |= {**view.config.node_labels, names.NODE_CLUSTER_LABEL: _selected_uid(view, wanted)}
         labels[names.NODE_NAMESPACE_LABEL] = view.snapshot.namespace
         labels[names.NODE_CLUSTER_NAME_LABEL] = view.snapshot.name
     if wanted.open_to or not machine.pods:
@@ -71,6 +72,21 @@ def shape(view: View, machine: Machine, wanted: Shape) -> Iterator[Action]:
     elif names.NODE_UNSWEPT_ANNOTATION in node.annotations and node.has_taint(DEDICATED):
         view.clock.look_again(EVICT_AGAIN_SECONDS)
         yield EvictIntruders(node)
+
+
+def _selected_uid(view: View, wanted: Shape) -> str:
+    """A restored pod selects the UID of the Cluster that was backed up, and a selector cannot be changed."""
+    waiting = (pod for each in view.instances if each.name == wanted.open_to for pod in each.pending)
+    return next((pod.pinned_to for pod in waiting if pod.restoring and pod.pinned_to), view.cluster.meta.uid)
+
+
+def _evict_copies(machine: Machine) -> Iterator[StopPod]:
+    """One that is still being restored stays until that is done, or its volumes would be adopted empty."""
+    for pod in machine.copied_pods:
+        if not (pod.restoring or pod.meta.deleting):
+            name = f"{pod.meta.namespace}/{pod.meta.name}"
+            message = f"Deleting pod {name} from Node {pod.node}: it is a copy of one of this Cluster's pods"
+            yield StopPod(pod, Stop.DELETE, why=Why("CopiedPod", message, warning=True))
 
 
 def _must_admit_unpinned(view: View, machine: Machine) -> bool:

@@ -52,12 +52,9 @@ def retire(
             yield Wait(Reason.PODS_RUNNING, f"Pod {min(machine.pods)} is still on the VM")
             yield from _abandoned_pods(view, machine)
         case Role.KEEPS_DATA:
-            yield ending.storage_on(view, machine) or Wait(
-                Reason.VOLUME_RETAINED,
-                f"The VM holds the node-local volume {min(machine.local_volumes)}, "
-                "and goes when that is deleted",
-            )
-            if view.exists and not machine.deleting:
+            yield ending.storage_on(view, machine) or ending.volume_on(view, machine)
+            # The instance may have to come back, if its volume cannot follow it after all.
+            if view.exists and not (machine.deleting or machine.unsure_volumes or machine.notes.damaged):
                 yield Edit(machine.name, {"instance": ""})
         case Role.SURPLUS if spec.gone:
             if cleared:
