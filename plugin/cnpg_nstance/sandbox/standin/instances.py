@@ -12,6 +12,7 @@ from cnpg_nstance.sandbox.objects import (
     deleting,
     fenced,
     finished,
+    key_of,
     label,
     name_of,
     ready,
@@ -72,20 +73,32 @@ async def await_jobs_and_pods(visit: Visit) -> None:
         raise Stop
 
 
+async def create_missing_claims(visit: Visit) -> None:
+    """Only for running pods. A new pod that lacks one of its claims stays Pending."""
+    for pod in visit.pods:
+        data, *others = specs.claims(visit.cluster, name_of(pod))
+        if visit.world.claims.get(*key_of(data)):
+            for claim in others:
+                await visit.create(visit.world.claims, claim)
+
+
 async def create_missing_pod(visit: Visit) -> None:
     world = visit.world
-    unprepared = set()
+    unprepared, ignored = set(), set()
     for claim in itertools.filterfalse(deleting, visit.claims):
         instance = label(claim, INSTANCE_LABEL)
         if annotation(claim, specs.CLAIM_STATUS) == "ready":
             continue
-        if of_instance(visit.jobs + visit.pods, instance):
+        if annotation(claim, specs.CLAIM_STATUS) not in ("", "initializing"):
+            ignored.add(instance)  # CloudNativePG passes over a claim whose status it does not know
+        elif of_instance(visit.jobs + visit.pods, instance):
             await visit.patch(
                 world.claims, claim, {"metadata": {"annotations": {specs.CLAIM_STATUS: "ready"}}}
             )
         else:
             unprepared.add(instance)
-    podless = [name for name in visit.status.get("instanceNames", ()) if not of_instance(visit.pods, name)]
+    names = (name for name in visit.status.get("instanceNames", ()) if name not in ignored)
+    podless = [name for name in names if not of_instance(visit.pods, name)]
     if not podless:
         return
     first = visit.current_primary or visit.target_primary or podless[0]
@@ -93,9 +106,6 @@ async def create_missing_pod(visit: Visit) -> None:
     if any(map(deleting, of_instance(visit.claims, instance))):
         raise Stop
     if instance not in unprepared:
-        for claim in specs.claims(visit.cluster, instance):
-            if not world.claims.get(claim["metadata"]["namespace"], name_of(claim)):  # storage added later
-                await visit.create(world.claims, claim)
         await visit.create(world.pods, await visit.build_pod(instance))
     elif instance == first:
         await _bootstrap(visit, instance)

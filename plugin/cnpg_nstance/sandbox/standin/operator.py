@@ -75,6 +75,7 @@ class StandIn:
         await primary.elect(visit)
         await instances.upgrade_major_version(visit)
         await instances.await_jobs_and_pods(visit)
+        await instances.create_missing_claims(visit)
         await instances.create_missing_pod(visit)
         await instances.scale(visit)
         await instances.roll_out(visit)
