@@ -53,7 +53,10 @@ async def adopt_orphans(visit: Visit) -> None:
     orphans = [each for each in claims if not each["metadata"].get("ownerReferences") and not deleting(each)]
     if not orphans:
         return
-    for pod in world.pods.by("cluster", key):
+    pods = world.pods.by("cluster", key)
+    if any(pod["spec"].get("initContainers") and phase(pod) in ("", "Pending") for pod in pods):
+        raise Stop  # a restore fills the volumes through these pods
+    for pod in pods:
         if not pod["metadata"].get("ownerReferences"):
             await visit.delete(world.pods, pod)
     primary = max(
