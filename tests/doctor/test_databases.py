@@ -7,6 +7,7 @@ import pytest
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import instance_labels
+from cnpg_nstance.cnpg.objects import PARKED
 from cnpg_nstance.doctor import leftovers, machines, network, setup
 from cnpg_nstance.doctor.facts import Facts, NstanceFacts, Right, ShardFacts
 from cnpg_nstance.nstance.ids import new_instance_id
@@ -123,6 +124,15 @@ def test_the_printed_patch_ends_the_pause():
     resumed = merged(pooler, json.loads(re.search("-p '(.*)'", finding.fix)[1]))
     assert resumed["spec"]["pgbouncer"]["paused"] is False
     assert problems(leftovers.check_leftovers, poolers=[resumed]) == []
+
+
+def test_a_parked_claim_stands_in_the_way_of_an_uninstall():
+    claims = [
+        {"metadata": META | {"annotations": {"cnpg.io/pvcStatus": each}}, "spec": {}}
+        for each in (PARKED, "ready")
+    ]
+    [finding] = problems(leftovers.check_before_uninstall, claims=claims)
+    assert (finding.level, "annotate pvc db -n shop" in finding.fix) == ("FAIL", True)
 
 
 def node(name, provider_id="", ready=True):

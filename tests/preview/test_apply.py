@@ -5,7 +5,6 @@ import json
 import pytest
 
 from cnpg_nstance.postgres.preview.apply import applied
-from cnpg_nstance.postgres.preview.reactions import rollout_notes
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 SPEC = {"instances": 3, "primaryUpdateStrategy": "supervised", "smartShutdownTimeout": 180}
@@ -49,9 +48,3 @@ def test_what_only_an_earlier_apply_set_goes(metadata):
         "smartShutdownTimeout",
         "plugins",
     }
-
-
-@pytest.mark.parametrize(("cpu", "notes"), [("1000m", 0), ("2", 2)])
-def test_new_requests_are_cloudnativepgs_own_rollout(cpu, notes):
-    old, new = ({"spec": {"resources": {"requests": {"cpu": each}}}} for each in (1, cpu))
-    assert len(list(rollout_notes(old, new, moves=True))) == notes

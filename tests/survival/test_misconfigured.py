@@ -10,15 +10,17 @@ import yaml
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.lease import ACT_SECONDS, Lease, new_identity
-from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES
+from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES, PODS
 from cnpg_nstance.postgres.leader import Report, read_leader
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from cnpg_nstance.sandbox.processes import Children
 from tests.chaos.script import until
 from tests.overlaps.story import story
+from tests.support.database import watched_database
 from tests.support.doctor import doctor
 from tests.support.replica import Replica
 from tests.support.sandbox import COMMAND
+from tests.support.wait import wait_for
 from tests.survival.test_serve import folder, kubeconfig, serve  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +87,19 @@ def test_each_cause_is_named_and_work_begins_as_they_are_mended(sandbox, access,
             outdated = sandbox.run("status", "-A", "--outdated")
             assert (outdated.returncode, "has changed since" in outdated.stderr) == (1, True)
             assert doctor(sandbox).lines("FAIL", "has changed since")
+
+
+def test_a_cluster_fails_over_and_heals_under_a_config_with_a_typo(sandbox):
+    sandbox.ensure_plugin()
+    with watched_database(sandbox) as db:
+        db.create(2).settled()
+        old, nodes = db.primary(), db.nodes()
+        sandbox.restart_plugin(config={"limitz": {}})
+        wait_for(lambda: "limitz" in sandbox.run("status").stderr, "status to name the typo")
+        sandbox.kube.delete(PODS, db.namespace, old)
+        db.settled(lambda: db.primary() != old)
+        assert db.nodes() == nodes
+        sandbox.ensure_plugin()
 
 
 class Contender:

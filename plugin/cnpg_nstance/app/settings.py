@@ -27,6 +27,8 @@ class ConfigFile:
             self.config = read_config(documents, source_name(self._path), self._environ)
         except UserError as error:
             self.problem = str(error)
+        except Exception as error:  # not even a bug in reading it may stop the hooks
+            self.problem = f"Cannot read {self._path}: {error!r}."
         else:
             self.digest, self.problem = digest(documents), ""
 

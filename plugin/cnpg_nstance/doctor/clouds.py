@@ -8,6 +8,7 @@ from cnpg_nstance.doctor.facts import Facts
 from cnpg_nstance.doctor.findings import Finding, ok, warning
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.nodes import read_node
+from cnpg_nstance.kube.replicas import CATALOGS
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.volumes import read_node_drivers, read_volume
 from cnpg_nstance.nstance.clouds import Cloud
@@ -34,8 +35,12 @@ def check_storage(facts: Facts) -> Iterator[Finding]:
     }
     on_vms = sorted(filter(facts.config.storage.is_on_vms, drivers & running))
     for driver in on_vms:
+        can_be_asked = any(catalog.driver == driver for catalog in CATALOGS)
+        outcome = (
+            "A VM is not released while it does." if can_be_asked else "So none of them is ever released."
+        )
         yield warning(
-            f"{driver} runs on our VMs, and may keep data on their disks. So none of them is ever released.",
+            f"{driver} runs on our VMs, and may keep data on their disks. {outcome}",
             "Keep its storage off our Nodes, and list it under storage.not_on_vms (docs/storage.md).",
         )
     if not on_vms:

@@ -71,6 +71,7 @@ class Facts:
     records: list[Json] | None = None
     nodes: list[Json] | None = None
     pods: list[Json] | None = None
+    claims: list[Json] | None = None
     poolers: list[Json] | None = None
     namespaces: list[Json] | None = None
     network_policies: list[Json] | None = None

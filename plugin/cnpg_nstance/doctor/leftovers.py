@@ -1,9 +1,10 @@
-"""Fences and Pooler pauses of ours. Each keeps a database down until the plugin undoes it."""
+"""Fences, Pooler pauses and parked claims of ours. Each keeps something down until the plugin undoes it."""
 
 import json
 from collections.abc import Iterator
 
 from cnpg_nstance.cnpg.cluster import read_cluster
+from cnpg_nstance.cnpg.objects import read_claim
 from cnpg_nstance.cnpg.poolers import pause_patch, read_pooler
 from cnpg_nstance.config import Timeouts
 from cnpg_nstance.doctor.facts import Facts
@@ -25,10 +26,10 @@ def check_before_uninstall(facts: Facts) -> Iterator[Finding]:
 
 
 def _check(facts: Facts, *, is_tended: bool) -> Iterator[Finding]:
-    found = [*_fences(facts), *_pauses(facts)]
+    found = [*_fences(facts), *_pauses(facts), *_parked(facts)]
     for message, fix, is_overdue in found:
         if is_tended and not is_overdue:
-            yield warning(message, "Nothing, during a move: run doctor again in a minute.")
+            yield warning(message, "Nothing, during a move or a repair: run doctor again in a minute.")
         else:
             yield failure(message, fix)
     if not found and facts.clusters is not None and facts.poolers is not None:
@@ -60,3 +61,14 @@ def _pauses(facts: Facts) -> Iterator[tuple[str, str, bool]]:
                 f"-n {namespace} --type=merge -p '{json.dumps(pause_patch(None))}'",
                 facts.now - pooler.our_pause > limit,
             )
+
+
+def _parked(facts: Facts) -> Iterator[tuple[str, str, bool]]:
+    for claim in (each for each in map(read_claim, facts.claims or ()) if each.parked):
+        name, namespace = claim.meta.name, claim.meta.namespace
+        yield (
+            f"The plugin has parked claim {namespace}/{name}, so CloudNativePG starts no pod for it.",
+            "Start the plugin, which undoes that. Or: "
+            f"kubectl annotate pvc {name} -n {namespace} cnpg.io/pvcStatus=ready --overwrite",
+            False,
+        )

@@ -202,6 +202,7 @@ class Reader:
         facts.installation = await self._try(installation_of(self._api))
         facts.clusters = await self._list(resources.CLUSTERS)
         facts.pods = await self._list(resources.PODS, labels=OF_AN_INSTANCE)
+        facts.claims = await self._list(resources.CLAIMS, labels=OF_AN_INSTANCE)
         facts.poolers = await self._list(resources.POOLERS)
         facts.network_policies = await self._list(NETWORK_POLICIES)
         facts.namespaces = await self._list(resources.NAMESPACES) if facts.network_policies else []

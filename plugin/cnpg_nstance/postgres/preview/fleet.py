@@ -12,10 +12,11 @@ from cnpg_nstance.kube.resources import CLUSTERS, Json
 from cnpg_nstance.postgres.budget import Budget
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.neighbours import read_neighbours
+from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
 from cnpg_nstance.postgres.preview.apply import applied
 from cnpg_nstance.postgres.preview.cluster import preview_cluster
 from cnpg_nstance.postgres.preview.model import ClusterPreview
-from cnpg_nstance.postgres.preview.reactions import rollout_notes
+from cnpg_nstance.postgres.preview.reactions import upgraded_to, with_rollout
 from cnpg_nstance.postgres.snapshots import Reader
 
 
@@ -39,25 +40,29 @@ async def preview(
     reader, budget = Reader(api, caches), Budget(config, caches)
     budget.resume()
 
-    async def preview_of(key: Key, cluster: Cluster) -> ClusterPreview:
+    async def preview_of(key: Key, cluster: Cluster) -> tuple[ClusterPreview, Snapshot]:
         if evacuate:
             cluster = structs.replace(cluster, evacuating=(*cluster.evacuating, evacuate))
         neighbours = await read_neighbours(api, cluster, caches.nodes.values())
         found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
         snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))
         result, budget.buying[key] = preview_cluster(snapshot)
-        return result
+        return result, snapshot
 
     previews: dict[Key, ClusterPreview] = {}
     for manifest in manifests:
         key = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
         live = await api.get(CLUSTERS, *key)
         edited = applied(live, manifest)
-        result = await preview_of(key, read_cluster(edited))
-        notes = rollout_notes(live, edited, moves=bool(result.moves)) if live else ()
-        previews[key] = structs.replace(result, new=live is None, notes=(*result.notes, *notes))
+        after = read_cluster(edited)
+        after = after if live else structs.replace(after, meta=structs.replace(after.meta, created=now))
+        upgrading = after.upgrading or bool(upgraded_to(live, edited))
+        result, snapshot = await preview_of(key, structs.replace(after, upgrading=upgrading))
+        previews[key] = (
+            with_rollout(result, snapshot, live, edited) if live else structs.replace(result, new=True)
+        )
     for key in sorted(caches.keys() - previews.keys()) if others or not manifests else ():
         cluster = caches.clusters.get(*key)
         if cluster and cluster.stanza is not Stanza.ABSENT and namespace in ("", key[0]):
-            previews[key] = await preview_of(key, cluster)
+            previews[key], _ = await preview_of(key, cluster)
     return list(previews.values())

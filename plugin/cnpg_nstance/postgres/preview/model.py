@@ -54,6 +54,7 @@ class ClusterPreview(Struct, frozen=True):
     releases: tuple[Vm, ...] = ()
     holds: tuple[Hold, ...] = ()
     notes: tuple[str, ...] = ()
+    rollout: bool = False  # CloudNativePG itself restarts or upgrades the instances
     zones: tuple[str, ...] = ()  # that hold an instance or its volumes today
 
     @property

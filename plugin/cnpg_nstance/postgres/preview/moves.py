@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import surge
 from cnpg_nstance.postgres.plan.moves.find import find_moves
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import revision_key
@@ -19,7 +22,11 @@ from cnpg_nstance.postgres.record import Spec
 def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait], lacks: list[Wait]) -> list[PlannedMove]:
     """`troubles` are, by instance, what a move has run into by now. `lacks` say why instances get no VM."""
     view = purchases.view
-    moves, stuck, followed = find_moves(view), list[Move](), list[PlannedMove]()
+    moves, stuck, followed = (
+        [_as_rescued(view, m) for m in find_moves(view)],
+        list[Move](),
+        list[PlannedMove](),
+    )
     # One surge can serve all. It begins first, but its primary leaves last.
     last = next((m for m in moves if _surges(m) and m.instance is extra.due_primary(view)), None)
     for index, move in enumerate(moves):
@@ -30,6 +37,8 @@ def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait], lacks: list
         refused = any(wait.reason == Reason.CANNOT_EVACUATE for wait in waits)
         found = None if refused else purchases.for_move(move)
         waits += [each for each in (found, troubles.get(name)) if isinstance(each, Wait)]
+        if _surges(move) and move.cause is Cause.NOTICE:
+            waits = [wait for wait in waits if wait.reason != Reason.ONLY_COPY]  # the surge is its remedy
         if _switches_over(view, move) and move.instance.elsewhere:
             waits.append(promotion(view, move))
         target, holds = found if isinstance(found, Machine) else None, _holds(waits)
@@ -47,6 +56,17 @@ def vm_of(view: View, machine: Machine) -> Vm:
     spec, settings = machine.spec, machine.spec.settings
     zone = view.zone(machine)
     return Vm(spec.shard, zone, settings.template, settings.instance_type, spec.instance, machine.name)
+
+
+def _as_rescued(view: View, move: Move) -> Move:
+    """The planner calls such a move a surge only once the Cluster has its extra instance."""
+    step = Step(move)
+    if move.cause is not Cause.NOTICE or (rescued := surge.rescue(view, step)) is step:
+        return move
+    target = rescued.move.target
+    return replace(
+        move, strategy=Strategy.SURGE, target=target, stage=Stage.PREPARE if target else Stage.NEED_VM
+    )
 
 
 def _holds(waits: Iterable[Wait]) -> tuple[Hold, ...]:

@@ -53,8 +53,11 @@ def as_text(previews: Sequence[ClusterPreview]) -> str:
         lines.append(
             f"{counted(sums['moves'], 'move')}{held}, {counted(sums['bought'], 'VM')} bought, "
             f"{sums['released']} released, {counted(sums['switchovers'], 'switchover')}, "
-            f"{counted(sums['restarts'], 'restart')}."
+            f"{counted(sums['restarts'], 'restart')}"
+            + (", besides CloudNativePG's own." if any(each.rollout for each in previews) else ".")
         )
+    elif any(each.rollout for each in previews):
+        lines.append("The plugin moves no instance, but CloudNativePG restarts some: see the notes.")
     elif not untouched:
         lines.append("Nothing moves." if previews else "Nothing moves: no Cluster uses the plugin.")
     return "\n".join(map(printable, lines))
