@@ -231,9 +231,10 @@ async def test_a_primary_whose_claim_was_deleted_serves_and_hands_over_under_a_n
     stage.store.delete(CLAIMS, "default", "db-1")
     assert await holds_for(60, lambda: db.serves("db-1"))
     assert "NoHealthyPrimary" not in await db.reasons()
-    await db.give_notice("db-1")
+    vm = await db.give_notice("db-1", 600)
     assert await until(lambda: db.primary() == "db-2", "the switchover") < 30
-    assert db.tally().lost == 0
+    await db.leaves([vm])
+    assert (db.tally().lost, vm.ended_by) == (0, "terminated")
 
 
 @story()

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from cnpg_nstance.kube.nodes import NOTICE_ANNOTATION
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.values import format_time
 from tests.chaos.process import Process
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until
@@ -133,6 +135,18 @@ async def only_a_shards_cordon_restarts_it(stage):
 @story(process=WithoutStreams)
 async def test_a_cordon_is_no_notice_until_the_shard_starts_a_replacement(stage):
     await only_a_shards_cordon_restarts_it(stage)
+
+
+@story(process=WithoutStreams)
+async def test_a_notice_that_the_cluster_api_mode_passes_on_needs_no_replacement(stage):
+    db = await Database(stage).start(1)
+    deadline = format_time(stage.clock() + 90)
+    stage.store.patch(
+        NODES, "", db.node("db-1"), {"metadata": {"annotations": {NOTICE_ANNOTATION: deadline}}}
+    )
+    db.cordon("db-1")
+    await until(lambda: db.events("DrainNotice"), "the notice")
+    assert deadline in db.events("DrainNotice")[0]
 
 
 @story(process=WithoutStreams, mode="groups")

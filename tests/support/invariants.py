@@ -15,6 +15,7 @@ from cnpg_nstance import names
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.meta import holds, labels_of
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, NODES, PODS, POSTGRES_MACHINES, VOLUMES
+from cnpg_nstance.sandbox.objects import is_scratch
 from tests.support.wait import wait_for
 
 WATCHED = (CLUSTERS, PODS, CLAIMS, POSTGRES_MACHINES, NODES, VOLUMES)
@@ -100,6 +101,7 @@ class Watcher:
                     fresh
                     and cluster
                     and is_primary
+                    and not is_scratch(obj, cluster)
                     and cluster["metadata"]["uid"] in [o["uid"] for o in owners]
                 ):
                     yield f"claim {name} of the primary was deleted"

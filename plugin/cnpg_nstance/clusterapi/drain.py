@@ -10,13 +10,13 @@ from cnpg_nstance.clusterapi.objects import is_deleting, key_of, title_of, uid_o
 from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
 from cnpg_nstance.kube.locality import NodeList, locate
-from cnpg_nstance.kube.nodes import Node, cordon_patch, read_node
+from cnpg_nstance.kube.nodes import NOTICE_ANNOTATION, Node, cordon_patch, read_node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, VOLUMES, Json
 from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
 from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.values import format_time, parse_time
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,9 @@ class DrainCoordinator:
         return None
 
     async def _pass_on(self, notice: Notice) -> None:
-        """The database plugin has left us the streams, and reads a cordon that is not its own as a notice."""
+        """The database plugin has left us the streams. The annotation tells this cordon from a person's."""
+        note = {NOTICE_ANNOTATION: format_time(notice.delete_at or 0)}
         for node in await self._context.fresh_nodes(notice.instance_id, notice.provider_id):
-            if names.NODE_CLUSTER_LABEL in node.labels and not node.cordoned:
-                await self._context.api.patch(NODES, "", node.meta.name, {"spec": {"unschedulable": True}})
+            if names.NODE_CLUSTER_LABEL in node.labels:
+                patch = {"metadata": {"annotations": note}, "spec": {"unschedulable": True}}
+                await self._context.api.patch(NODES, "", node.meta.name, patch)

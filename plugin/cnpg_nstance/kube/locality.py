@@ -21,6 +21,8 @@ class Nodes(Protocol):
     def carrying(self, key: str, value: str | None = None) -> list[Node]:
         """Those with the label. Without a value, with any value of it."""
 
+    def count(self, key: str, value: str) -> int: ...
+
     def is_name(self, name: str) -> bool:
         """Whether a Node has, or is known to have had, this name."""
 
@@ -33,6 +35,9 @@ class NodeList:
 
     def carrying(self, key: str, value: str | None = None) -> list[Node]:
         return [node for node in self._nodes if key in node.labels and value in (None, node.labels[key])]
+
+    def count(self, key: str, value: str) -> int:
+        return len(self.carrying(key, value))
 
     def is_name(self, name: str) -> bool:
         return any(node.meta.name == name for node in self._nodes)
@@ -57,9 +62,10 @@ def locate(
         if on_host and len(volume.hosts) > 1 and (used := used_on()):
             return replace(volume, hosts=used, inferred=True, unpinned=True)
         return volume
-    if named := {value for key, value in volume.labels if _is_a_name(key, value, nodes)}:
+    labels = [label for label in volume.labels if nodes.count(*label) <= 1]
+    if named := {value for key, value in labels if _is_a_name(key, value, nodes)}:
         return locate(replace(volume, hosts=frozenset(named)), nodes, used_on)
-    labels = [(key, value) for key, value in volume.labels if not _is_shared(key, nodes)]
+    labels = [(key, value) for key, value in labels if not _is_shared(key, nodes)]
     admitted = {node.meta.name for key, value in labels for node in nodes.carrying(key, value)}
     if on_host:
         hosts = used_on() or (admitted if len(admitted) == 1 else ())
@@ -75,8 +81,6 @@ def locate(
 
 
 def _is_a_name(key: str, value: str, nodes: Nodes) -> bool:
-    if len(nodes.carrying(key, value)) > 1:
-        return False
     return nodes.is_name(value) or any(
         node.labels[key] in (node.meta.name, node.labels.get(HOSTNAME_LABEL))
         for node in nodes.carrying(key)[:_SAMPLE]
@@ -87,7 +91,7 @@ def _is_shared(key: str, nodes: Nodes) -> bool:
     """Two Nodes have the same value of it, or it only repeats a zone or a region."""
     return any(
         node.labels[key] in (node.labels.get(ZONE_LABEL), node.labels.get(REGION_LABEL))
-        or len(nodes.carrying(key, node.labels[key])) > 1
+        or nodes.count(key, node.labels[key]) > 1
         for node in nodes.carrying(key)[:_SAMPLE]
     )
 

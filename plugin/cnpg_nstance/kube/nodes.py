@@ -19,6 +19,8 @@ OUT_OF_SERVICE = Taint("node.kubernetes.io/out-of-service", "NoExecute", "nodesh
 # The same, set while the Node still reads Ready. It evicts nothing, since an eviction first changes the pod,
 # and CloudNativePG would then spend 30 s asking the dead instance for its status.
 HALTED = Taint(OUT_OF_SERVICE.key, "NoSchedule", names.PLUGIN)
+# On a Node: the deadline of a shard's notice that our Cluster API mode has heard, and passed on by a cordon.
+NOTICE_ANNOTATION = f"{names.PLUGIN}/notice"
 # Where each kubelet renews a Lease that is named after its Node.
 LEASE_NAMESPACE = "kube-node-lease"
 
@@ -57,6 +59,13 @@ class Node(Struct, frozen=True, gc=False):
     @property
     def cordoned_by_us(self) -> bool:
         return self.cordoned and names.NODE_CORDON_ANNOTATION in self.annotations
+
+    @property
+    def notice_deadline(self) -> float:
+        try:
+            return parse_time(self.annotations.get(NOTICE_ANNOTATION)) or 0
+        except ValueError:
+            return 0
 
     @property
     def carries_no_storage(self) -> bool:

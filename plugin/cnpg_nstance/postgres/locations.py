@@ -30,6 +30,9 @@ class Locations:
     def carrying(self, key: str, value: str | None = None) -> list[Node]:
         return self._nodes.by("label", key if value is None else (key, value))
 
+    def count(self, key: str, value: str) -> int:
+        return self._nodes.count("label", (key, value))
+
     def is_name(self, name: str) -> bool:
         remembered = any(record.spec.node_name == name for record in self._records.by("host", name))
         return remembered or self._nodes.get("", name) is not None

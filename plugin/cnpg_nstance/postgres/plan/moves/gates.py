@@ -64,6 +64,9 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
     # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
     own = instance.pod
     abandoned = [own] if own and own.initialising and instance.departing and not own.meta.deleting else []
+    if own and _outstays_its_claims(view, instance, own):
+        message = f"Stopping {instance.name}: its claims are deleted, and its VM is under notice"
+        yield StopPod(own, Stop.DELETE, why=Why("Unblocking", message))
     awaits_drain = _awaits_drain(view, instance, machine)
     for pod in (*instance.pending, *abandoned):
         if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
@@ -81,6 +84,14 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
             and not awaits_drain
         ):
             yield from _admit(view, machine, instance, pod)
+
+
+def _outstays_its_claims(view: View, instance: Instance, pod: Pod) -> bool:
+    """A former primary, for one. CloudNativePG neither removes such a pod nor replaces the instance."""
+    if not (instance.departing and instance.ready and instance.home and instance.home.spec.notice):
+        return False
+    primary = copies.healthy_primary(view, instance)
+    return primary is not None and copies.is_safe(primary) and not pod.meta.deleting
 
 
 def _await_restore(

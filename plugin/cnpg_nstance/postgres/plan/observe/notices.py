@@ -47,7 +47,7 @@ def deadline_of(notice: StoredNotice) -> float:
 
 
 def is_guess(notice: StoredNotice) -> bool:
-    """It was inferred from someone else's cordon and a replacement VM, so its deadline is not known."""
+    """It was inferred from someone else's cordon, so there is no id to acknowledge."""
     return not notice.instance_id
 
 
@@ -81,8 +81,9 @@ def track(snapshot: Snapshot, clock: Clock, machine: Machine) -> Edit | None:
         replace = machine.spec.replace or _has_shard_replacement(snapshot, machine)
         why = Why("NoticeWithdrawn", f"{machine.name} outlived its deadline")
         return Edit(machine.name, {"notice": None, "replace": replace}, why=why)
-    if drained and not stored and _is_being_replaced(snapshot, machine):
-        deadline = format_time(now + DEFAULT_NOTICE_SECONDS)
+    passed_on = node.notice_deadline if node and node.notice_deadline > now else 0
+    if drained and not stored and (passed_on or _is_being_replaced(snapshot, machine)):
+        deadline = format_time(passed_on or now + DEFAULT_NOTICE_SECONDS)
         return _store(machine, StoredNotice(format_time(now), deadline, "cordoned"))
     return None
 
