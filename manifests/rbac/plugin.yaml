@@ -19,7 +19,7 @@ rules:
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]
     verbs: [get, list, watch, patch]
-  # For moveStrategy: surge.
+  # For a surge, which also rescues the only copy on a local volume.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters/scale]
     verbs: [patch]
@@ -38,10 +38,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch, delete]
-  # Lift scheduling gates, and stop pods in a move.
+  # Lift scheduling gates, and stop pods in a move. `create` is for a dry run of the next pod before a stop: the policy
+  # at the end of this file refuses any other.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
@@ -147,3 +148,33 @@ subjects:
   - kind: ServiceAccount
     name: cnpg-nstance
     namespace: cnpg-system
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cnpg-nstance-dry-runs
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  matchConditions:
+    # In whichever namespace the plugin is installed.
+    - name: by-the-plugin
+      expression: >-
+        request.userInfo.username.startsWith('system:serviceaccount:') &&
+        request.userInfo.username.endsWith(':cnpg-nstance')
+  validations:
+    - expression: request.dryRun
+      message: cnpg-nstance may create pods only as a dry run
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cnpg-nstance-dry-runs
+spec:
+  policyName: cnpg-nstance-dry-runs
+  validationActions: [Deny]

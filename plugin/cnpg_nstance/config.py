@@ -73,7 +73,7 @@ class Timeouts:
     instance_start: float = 300
     drain: float = 600
     pooler_pause: float = 60
-    node_hung: float | None = None  # None leaves a hung VM to a person
+    node_hung: float | None = 300  # None leaves a hung VM to a person
 
 
 @dataclass(frozen=True)

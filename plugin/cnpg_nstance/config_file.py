@@ -165,7 +165,10 @@ def _address(text: str, *keys: str) -> str:
 
 def _timeouts(section: dict[str, Any]) -> Timeouts:
     given = asdict(read_section(schema.Timeouts, section, "timeouts"))
-    return Timeouts(**{key: _seconds(text) for key, text in given.items() if text})
+    seconds: dict[str, Any] = {
+        k: None if text == "never" else _seconds(text) for k, text in given.items() if text
+    }
+    return Timeouts(**seconds)
 
 
 def _seconds(duration: str) -> float:

@@ -44,11 +44,10 @@ LabelKey = Annotated[
 LabelValue = Annotated[
     str, _form(f"|{_LABEL}", "a label's value: up to 63 letters and digits, with ._- between them")
 ]
-Duration = Annotated[
-    str,
-    _form(
-        f"|(?=.*[1-9])({NUMBER}|({NUMBER}(ms|s|m|h))++)", "seconds above 0 or a duration such as 90s or 1h30m"
-    ),
+_DURATION = f"(?=.*[1-9])({NUMBER}|({NUMBER}(ms|s|m|h))++)"
+Duration = Annotated[str, _form(f"|{_DURATION}", "seconds above 0 or a duration such as 90s or 1h30m")]
+DurationOrNever = Annotated[
+    str, _form(f"|never|{_DURATION}", "seconds above 0, a duration such as 90s or 1h30m, or never")
 ]
 # Whoever writes 30 means days, and would have the whole fleet replaced without end.
 Age = Annotated[
@@ -131,7 +130,7 @@ class Timeouts(Struct):
     instance_start: Duration = ""
     drain: Duration = ""
     pooler_pause: Duration = ""
-    node_hung: Duration = ""
+    node_hung: DurationOrNever = ""
 
 
 class Limits(Struct):

@@ -4,14 +4,20 @@ import asyncio
 import logging
 from contextvars import Context
 
+import msgspec
+
 from cnpg_nstance.clusterapi.manager import Manager
 from cnpg_nstance.hooks.services import Hooks
 from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import PODS
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.controller import Controller
+from cnpg_nstance.postgres.surveys import TIMEOUT
+from cnpg_nstance.sandbox.objects import node_of
 from cnpg_nstance.sandbox.standin.plugins import PluginError
+from tests.chaos.apiserver import LATENCY
 from tests.chaos.faults import RESTART_SECONDS, KubeWire, ShardWire
 from tests.chaos.loop import TASKS
 
@@ -21,6 +27,7 @@ log = logging.getLogger(__name__)
 class Process:
     kube_wire = KubeWire
     shard_wire = ShardWire
+    status_port_blocked = False
 
     def __init__(self, stage):
         self.stage = stage
@@ -49,6 +56,17 @@ class Process:
         if self.dead:
             raise asyncio.CancelledError
 
+    async def fetch_status(self, address):
+        stage = self.stage
+        pod = next((p for p in stage.store.all(PODS) if p["status"].get("podIP") == address), None)
+        if not pod or not stage.world.alive(node_of(pod)) or self.status_port_blocked:
+            await asyncio.sleep(TIMEOUT.connect)
+            raise OSError("its port 8000 cannot be reached")
+        await asyncio.sleep(2 * LATENCY)
+        if not (status := stage.postgres.status(pod)):
+            raise OSError("it answers HTTP 503")
+        return msgspec.json.encode(status)
+
     async def _run(self):
         stage, config = self.stage, self.stage.config
         api = KubeApi(self.kube_wire(self))
@@ -69,7 +87,15 @@ class Process:
         if stage.cluster_api:
             return [Manager(api, config, shards, streams, clock=stage.clock)]
         caches = Caches(api)
-        controller = Controller(api, config, caches, shards, clock=stage.clock, hold=stage.heartbeats.hold)
+        controller = Controller(
+            api,
+            config,
+            caches,
+            shards,
+            clock=stage.clock,
+            hold=stage.heartbeats.hold,
+            fetch=self.fetch_status,
+        )
         streams.on_notice(controller.on_notice)
         streams.on_fault(controller.on_fault)
         for service, answers in Hooks(config, caches).services().items():

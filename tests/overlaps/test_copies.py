@@ -9,7 +9,7 @@ from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import deleting, ready
 from tests.chaos.scenarios import WRITERS
-from tests.chaos.script import holds_for, until, within
+from tests.chaos.script import until, within
 from tests.overlaps.story import Database, story
 
 SCRATCH = {"name": "scratch", "temporary": True, "storage": {"size": "1Gi", "storageClass": "local"}}
@@ -64,10 +64,9 @@ async def test_no_copy_is_discarded_while_every_one_is_under_notice(stage):
     claims = db.claims()
     for name in claims:
         await db.give_notice(name, 600)
-    assert "Add an instance" in await db.shows("OnlyCopy")
-    assert await holds_for(120, lambda: db.claims() == claims)
-    db.change(instances=3)
+    assert "cloned before the deadline" in await db.shows("OnlyCopy")
     await until(lambda: db.primary() == "db-3", "the switchover")
+    assert claims.items() <= db.claims().items()
     await asyncio.sleep(600)
     await db.settled()
     assert db.tally().lost == 0

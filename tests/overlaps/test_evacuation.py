@@ -10,7 +10,7 @@ from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, STORAGE_CLASSES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import annotation, deleting, name_of
 from cnpg_nstance.sandbox.simulated.clients import Clients
-from tests.chaos.script import ANY_ONE, QUORUM, holds_for, until
+from tests.chaos.script import QUORUM, holds_for, until
 from tests.chaos.store import kind_of
 from tests.overlaps.fleet import reconfigure, renew
 from tests.overlaps.story import Database, bought, story
@@ -103,7 +103,6 @@ async def test_a_copy_is_kept_if_the_spare_one_fails_while_it_stops(stage):
     ("options", "remedy"),
     [
         ({"affinity": {"podAntiAffinityType": "required", "topologyKey": ZONE}}, "anti-affinity"),
-        ({"postgresql": ANY_ONE}, "failoverQuorum"),
         ({}, "WaitForFirstConsumer"),
     ],
 )

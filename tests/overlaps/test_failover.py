@@ -13,7 +13,7 @@ from cnpg_nstance.sandbox.objects import taint_keys
 from tests.chaos.faults import KubeWire, resource_of
 from tests.chaos.process import Process
 from tests.chaos.scenarios import WRITERS
-from tests.chaos.script import QUORUM, holds_for, until
+from tests.chaos.script import ANY_ONE, QUORUM, holds_for, until
 from tests.overlaps import story as stories
 from tests.overlaps.story import BOOT_SECONDS, Database, set_config
 
@@ -64,8 +64,9 @@ async def assert_left_alone(db, seconds=EARLY_SECONDS):
 @pytest.mark.parametrize("cloud", ["aws", "gcp", "proxmox"])
 @story()
 async def test_the_clouds_word_starts_the_failover(stage, cloud):
+    """On GCP and Proxmox the VM is only stopped, and could return."""
     stage.agent_timeout = 30
-    db = await Database(stage).start(3, WRITERS)
+    db = await Database(stage).start(3, WRITERS, postgresql={} if cloud == "aws" else ANY_ONE)
     assert await gap_after_a_power_loss(stage, db) < 10
     assert len(db.events("LeaseEmptied")) == 1
 
@@ -144,9 +145,7 @@ async def test_a_stopped_vm_with_the_only_copy_keeps_its_pod(stage):
 @story(cloud="proxmox")
 async def test_a_stopped_vm_that_is_started_again_loses_our_taint(stage):
     stage.agent_timeout = 600
-    db = await Database(stage).start(3, WRITERS, storage="local", postgresql=QUORUM)
-    db.fault(Fault.POSTGRES_DOWN, "db-3")  # so that no one takes over, and the VM is kept
-    await until(lambda: not db.serves("db-3"), "the replica to fail")
+    db = await Database(stage).start(3, WRITERS, storage="local", postgresql=QUORUM, failoverDelay=600)
     vm = db.vm("db-1")
     stage.cloud.kill(vm)
     assert await until(lambda: is_written_off(db, vm.node), "the taint") < 8
@@ -221,7 +220,7 @@ async def test_a_not_found_that_passes_before_the_canary_is_asked_proves_nothing
 @story()
 async def test_a_cloud_that_lags_is_asked_again_soon(stage):
     stage.agent_timeout = 600
-    db = await Database(stage).start(3, WRITERS)
+    db = await Database(stage).start(3, WRITERS, postgresql=ANY_ONE)
     await asyncio.sleep(300)
     stage.cloud.kill(vm := db.vm("db-1"), state="running")
     await assert_left_alone(db, 7)
@@ -246,7 +245,7 @@ async def test_a_stopped_primary_is_waited_for_if_no_replica_was_ready(stage, st
 @story(cloud="proxmox")
 async def test_a_stopped_vms_disks_last_until_kubernetes_has_missed_it(stage):
     stage.agent_timeout = 600
-    db = await Database(stage).start(2, WRITERS, storage="local")
+    db = await Database(stage).start(2, WRITERS, storage="local", postgresql=ANY_ONE)
     stage.cloud.kill(vm := db.vm("db-1"))
     assert await holds_for(EARLY_SECONDS, lambda: vm in stage.cloud.undeleted())
     assert db.primary() == "db-2"
@@ -287,12 +286,11 @@ async def test_a_lease_that_is_renewed_outweighs_the_clouds_word(stage):
 
 
 @story()
-async def test_a_hung_vm_is_ended_after_the_configured_time(stage):
-    set_config(stage, timeouts=Timeouts(node_hung=200))
+async def test_a_hung_vm_is_ended_after_five_minutes(stage):
     db = await Database(stage).start(3, WRITERS)
     vm = db.vm("db-1")
     stage.faults.switch(Fault.HANG, vm.node, True)
-    assert 250 < await until(lambda: vm.ended_by, "its end") < 330
+    assert 350 < await until(lambda: vm.ended_by, "its end") < 430
     await db.settled()
     assert (len(stage.cloud.live()), db.tally().diverged) == (3, ())
 
@@ -305,3 +303,38 @@ async def test_a_hung_vm_with_the_only_copy_outlasts_that_time(stage):
     stage.faults.switch(Fault.HANG, vm.node, True)
     assert await holds_for(900, lambda: not vm.ended_by)
     assert "OnlyCopy" in await db.reasons()
+
+
+@story()
+async def test_a_hung_vm_can_be_left_to_a_person(stage):
+    set_config(stage, timeouts=Timeouts(node_hung=None))
+    db = await Database(stage).start(2)
+    vm = db.vm("db-2")
+    stage.faults.switch(Fault.HANG, vm.node, True)
+    assert await holds_for(900, lambda: not vm.ended_by)
+
+
+@pytest.mark.parametrize("lag", [0.1, 5])
+@story(cloud="proxmox")
+async def test_an_asynchronous_primary_that_is_only_stopped_keeps_kubernetess_pace(stage, lag):
+    """It may be started again with every commit, and no replica can tell how many it lacks."""
+    stage.agent_timeout = 600
+    db = await Database(stage).start(2, WRITERS)
+    db.set_lag("db-2", lag)
+    await asyncio.sleep(30)
+    stage.cloud.kill(db.vm("db-1"))
+    await assert_left_alone(db)
+
+
+@story(cloud="aws")
+async def test_no_election_is_hastened_while_the_replica_with_the_last_commits_restarts(stage):
+    stage.agent_timeout = 600
+    db = await Database(stage).start(3, WRITERS, postgresql=ANY_ONE)
+    db.fault(Fault.NO_STREAMING, "db-3")
+    await asyncio.sleep(60)
+    db.fault(Fault.POSTGRES_DOWN, "db-2")
+    stage.cloud.kill(db.vm("db-1"))
+    await assert_left_alone(db, 20)
+    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
+    assert await until(lambda: db.primary() == "db-2", "the failover") < 25
+    assert db.tally().lost == 0

@@ -4,11 +4,21 @@ import asyncio
 
 import pytest
 
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Cluster
+from cnpg_nstance.cnpg.fences import FENCED_INSTANCES, Fences, OwnFence
+from cnpg_nstance.cnpg.objects import Pod
+from cnpg_nstance.cnpg.poolers import Pooler
+from cnpg_nstance.kube.meta import Meta
+from cnpg_nstance.kube.resources import CLUSTERS
+from cnpg_nstance.postgres.plan.last_resort import let_clients_in
+from cnpg_nstance.postgres.plan.model.actions import ResumePooler, SetFences
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import deleting
+from cnpg_nstance.sandbox.objects import annotation, deleting
 from tests.chaos.apiserver import route
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import until, within
+from tests.chaos.store import kind_of
 from tests.overlaps.story import Database, story
 
 
@@ -122,3 +132,49 @@ async def test_a_new_pod_that_does_not_start_holds_no_failover_to_a_replica_with
     await asyncio.sleep(900)
     assert (db.primary(), db.tally().lost) == ("db-2", 0)
     assert db.tally().fresh_gap < 60
+
+
+@story()
+async def test_a_sync_that_keeps_lifting_the_fence_is_named_and_the_move_ends_without_one(stage):
+    db = await Database(stage).start(1, WRITERS)
+
+    def sync(kind, old, new):
+        if kind == kind_of(CLUSTERS) and db.fences() != "[]":
+            asyncio.get_running_loop().call_later(0.5, db.annotate, FENCED_INSTANCES, "[]")
+
+    db.annotate(FENCED_INSTANCES, "[]")
+    stage.store.listeners.append(sync)
+    db.resize()
+    await until(lambda: db.types() == ["large"], "the resize")
+    assert FENCED_INSTANCES in db.events("FenceReverted")[0]
+    fences = {annotation(new, names.FENCE_ANNOTATION) for _, _, new in stage.store.history[kind_of(CLUSTERS)]}
+    assert len(set(filter(None, fences))) == 3
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+@story()
+async def test_any_plugin_that_starts_lifts_the_fence_of_a_cluster_that_has_lost_its_stanza(stage, instances):
+    db = await Database(stage).start(instances, WRITERS)
+    db.fault(Fault.NO_STREAMING, "db-2")
+    await db.give_notice("db-1")
+    await until(db.fences, "the fence")
+    stage.process.crash()
+    db.change(plugins=None)
+    await until(lambda: not db.fences() and db.serves("db-1"), "its end")
+    assert db.tally().lost == 0
+
+
+@pytest.mark.parametrize(
+    ("instances", "is_back", "lifted"), [(1, False, True), (2, False, False), (2, True, True)]
+)
+def test_without_a_plan_only_the_fence_of_an_absent_primary_with_replicas_stays(instances, is_back, lifted):
+    fences = Fences().with_own({"db-1": OwnFence("old", 0)})
+    cluster = Cluster(
+        Meta("db"), instances=instances, current_primary="db-1", primary_ip="127.0.0.2", fences=fences
+    )
+    pods = [Pod(Meta("db-1"), "db", "db-1", ip="127.0.0.2")] * is_back
+    pooler = Pooler(Meta("main"), "db", paused=True, our_pause=1)
+    assert list(let_clients_in(cluster, pods, [pooler])) == [
+        ResumePooler(pooler),
+        *[SetFences(cluster, Fences())] * lifted,
+    ]

@@ -59,6 +59,7 @@ def test_the_only_copy_stays_where_it_is_when_its_notice_lapses(mode):
     @story(mode=mode)
     async def play(stage):
         db = await Database(stage).start(1, WRITERS, storage="local")
+        stage.faults.switch(Fault.SOLD_OUT, "*", on=True)  # or it would be rescued
         claims, old = db.claims(), await lapsing_notice(db, "db-1")
         await until(lambda: db.events("NoticeWithdrawn"), "the notice to lapse")
         await db.settled()

@@ -85,18 +85,6 @@ async def test_the_primary_hands_over_to_a_replica_whose_vm_goes_later(stage):
     assert db.tally().fresh_gap < 15
 
 
-@story()
-async def test_a_fence_is_lifted_with_a_warning_when_the_primary_can_get_no_vm(stage):
-    db = await Database(stage).start(2, WRITERS)
-    db.fault(Fault.POSTGRES_DOWN, "db-2")
-    stage.faults.switch(Fault.SOLD_OUT, "*", on=True)
-    await db.give_notice("db-1")
-    await until(db.fences, "the fence")
-    db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
-    assert await until(lambda: db.primary() == "db-2", "the failover") < 120
-    assert (db.fences(), len(db.events("FenceLifted"))) == (None, 1)
-
-
 @pytest.mark.parametrize("seconds_in", [0, 1, 3, 8])
 @story()
 async def test_a_crash_leaves_no_fence_behind(stage, seconds_in):

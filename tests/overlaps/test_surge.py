@@ -18,7 +18,7 @@ from tests.overlaps.test_poolers import Pooled
 
 WRITERS = Clients(held=1, fresh=1)
 ZONE = "topology.kubernetes.io/zone"
-SYNCHRONOUS = {"postgresql": ANY_ONE, "probes": {"startup": {"type": "streaming", "maximumLag": "4Ki"}}}
+SYNCHRONOUS = {"postgresql": ANY_ONE}
 
 
 class Surging(Database):

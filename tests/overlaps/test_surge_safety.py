@@ -20,7 +20,7 @@ async def beside_a_stale_replica(stage):
     db = await Surging(stage).start(1, WRITERS)
     db.fault(Fault.NO_STREAMING, "db-2")
     db.ask_for("large")
-    await db.shows("Switchover")
+    await db.shows("ReplicaBehind")
     return db
 
 
@@ -30,7 +30,7 @@ async def test_an_extra_replica_that_does_not_stream_is_removed_and_stops_the_ro
     await db.shows("RolloutStopped")
     await db.ends_with("small")
     assert (db.sizes, db.bought(), stage.referee.promotions) == ([1, 2, 1], ["small", "large"], 0)
-    assert "may not stream" in db.events("RollingBack")[0]
+    assert "gets no WAL" in db.events("RollingBack")[0]
 
 
 @story(boot_seconds=150)
@@ -47,11 +47,7 @@ async def test_a_synchronous_replica_stays_until_the_extra_one_has_caught_up(sta
     db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE, primaryUpdateStrategy="supervised")
     db.set_lag("db-3", 300)
     db.ask_for("large")
-    assert "probes.startup" in await db.shows("NeedsApproval")
-    assert db.bought() == ["small", "small"]
-
-    db.change(**SYNCHRONOUS)
-    await until(lambda: "db-3" in db.pods(), "the extra replica")
+    assert "db-3 stays more than a second behind" in await db.shows("ReplicaBehind")
     assert await holds_for(60, lambda: db.serves("db-2"))
     db.set_lag("db-3", 0)
     await until(lambda: "db-2" not in db.claims(), "the discard")
@@ -61,13 +57,16 @@ async def test_a_synchronous_replica_stays_until_the_extra_one_has_caught_up(sta
 
 
 @story()
-async def test_a_lagging_extra_replica_takes_over_with_every_commit(stage):
+async def test_no_synchronous_replica_moves_until_the_extra_one_can_keep_the_quorum(stage):
     db = await Surging(stage).start(2, WRITERS, postgresql=ANY_ONE)
-    claim = db.claims()["db-2"]
+    claim, vm = db.claims()["db-2"], db.vm("db-2")
     db.set_lag("db-3", 300)
     db.ask_for("large")
+    await db.shows("ReplicaBehind")
+    assert await holds_for(400, lambda: db.vm("db-2") is vm and db.serves("db-2"))
+    db.set_lag("db-3", 0)
     await db.ends_with("large", "large")
-    assert (db.primary(), db.claims()["db-2"], db.tally().lost) == ("db-3", claim, 0)
+    assert (db.claims()["db-2"], stage.referee.promotions, db.tally().fresh_gap < 15) == (claim, 1, True)
 
 
 @pytest.mark.parametrize("new", ["db-3", "db-1"])
@@ -85,8 +84,8 @@ async def test_no_synchronous_instance_gives_way_to_one_that_does_not_stream(sta
     await db.shows("RolloutStopped")
     await until(lambda: not db.surge() and len(stage.cloud.live()) == 2, "the end of the surge")
     await db.settled()
-    assert (db.claims(), db.primary(), sorted(db.types())) == (claims, primary, ["large", "small"])
-    assert db.tally().fresh_gap < 60
+    assert (db.claims(), db.primary(), sorted(db.types())) == (claims, primary, ["small", "small"])
+    assert db.tally().fresh_gap < 15
     db.assert_unharmed()
 
 
@@ -108,17 +107,6 @@ async def during_a_long_clone(stage, **spec):
     await db.cloning()
     await asyncio.sleep(30)
     return db
-
-
-@story()
-async def test_a_synchronous_surge_that_loses_its_probe_is_taken_back(stage):
-    db = await during_a_long_clone(stage, storage="local")
-    claims = db.claims()
-    db.set_lag("db-3", 300)
-    db.change(probes=None)
-    db.fault(Fault.HOLD_JOB, "db-3", on=False)
-    await db.ends_with("small", "small")
-    assert db.claims() == {name: claims[name] for name in ("db-1", "db-2")}
 
 
 @pytest.mark.parametrize("storage", ["zonal", "local"])

@@ -197,12 +197,10 @@ def test_a_fence_whose_stop_was_called_off_is_lifted_and_a_persons_stays():
         ("", 60, False, False),
         ("10.0.0.1", 60, False, False),
         ("10.0.0.2", 60, True, False),
-        ("", 300, True, True),
+        ("", 3600, False, False),
     ],
 )
-def test_a_primary_stays_fenced_until_it_is_found_again_or_for_a_bounded_time(
-    found_at, seconds_ago, lifted, warns
-):
+def test_a_primary_stays_fenced_until_it_is_found_again(found_at, seconds_ago, lifted, warns):
     new_pod = replace(meta("db-1"), uid="another")
     scene = (
         Scene(2).with_("pods", 1, meta=new_pod, ready=False, ip="10.0.0.2").with_cluster(primary_ip=found_at)

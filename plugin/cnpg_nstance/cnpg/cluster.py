@@ -11,6 +11,7 @@ from cnpg_nstance.cnpg.fences import Fences, read_fences
 from cnpg_nstance.cnpg.parameters import split_names
 from cnpg_nstance.cnpg.surge import Surge, read_surge
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
+from cnpg_nstance.kube.ownership import Owner, owners_of
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms, topology_key
@@ -20,6 +21,8 @@ CLUSTER_LABEL = "cnpg.io/cluster"
 HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition
 HEALTHY = "Cluster in healthy state"
 MAJOR_UPGRADE = "Upgrading Postgres major version"
+# Any other value holds: whoever sets the annotation at all most likely wants that.
+_NOT_PAUSED = ("false", "off", "no", "0", "disabled")
 
 
 class Stanza(Enum):
@@ -33,7 +36,7 @@ class Cluster(Struct, frozen=True, gc=False):
     stanza: Stanza = Stanza.ENABLED
     parameters: Mapping[str, str] = {}
     instances: int = 1
-    instances_edited: bool = False  # the number is known to be someone else's write, and not ours
+    instances_owners: tuple[Owner, ...] = ()
     fewest_instances: int = 1  # that CloudNativePG accepts with the synchronous settings
     generation: int = 0  # it rises with each change of the spec
     phase: str = HEALTHY
@@ -55,8 +58,12 @@ class Cluster(Struct, frozen=True, gc=False):
     supervised: bool = False
     discards_unschedulable: bool = False  # CloudNativePG deletes an Unschedulable pod with its volumes
     synchronous_replicas: int = 0  # how many of its own replicas a commit waits for
-    failover_quorum: bool = False  # no replica is promoted that may lack an acknowledged commit
+    # By instance, where only replicas in another failure domain than the primary's count for the quorum.
+    failure_domains: Mapping[str, frozenset[tuple[str, str]]] = {}
+    diverged: frozenset[str] = frozenset()  # replicas that CloudNativePG has found unable to follow
+    is_replica: bool = False  # it follows another database, and takes no commits of its own
     probes_lag: bool = False  # a new replica is Ready only once it has caught up
+    start_delay: int = 3600  # the seconds that PostgreSQL may take to start
     smart_shutdown_seconds: int = 180
     lease_renewal_seconds: int = 2  # how often the primary renews the Cluster's Lease
 
@@ -69,6 +76,14 @@ class Cluster(Struct, frozen=True, gc=False):
     @property
     def switching(self) -> bool:
         return self.current_primary != self.target_primary
+
+    @property
+    def instances_edited(self) -> bool:
+        """The number is known to be someone else's write. We write it only through the scale subresource."""
+        owners = self.instances_owners
+        return bool(owners) and all(
+            o.subresource != "scale" or o.manager.startswith("kubectl") for o in owners
+        )
 
     def is_primary(self, instance: str) -> bool:
         return instance in (self.current_primary, self.target_primary)
@@ -91,7 +106,7 @@ def read_cluster(obj: Json) -> Cluster:
         stanza=_stanza_state(stanza),
         parameters=(stanza or {}).get("parameters") or {},
         instances=spec.get("instances", 1),
-        instances_edited=_instances_edited(obj),
+        instances_owners=owners_of(obj, "spec", "instances"),
         fewest_instances=max(_own_standbys(spec), spec.get("maxSyncReplicas", 0)) + 1,
         generation=obj["metadata"].get("generation", 0),
         phase=status.get("phase", ""),
@@ -105,7 +120,7 @@ def read_cluster(obj: Json) -> Cluster:
         hibernation_waits=waits,
         hibernating=hibernating and not waits,
         hibernated=hibernating and holds(obj, HIBERNATION),
-        paused=annotations.get(names.PAUSE_ANNOTATION, "").strip().lower() == "true",
+        paused=annotations.get(names.PAUSE_ANNOTATION, "false").strip().lower() not in _NOT_PAUSED,
         evacuating=split_names(annotations.get(names.EVACUATE_ANNOTATION, "")),
         fences=read_fences(annotations),
         surge=read_surge(annotations, obj["metadata"].get("uid", "")),
@@ -114,7 +129,10 @@ def read_cluster(obj: Json) -> Cluster:
         supervised=spec.get("primaryUpdateStrategy") == "supervised",
         discards_unschedulable=window.get("reusePVC") is False,
         synchronous_replicas=_synchronous_replicas(spec),
-        failover_quorum=bool((spec.get("postgresql", {}).get("synchronous") or {}).get("failoverQuorum")),
+        failure_domains=_failure_domains(spec, status),
+        diverged=frozenset(map(str, status.get("divergedInstances") or ())),
+        is_replica=_is_replica_cluster(obj),
+        start_delay=spec.get("startDelay") or 3600,
         probes_lag=_probes_lag(spec),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
         lease_renewal_seconds=spec.get("primaryLease", {}).get("retryPeriodSeconds", 2),
@@ -151,19 +169,6 @@ def _is_replica_cluster(obj: Json) -> bool:
     return bool(replica.get("enabled", follows))
 
 
-def _instances_edited(obj: Json) -> bool:
-    """We write only through the scale subresource, and a write that changes a field becomes its owner."""
-    owners = [
-        entry
-        for entry in obj["metadata"].get("managedFields") or ()
-        if "f:instances" in entry.get("fieldsV1", {}).get("f:spec", {})
-    ]
-    return bool(owners) and all(
-        entry.get("subresource") != "scale" or entry.get("manager", "").startswith("kubectl")
-        for entry in owners
-    )
-
-
 def _probes_lag(spec: Json) -> bool:
     probes = ((spec.get("probes") or {}).get(kind) or {} for kind in ("startup", "readiness"))
     return any(each.get("type") == "streaming" and each.get("maximumLag") is not None for each in probes)
@@ -173,6 +178,14 @@ def _synchronous_replicas(spec: Json) -> int:
     quorum = spec.get("postgresql", {}).get("synchronous") or {}
     # Under minSyncReplicas, as under "preferred", CloudNativePG lowers the quorum to the Ready replicas.
     return 0 if quorum.get("dataDurability") == "preferred" else _own_standbys(spec)
+
+
+def _failure_domains(spec: Json, status: Json) -> dict[str, frozenset[tuple[str, str]]]:
+    quorum = spec.get("postgresql", {}).get("synchronous") or {}
+    if not (quorum.get("nodeFailureDomainKeys") or quorum.get("podFailureDomainKeys")):
+        return {}
+    found = status.get("topology", {}).get("instances") or {}
+    return {instance: frozenset((labels or {}).items()) for instance, labels in found.items()}
 
 
 def _own_standbys(spec: Json) -> int:

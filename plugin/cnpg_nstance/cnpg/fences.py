@@ -17,7 +17,9 @@ T = TypeVar("T")
 class OwnFence(Struct, frozen=True, gc=False):
     pod: str  # the UID of the pod that it is to stop
     since: float
-    standbys: tuple[str, ...] = ()  # the UIDs of the replica pods that were Ready at that time
+    # The UIDs of the replica pods that had caught up then, or that answered while the primary did not.
+    standbys: tuple[str, ...] = ()
+    lsn: int = 0  # how far the primary had written, if it told
 
 
 class Fences(Struct, frozen=True, gc=False):

@@ -84,8 +84,31 @@ def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: s
         on_drain=_choice(raw, "onDrain", get_args(OnDrain)),
     )
     if config is not None:
-        _check_against(config, config.team_of(namespace), parameters)
+        team = config.team_of(namespace)
+        if not (parameters.template or team.defaults.template):
+            raise ParameterError(
+                'No Nstance template: set the parameter "template", '
+                "or defaults.template in the plugin's config."
+            )
+        _check_against(config, team, parameters)
     return parameters
+
+
+def valid_parameters(raw: Mapping[str, str], config: Config, namespace: str) -> Parameters:
+    """Those of a bad stanza that are valid each by itself. A list keeps its valid entries."""
+
+    def is_valid(key: str, value: str) -> bool:
+        try:
+            _check_against(config, config.team_of(namespace), parse_parameters({key: value}, None))
+        except ParameterError:
+            return False
+        return True
+
+    lists = {
+        key: ",".join(each for each in split_names(raw.get(key, "")) if is_valid(key, each))
+        for key in ("fallbackTypes", "shards")
+    }
+    return parse_parameters({k: v for k, v in {**raw, **lists}.items() if is_valid(k, v)}, None)
 
 
 def split_names(text: str) -> tuple[str, ...]:
@@ -172,10 +195,6 @@ def _types(raw: Mapping[str, str], key: str) -> tuple[str, ...]:
 
 def _check_against(config: Config, team: Team, parameters: Parameters) -> None:
     allow, defaults = team.allow, team.defaults
-    if not (parameters.template or defaults.template):
-        raise ParameterError(
-            'No Nstance template: set the parameter "template", or defaults.template in the plugin\'s config.'
-        )
     for shard in parameters.shards:
         if shard not in config.shards:
             raise ParameterError(

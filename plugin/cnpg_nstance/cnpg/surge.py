@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from cnpg_nstance import names
+from cnpg_nstance.kube.ownership import Owner
 
 
 class Progress(StrEnum):
@@ -25,6 +26,7 @@ class Surge(Struct, frozen=True, gc=False):
     progress: Progress = Progress.RAISING
     generation: int = 0  # of the Cluster, before it was raised
     uid: str = ""  # of the Cluster, since a copy of its manifest has the annotation too
+    owners: tuple[Owner, ...] = ()  # of `instances`, who get it back at the end
 
 
 def read_surge(annotations: Mapping[str, str], uid: str) -> Surge | None:

@@ -115,9 +115,9 @@ class KubeApi:
                     raise error_for(event["object"].get("code", 500), event["object"].get("message", ""))
                 yield event["type"], event["object"]
 
-    async def create(self, resource: Resource, body: Json) -> Json:
+    async def create(self, resource: Resource, body: Json, *, dry_run: bool = False) -> Json:
         path = resource.path(body.get("metadata", {}).get("namespace", ""))
-        return await self._call("POST", path, {}, _typed(resource, body))
+        return await self._call("POST", path, {"dryRun": "All"} if dry_run else {}, _typed(resource, body))
 
     async def post(self, resource: Resource, namespace: str, name: str, subresource: str, body: Json) -> Json:
         return await self._call("POST", resource.path(namespace, name, subresource), {}, body)

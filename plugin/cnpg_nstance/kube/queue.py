@@ -44,6 +44,14 @@ class WorkQueue(Generic[K]):
             self._waiting[key] = None
         self._added.set()
 
+    def add_after(self, key: K, seconds: float) -> None:
+        """Unless it is due sooner. Handling the key ends the wait."""
+        loop, timer = asyncio.get_running_loop(), self._timers.get(key)
+        if timer is None or timer.when() > loop.time() + seconds:
+            if timer:
+                timer.cancel()
+            self._timers[key] = loop.call_later(seconds, self.add, key)
+
     def set_urgent(self, key: K, urgent: bool) -> None:
         """While a key is marked it goes before all others, whether an event, a timer or a retry adds it."""
         if urgent:
@@ -81,7 +89,7 @@ class WorkQueue(Generic[K]):
                 self._again.remove(key)
                 self.add(key)
             elif delay is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+                self.add_after(key, delay)
             await asyncio.sleep(0)  # a handler that never waited must not starve the watches
 
     async def _attempt(self, handle: Callable[[K], Awaitable[float | None]], key: K) -> float | None:

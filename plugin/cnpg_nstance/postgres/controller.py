@@ -24,6 +24,7 @@ from cnpg_nstance.postgres.budget import Budget
 from cnpg_nstance.postgres.caches import Caches, Key
 from cnpg_nstance.postgres.contacts import Contacts
 from cnpg_nstance.postgres.execute import Executor
+from cnpg_nstance.postgres.plan import last_resort
 from cnpg_nstance.postgres.plan.model.actions import (
     DELETING_CALLS,
     Action,
@@ -43,8 +44,10 @@ from cnpg_nstance.postgres.plan.observe.notices import by_our_clock, is_unconfir
 from cnpg_nstance.postgres.plan.planner import plan as make_plan
 from cnpg_nstance.postgres.plan.report import event_for
 from cnpg_nstance.postgres.probes import Probes
+from cnpg_nstance.postgres.refusals import Refusals
 from cnpg_nstance.postgres.snapshots import Objects, Reader
 from cnpg_nstance.postgres.strays import Strays
+from cnpg_nstance.postgres.surveys import Fetch, Surveys, fetch_status
 
 WORKERS = 8
 FIRST_CONTACT_SECONDS = 2
@@ -52,7 +55,6 @@ WAKE_SECONDS = 0.5
 TIDY_SECONDS = 300
 # When a fresh read disagrees with the caches, no event may ever tell us that it no longer does.
 DISAGREEMENT_SECONDS = 5
-NO_FENCE_SECONDS = 60
 
 
 class Controller:
@@ -67,6 +69,7 @@ class Controller:
         *,
         clock: Callable[[], float] = time.time,
         hold: keepalive.Hold = keepalive.hold,
+        fetch: Fetch = fetch_status,
     ) -> None:
         self._config, self._caches, self._shards, self._clock = config, caches, shards, _steady(clock)
         self._wall_clock = clock
@@ -74,6 +77,7 @@ class Controller:
         self._reader = Reader(api, caches)
         self._contacts = Contacts(shards, self._clock, self._queue.add)
         self._probes = Probes(api, hold, self._on_suspicion)
+        self._surveys = Surveys(api, fetch, self._clock, self._queue.add)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
         self._announcer = Announcer(self._events, caches)
@@ -82,7 +86,7 @@ class Controller:
         self._early_notices: list[Notice] = []
         self._woken: set[Key] = set()  # filled by the hook threads
         self._cordon_is_notice = False
-        self._cannot_fence_until: dict[Key, float] = {}
+        self._refusals = Refusals(self._clock)
         self._distrusted: set[Key] = set()  # a write failed, so the caches may be behind
         self._announced: dict[Key, tuple[Wait, ...]] = {}
 
@@ -103,9 +107,11 @@ class Controller:
                 while True:
                     await asyncio.sleep(TIDY_SECONDS)
                     self._contacts.keep_only(lambda id_: bool(self._caches.records.count("id", id_)))
+                    self._surveys.forget_before(self._clock() - TIDY_SECONDS)
         finally:
             self._caches.on_change = self._caches.on_wake = None
             await self._probes.cancel_all()
+            await self._surveys.cancel_all()
             await self._contacts.cancel_all()
 
     def on_notice(self, notice: Notice) -> None:
@@ -173,6 +179,19 @@ class Controller:
                 self._distrusted.add(key)
                 await self._let_clients_in(key)
                 raise
+            except Exception:
+                await self._give_up_planning(key)
+                raise
+
+    async def _give_up_planning(self, key: Key) -> None:
+        """A fault of ours must not leave a fence or a pause standing."""
+        caches, cluster = self._caches, self._caches.clusters.get(*key)
+        snapshot = Snapshot(self._clock(), self._config, caches.installation, *key, cluster)
+        message = "The plugin has failed to plan for this Cluster, so its VMs are not managed. See its log"
+        self._announcer.tell(snapshot, Why("PlanFailed", message, warning=True))
+        pods, poolers = caches.pods.by("cluster", key), caches.poolers.by("cluster", key)
+        for action in last_resort.let_clients_in(cluster, pods, poolers):
+            await self._executor.execute(action, snapshot)
 
     async def _let_clients_in(self, key: Key) -> None:
         """A fence or a pause keeps a database down, so no other request that fails may keep it standing."""
@@ -182,13 +201,12 @@ class Controller:
         ):
             return
         snapshot = self._snapshot(key, self._reader.cached(key))
-        for action in filter(lets_clients_in, make_plan(snapshot).actions):
+        plan = make_plan(snapshot)
+        self._ask(key, plan)
+        self._keep_time(key, plan)
+        for action in filter(lets_clients_in, plan.actions):
             await self._executor.execute(action, snapshot)
             self._done(snapshot, action)
-        # The retry backs off, which must not carry a pause past its limit.
-        for since in filter(None, (pooler.our_pause for pooler in snapshot.poolers)):
-            if (left := since + self._config.timeouts.pooler_pause - snapshot.now) > 0:
-                asyncio.get_running_loop().call_later(left + 0.05, self._queue.add, key)
 
     async def _plan_and_act(self, key: Key) -> float | None:
         objects = self._reader.cached(key)
@@ -197,8 +215,10 @@ class Controller:
             return None
         snapshot = self._snapshot(key, objects)
         plan = cached_plan = make_plan(snapshot)
+        self._ask(key, plan)
         if plan.needs_fresh_read or key in self._distrusted:
             snapshot, plan = await self._plan_afresh(key, deletes_vm=_deletes_vm(plan))
+            self._ask(key, plan)
             self._distrusted.discard(key)
             self._budget.buying.pop(key, None)
 
@@ -214,12 +234,22 @@ class Controller:
                 self._strays.alert(machine.spec.shard)
         for wait in news:
             self._announcer.tell(snapshot, event_for(wait))
+        self._keep_time(key, plan)
         await self._act(snapshot, plan)
         self._budget.buying.pop(key, None)
 
         if cached_plan.needs_fresh_read and not plan.needs_fresh_read:
             return min(plan.recheck or DISAGREEMENT_SECONDS, DISAGREEMENT_SECONDS)
         return plan.recheck
+
+    def _keep_time(self, key: Key, plan: Plan) -> None:
+        """The retry of a failed write backs off, which must not carry a deadline or a pause too far."""
+        if plan.recheck is not None:
+            self._queue.add_after(key, plan.recheck)
+
+    def _ask(self, key: Key, plan: Plan) -> None:
+        if plan.questions:
+            self._surveys.start(key, plan.questions)
 
     async def _act(self, snapshot: Snapshot, plan: Plan) -> None:
         """A quota or a webhook can refuse one write for good. That must not starve a drain behind it."""
@@ -234,9 +264,7 @@ class Controller:
             except KubeError as error:
                 if isinstance(error, Conflict) or not error.status:
                     raise
-                if isinstance(action, SetFences) and action.added and isinstance(error, Refused):
-                    # The role lacks the right, or a policy forbids it: do without. Other errors may pass.
-                    self._cannot_fence_until[key] = self._clock() + NO_FENCE_SECONDS
+                self._refusals.note_error(key, action, error)
                 why = Why("WriteRefused", f"Kubernetes refused to {action}: {error}", warning=True)
                 self._announcer.tell(snapshot, why, vms)
                 if not action.stands_alone:
@@ -260,17 +288,17 @@ class Controller:
 
     def _snapshot(self, key: Key, objects: Objects) -> Snapshot:
         now = self._clock()
-        if self._cannot_fence_until.get(key, now) < now:
-            del self._cannot_fence_until[key]
         return replace(
             self._reader.snapshot(key, objects, self._config, now, self._contacts.of),
             shards_down={
                 name: shard.last_failure for name, shard in self._shards.items() if not shard.reachable
             },
+            survey=self._surveys.of(key),
             suspects=self._probes.suspects,
             wall_offset=self._wall_clock() - now,
             cordon_is_notice=self._cordon_is_notice,
-            can_fence=key not in self._cannot_fence_until,
+            can_fence=self._refusals.can_fence(key),
+            can_cordon=self._refusals.can_cordon(key),
             **self._budget.facts(key),
         )
 
@@ -286,6 +314,9 @@ class Controller:
 
     def _done(self, snapshot: Snapshot, action: Action) -> None:
         self._announcer.done(snapshot, action)
+        if isinstance(action, SetFences):
+            key = (snapshot.namespace, snapshot.name)
+            self._announcer.tell(snapshot, self._refusals.note_fences(key, action))
         # A pod that is forced off its VM counts as a loss, below.
         if isinstance(action, StopPod) and action.why and action.pod.node and action.how is not Stop.FORCE:
             metrics.MOVES.labels(action.why.reason.lower()).inc()

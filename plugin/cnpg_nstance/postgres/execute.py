@@ -17,8 +17,9 @@ from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.errors import Conflict, KubeError, NotFound, Refused
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
 from cnpg_nstance.kube.merge_patch import merge_patch
-from cnpg_nstance.kube.meta import Meta
+from cnpg_nstance.kube.meta import Meta, read_meta
 from cnpg_nstance.kube.nodes import DEDICATED, Node, cordon_patch
+from cnpg_nstance.kube.ownership import handed_back
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Toleration
 from cnpg_nstance.nstance.ids import new_instance_id
@@ -90,16 +91,10 @@ class Executor:
                 await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others, **pin}})
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
-            case do.SetFences(cluster, fences):
-                for instance in action.added:
-                    await self._rehearse_deletion(cluster.meta.namespace, instance)
-                await self._patch(
-                    caches.clusters, cluster.meta, {"metadata": {"annotations": fences.annotations()}}
-                )
-            case do.SetSurge(cluster, surge):
-                await self._patch(
-                    caches.clusters, cluster.meta, {"metadata": {"annotations": surge_annotation(surge)}}
-                )
+            case do.SetFences():
+                await self._set_fences(action)
+            case do.SetSurge():
+                await self._set_surge(action)
             case do.EndEvacuation(cluster):
                 done = {"metadata": {"annotations": {names.EVACUATE_ANNOTATION: None}}}
                 await self._patch(caches.clusters, cluster.meta, done)
@@ -108,7 +103,7 @@ class Executor:
             case do.PausePooler(pooler, since):
                 await self._patch(caches.poolers, pooler.meta, pause_patch(since))
             case do.ResumePooler(pooler):
-                await self._patch(caches.poolers, pooler.meta, pause_patch(None))
+                await self._resume(pooler.meta)
             case do.EmptyLease(cluster, holder):
                 return await self._empty_lease(cluster.meta, holder)
             case do.StopPod():
@@ -194,6 +189,28 @@ class Executor:
             "status": {"phase": status.phase, "nodeName": status.node_name or None, "conditions": conditions}
         }
 
+    async def _set_fences(self, action: do.SetFences) -> None:
+        meta = action.cluster.meta
+        for instance in action.added:
+            await self._rehearse_deletion(meta.namespace, instance)
+        changes = {"metadata": {"annotations": action.fences.annotations()}}
+        await self._patch(self._caches.clusters, meta, changes)
+
+    async def _set_surge(self, action: do.SetSurge) -> None:
+        """The write that ends a surge also hands `instances` back, or its owner's next apply would fail."""
+        meta, ended = action.cluster.meta, action.cluster.surge if action.surge is None else None
+        metadata: Json = {"annotations": surge_annotation(action.surge)}
+        if ended and (found := await self._api.get(resources.CLUSTERS, meta.namespace, meta.name)):
+            metadata |= handed_back(found, ("spec", "instances"), ended.owners)
+        await self._patch(self._caches.clusters, meta, {"metadata": metadata})
+
+    async def _resume(self, pooler: Meta) -> None:
+        """In two writes, since the one that changes `paused` makes us its owner. The second ends that."""
+        cache = self._caches.poolers
+        resumed = await self._patch(cache, pooler, {"spec": pause_patch(None)["spec"]})
+        metadata = pause_patch(None)["metadata"] | handed_back(resumed, ("spec", "pgbouncer", "paused"))
+        await self._patch(cache, read_meta(resumed), {"metadata": metadata})
+
     async def _scale(self, cluster: Meta, instances: int) -> None:
         """Through the subresource, so that a GitOps tool whose manifest omits the field leaves it alone."""
         place, changes = (cluster.namespace, cluster.name), {"spec": {"replicas": instances}}
@@ -262,7 +279,7 @@ class Executor:
                 await evict(self._api, pod["namespace"], pod["name"], uid=pod["uid"])
         return bool(pods)
 
-    async def _patch(self, cache: Cache[Any], meta: Meta, changes: Json, *, subresource: str = "") -> None:
+    async def _patch(self, cache: Cache[Any], meta: Meta, changes: Json, *, subresource: str = "") -> Json:
         try:
             changed = await self._api.patch(
                 cache.resource,
@@ -275,6 +292,7 @@ class Executor:
         except NotFound as error:
             raise Conflict(f"{meta.name} is gone") from error
         cache.observe(changed)
+        return changed
 
     async def _delete(
         self, cache: Cache[Any], meta: Meta, *, exact: bool = False, grace: int | None = None

@@ -33,6 +33,7 @@ from cnpg_nstance.sandbox.processes import LOOPBACK, START_TIMEOUT, Child
 from cnpg_nstance.sandbox.shards import Shards
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.standin.plugins import PluginError
+from cnpg_nstance.sandbox.statusports import StatusPorts
 from cnpg_nstance.sandbox.world import World
 
 log = logging.getLogger(__name__)
@@ -112,8 +113,7 @@ class _Sandbox:
             shards = await stack.enter_async_context(Shards(simulation.cloud, options.generation))
             await shards.publish_credentials(api)
             folder.config.write_text(yaml.safe_dump(shards.plugin_config(), sort_keys=False))
-            if options.operator:
-                stack.callback(realoperator.StatusPorts(simulation, folder.state).close)
+            stack.callback(StatusPorts(simulation, folder.state).close)
             group = await stack.enter_async_context(asyncio.TaskGroup())
             group.create_task(simulation.run())
             await simulation.started.wait()

@@ -26,7 +26,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import gates
 from cnpg_nstance.postgres.plan.moves.advance import Steps
-from cnpg_nstance.postgres.plan.observe import fit
+from cnpg_nstance.postgres.plan.observe import fit, wal
 from cnpg_nstance.postgres.plan.observe.records import edited, why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import boot, failover, loss, node, release
@@ -86,6 +86,7 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
         actions=first or actions,
         waits=tuple(waits),
         probes=failover.probes(view),
+        questions=wal.questions(view),
         recheck=view.clock.recheck,
         moving=moving,
         urgent=any(

@@ -7,6 +7,7 @@ from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Action, AnnotatePod, Report, Why
 from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.moves import fencing, holds
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
@@ -64,7 +65,9 @@ def explain(
                 Role.FALLBACK,
                 Role.PLACEHOLDER,
             )
-            if wait and kept_for_it and machine is not shown_on:
+            if wait and wait.reason == Reason.COMMITS_AT_RISK and machine.spec.instance == instance.name:
+                waits[machine.name].insert(0, wait)  # on a Failed record too, which may be all that it has
+            elif wait and kept_for_it and machine is not shown_on:
                 waits[machine.name].append(wait)
 
     # Alerts read the records, so a fault in the Cluster's own spec shows on them too.
@@ -98,8 +101,12 @@ def _wait_of(
     vm, cluster, of_move = instance.vm, view.cluster, step.wait if step else None
     late = starts.is_late(view, instance)
     # A risk to the data outranks the lack of a VM.
-    if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST, Reason.VOLUME_LOST):
+    if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST):
         return of_move
+    if at_risk := fencing.commits_at_risk(view, instance):
+        return at_risk
+    if instance.name in cluster.diverged:
+        return holds.divergence(view, instance)
     if late and of_move and of_move.reason in _FOR_OTHERS:
         of_move = None  # it is what the moves wait for
     headless = _probe_blocks(view, instance) or _no_primary(view)
@@ -119,7 +126,7 @@ def _wait_of(
         return Wait(
             Reason.NEVER_READY,
             f"{instance.name} has not become Ready on {vm.name} within timeouts.instance_start. "
-            "See its pod's Events and log. If the VM is at fault, mend the template and use `replace`",
+            "See its pod's Events and log. In case the VM is at fault, it gets another now and then",
         )
     if instance.ready or cluster.hibernating:
         return _unmet_wish(view, instance, vm)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cnpg_nstance.sandbox.simulated.clients import Clients, Gap, Tally
 from cnpg_nstance.sandbox.simulated.synchronous import Standbys
-from cnpg_nstance.sandbox.simulated.wal import Copy, Timeline
+from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy, Timeline
 from cnpg_nstance.sandbox.timings import Timings
 
 CATCH_UP_COMMITS_PER_SECOND = 1000
@@ -185,9 +185,11 @@ class Database:
         if name != self._primary:
             return
         self._primary, self.lease_holder = "", "" if cleanly else self.lease_holder
+        if cleanly:
+            stopped.copy.shut_down()
         for server in self._servers.values():
             if server.streaming and cleanly:
-                server.copy.position = stopped.copy.position
+                server.copy.position, server.copy.padding = stopped.copy.position, stopped.copy.padding
             elif server.streaming:
                 server.receiving_until = self._now + self._timings.wal_receiver_timeout
             server.streaming = False
@@ -202,6 +204,8 @@ class Database:
         elif primary and not server.streaming and (copy.of_a_primary or not copy.diverges_from(primary)):
             copy.follow(primary)
             server.streaming = member.can_stream
+            if server.streaming:
+                copy.padding = primary.padding
         elif copy.of_a_primary and name != facts.target:
             return  # a former primary starts only once it has been rewound from the new one
         self._servers[name] = server
@@ -210,4 +214,6 @@ class Database:
         head = self._timelines[-1] if self._timelines else None
         if not (copy.of_a_primary and copy.timeline is head):
             self._timelines.append(copy.promote((head or copy.timeline).number + 1))
+        if self._primary != name:
+            copy.padding += COMMIT_BYTES // 2  # a primary that starts writes some WAL of its own
         self._primary = self.lease_holder = name

@@ -1,6 +1,7 @@
 """Instance managers: they keep each Cluster's simulated database in step with its pods, Nodes and status."""
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
     INSTANCE_LABEL,
     Key,
     active,
@@ -26,13 +28,11 @@ from cnpg_nstance.sandbox.objects import (
 from cnpg_nstance.sandbox.simulated.clients import Clients, Tally
 from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
 from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
-from cnpg_nstance.sandbox.simulated.wal import Copy
+from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy
 from cnpg_nstance.sandbox.world import Delays, World, cluster_keys, on_event
 from cnpg_nstance.values import parse_quantity
 
 _DEFAULT_SMART_SHUTDOWN = 180
-_FIRST_LSN = 1 << 24
-_COMMIT_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,28 @@ class Postgres:
             streaming=follows_source if leads else managed.database.receives(name),
             fenced=False,
             # A designated primary has no other way to sort before a replica that has caught up.
-            lsn=_FIRST_LSN + int(copy.position) * _COMMIT_BYTES + leads,
+            lsn=copy.lsn + leads,
             timeline=copy.timeline.number,
         )
+
+    def status(self, pod: Json) -> Json | None:
+        """The same, as /pg/status has it."""
+        if not (report := self.report(pod)):
+            return None
+        leads = name_of(pod) == primaries(self.cluster_of(pod) or {})[0]
+        written, replayed = (f"{n >> 32:X}/{n & 0xFFFFFFFF:X}" for n in (report.lsn - leads, report.lsn))
+        positions = (
+            {"currentLsn": written} if report.is_primary else {"receivedLsn": written, "replayLsn": replayed}
+        )
+        return {
+            "pod": {"metadata": {"name": name_of(pod)}},
+            "isPrimary": report.is_primary,
+            "isWalReceiverActive": report.streaming,
+            "mightBeUnavailable": report.fenced,
+            **({} if report.fenced else positions),
+            "systemID": str(zlib.crc32(label(pod, CLUSTER_LABEL).encode())),
+            "timeLineID": report.timeline,
+        }
 
     def _managed_for(self, pod: Json) -> _Managed | None:
         return next((self._managed.get(key) for key in cluster_keys(pod)), None)
@@ -275,7 +294,7 @@ def _ready_within(cluster: Json) -> float | None:
     probes = cluster["spec"].get("probes", {}).values()
     limits = [each.get("maximumLag") for each in probes if each.get("type") == "streaming"]
     sizes = (float("inf") if each is None else parse_quantity(each) / 1000 for each in limits)
-    return min((size / _COMMIT_BYTES for size in sizes), default=None)
+    return min((size / COMMIT_BYTES for size in sizes), default=None)
 
 
 def _stepping_down(cluster: Json) -> str:

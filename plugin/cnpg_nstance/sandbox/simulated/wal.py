@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+COMMIT_BYTES = 256
+_SEGMENT_BYTES = 16 << 20
+# A segment's header, and one checkpoint record.
+_CHECKPOINT_BYTES = 0xA0
+
 
 @dataclass(eq=False)
 class Timeline:
@@ -22,6 +27,16 @@ class Copy:
     timeline: Timeline = field(default_factory=Timeline)
     position: float = 0
     of_a_primary: bool = False
+    padding: int = _SEGMENT_BYTES
+    """The bytes of its WAL that are no commit's."""
+
+    @property
+    def lsn(self) -> int:
+        return self.padding + int(self.position) * COMMIT_BYTES
+
+    def shut_down(self) -> None:
+        """A primary begins a new segment, and writes a last checkpoint there."""
+        self.padding += -self.lsn % _SEGMENT_BYTES + _CHECKPOINT_BYTES
 
     def promote(self, number: int) -> Timeline:
         self.timeline = Timeline(number, self.timeline, self.position, self.position)

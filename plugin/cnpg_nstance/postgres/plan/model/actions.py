@@ -447,12 +447,22 @@ class Probe(Struct, frozen=True, gc=False):
     renewal_seconds: float  # of the Cluster's Lease
 
 
+class Questions(Struct, frozen=True):
+    """The pods that a survey is to ask."""
+
+    current_primary: str
+    primary: Pod | None
+    replicas: tuple[Pod, ...]
+    next_pods: tuple[Pod, ...]  # would Kubernetes admit these again?
+
+
 class Plan(Struct, frozen=True):
     """Actions run in order, and a failure ends the plan: the next one starts from the facts."""
 
     actions: tuple[Action, ...] = ()
     waits: tuple[Wait, ...] = ()  # of the Cluster as a whole
     probes: tuple[Probe, ...] = ()
+    questions: Questions | None = None
     recheck: float | None = None  # seconds until time alone could change the plan
     moving: bool = False  # it uses one of limits.concurrent_moves
     urgent: bool = False  # a deadline runs, or a VM is lost

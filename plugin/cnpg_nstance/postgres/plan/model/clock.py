@@ -19,6 +19,8 @@ class Clock:
         self.now = now
         self.recheck: float | None = None
         self.timers: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by machine, then by name
+        self.survey_due = False
+        self.rehearsals: set[str] = set()  # the instances whose next pod a survey is to try
 
     def look_again(self, seconds: float) -> None:
         seconds = max(seconds, 0.05)

@@ -7,13 +7,13 @@ from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.moves import (
     deadline,
     evacuation,
+    fencing,
     holds,
     planned,
     poolers,
     recovery,
     scaling,
-    steering,
-    stop,
+    soldout,
     surge,
 )
 from cnpg_nstance.postgres.plan.moves.move import Cause, Demand, Move, Step, Strategy
@@ -34,8 +34,8 @@ def advance(view: View, moves: list[Move]) -> Steps:
     steps: list[Step] = []
     for move in moves:
         steps.append(_next_step(view, move, steps))
-    steps, pauses = poolers.pause_around(view, steering.steer(view, steps))
-    fences, scaled = stop.settle_fences(view, steps), scaling.settle(view, steps)
+    steps, pauses = poolers.pause_around(view, steps)
+    fences, scaled = fencing.settle(view, steps), scaling.settle(view, steps)
     going = {scaled.unwanted} | {
         step.move.instance.name
         for step in steps
@@ -76,6 +76,8 @@ def _next_step(view: View, move: Move, before: list[Step]) -> Step:
             return surge.rescue(view, deadline.advance(view, move, before))
         case Cause.LOST:
             return recovery.rebuild_stranded(view, move)
+        case Cause.SOLD_OUT:
+            return soldout.advance(view, move)
         case Cause.HUNG:
             return recovery.end_hung_vm(view, move)
         case Cause.ROLLBACK:

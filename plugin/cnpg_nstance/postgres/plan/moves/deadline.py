@@ -6,11 +6,11 @@ before then. Shortly before its VM's deadline an instance is stopped whatever el
 
 from msgspec.structs import replace
 
-from cnpg_nstance.postgres.plan.model.actions import Edit, Stop, StopPod, Why
+from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves import holds, steps, stop
+from cnpg_nstance.postgres.plan.moves import steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
-from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe import copies, extra, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -19,6 +19,8 @@ from cnpg_nstance.values import parse_time
 
 # For a fast shutdown, and for the volumes to detach.
 MARGIN_SECONDS = 30
+# For the fast shutdown alone.
+RESCUE_MARGIN_SECONDS = 10
 # What is left to a replica whose smart shutdown is in the way of a deadline.
 HURRY_SECONDS = 5
 
@@ -30,35 +32,50 @@ def advance(view: View, move: Move, before: list[Step]) -> Step:
     notice = move.source.spec.notice
     assert notice is not None
     local = move.discards
-    # A cordon that we only take for a notice may be a person's, which is no ground to discard anything.
-    if (
-        local
-        and is_guess(notice)
-        and (block := copies.only_copy(view, instance) or holds.rebuild_not_allowed(view, move))
-    ):
-        return Step(move, block, keeps_target=False, phase=Phase.BLOCKED)
-
     block = copies.only_copy(view, instance) if local else None
     # The cordon starts a primary's switchover, and keeps a replica from being chosen for one.
     takes_over = any(each.name == instance.name for each in copies.takers(view))
-    step = Step(move, cordons_source=not takes_over, phase=Phase.BLOCKED if block else Phase.DRAINING)
+    no_heir = None if local else _why_no_switchover(view, move)
+    cordons = not (takes_over or no_heir)
+    step = Step(move, cordons_source=cordons, phase=Phase.BLOCKED if block else Phase.DRAINING)
     needs_vm = view.wants_vms and (not block or bool(copies.intact_others(view, instance)))
     step = steps.prepare_target(view, step) if needs_vm else replace(step, keeps_target=False)
     no_vm, step = step.wait, replace(step, wait=None)
 
-    # Stopping such a primary would cost the commits that its replicas lack, for a deadline that may be none.
+    # Stopping such a primary would cost the commits that its replicas lack, for a guessed deadline.
     stays = local and is_guess(notice) and view.is_primary(instance)
-    overdue = not stays and view.clock.reached(_last_moment(notice))
+    overdue = not stays and view.clock.reached(_last_moment(notice, _margin(view, instance)))
     if local and not instance.running:
-        step = steps.discard_when_safe(view, step)
+        step = _discard(view, step)
         step = replace(step, cordons_source=step.cordons_source or overdue)
     elif overdue and not _is_being_promoted(view, instance):
-        step = _stop_now(view, replace(step, cordons_source=True, wait=block))
+        # Without an heir the fence comes first, since the cordon would start a switchover.
+        step = _stop_now(view, replace(step, cordons_source=not no_heir, wait=block))
     elif stop.is_stopping(view, instance):
         step = stop.fence_and_delete(view, step)
+    elif no_heir:
+        step = replace(step, wait=no_heir)
     elif not block:
         step = _drain(view, step, no_vm, before)
     return replace(step, wait=block or step.wait)
+
+
+def _why_no_switchover(view: View, move: Move) -> Wait | None:
+    """A switchover to a replica that is far behind may not end before the primary's VM does.
+
+    CloudNativePG would then promote it without the last commits. The primary keeps those if it moves itself.
+    """
+    instance = move.instance
+    ready = [each for each in view.others(instance) if each.ready]
+    if instance is not view.primary or not (instance.ready and ready) or stop.is_stopping(view, instance):
+        return None
+    if not wal.have_answered(view):
+        cordoned = move.source is not None and move.source.cordoned_by_us
+        return None if cordoned else Wait(Reason.STOPPING, "Asking the replicas where their WAL is")
+    if not all(wal.is_far_behind(view, each) for each in copies.takers(view) or ready):
+        return None
+    wal.survey(view, wal.HURRIED_SECONDS)
+    return wal.why_others_are_behind(view, instance)
 
 
 def hurry_replicas(view: View) -> list[StopPod]:
@@ -89,10 +106,13 @@ def _drain(view: View, step: Step, no_vm: Wait | None, before: list[Step]) -> St
         return replace(
             step, wait=Wait(Reason.NOT_ITS_TURN, f"{instance.name} takes over first, as its VM goes later")
         )
-    if not steps.is_cordoned(step):
+    if _awaits_cordon(view, step):
         return step
     if view.is_primary(instance) and others:
-        return steps.await_switchover(view, step)
+        # With no cordon there is no switchover. A replica then takes over once it has the last WAL.
+        if steps.is_cordoned(step) or no_vm or view.cluster.switching:
+            return steps.await_switchover(view, step)
+        return stop.fence_and_delete(view, step)
     if wait := no_vm or _turn(view, step.move, before):
         return replace(step, wait=wait)
     if step.move.discards and (waiting := steps.await_safe_primary(view, step)):
@@ -124,27 +144,38 @@ def _turn(view: View, move: Move, before: list[Step]) -> Wait | None:
     }
     if down := [o.name for o in others if not o.ready or o.name in stopping or stop.is_stopping(view, o)]:
         return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops once {down[0]} is Ready")
-    return None
+    if not wal.is_cleared_to_go(view, instance, within=wal.KNOWN_SECONDS):
+        return Wait(Reason.NOT_ITS_TURN, f"Checking that {instance.name} can be stopped")
+    if behind := wal.why_others_are_behind(view, instance):
+        wal.survey(view, wal.HURRIED_SECONDS)
+        return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stays as long as it can. {behind.message}")
+    return None if move.discards else wal.refusal(view, instance)
+
+
+def _awaits_cordon(view: View, step: Step) -> bool:
+    """If Kubernetes refuses it, the rest goes on without."""
+    return step.cordons_source and view.snapshot.can_cordon and not steps.is_cordoned(step)
+
+
+def _discard(view: View, step: Step) -> Step:
+    """Network volumes outlast the VM, so they go only once the surge's replica has just caught up."""
+    move = step.move
+    since = steps.discard_began(view, move)
+    if move.instance.hosts or wal.have_answered(view, within=wal.FRESH_SECONDS, since=since):
+        return steps.discard_when_safe(view, step)
+    return replace(step, wait=Wait(Reason.STOPPING, "Asking the replicas where their WAL is"))
 
 
 def _stop_now(view: View, step: Step) -> Step:
-    if not steps.is_cordoned(step):
+    if _awaits_cordon(view, step):
         return step
     instance = step.move.instance
     why = Why("Deadline", f"Stopping {instance.name}: {step.move.why}", warning=True)
     jobs = [
         StopPod(pod, Stop.DELETE, why=why) for pod in instance.job_pods if pod.node and not pod.meta.deleting
     ]
-    step = replace(step, effects=(*step.effects, *jobs, *_note_unreplicated(view, instance)))
+    step = replace(step, effects=(*step.effects, *jobs))
     return stop.fence_and_delete(view, step, overdue=True)
-
-
-def _note_unreplicated(view: View, instance: Instance) -> list[Edit]:
-    """A local temporary tablespace keeps such a primary from returning, but its PGDATA outlasts the VM."""
-    alone = view.is_primary(instance) and not any(other.ready for other in view.others(instance))
-    if alone and instance.home and instance.hosts and not instance.data_is_local:
-        return [Edit(instance.home.name, notes={"unreplicated": True})]
-    return []
 
 
 def _has_time_to_spare(view: View) -> bool:
@@ -161,6 +192,13 @@ def _is_being_promoted(view: View, instance: Instance) -> bool:
     )
 
 
-def _last_moment(notice: StoredNotice) -> float:
+def _margin(view: View, instance: Instance) -> float:
+    """Stopping the only copy ends the clone that could save it, and it has no volume to detach."""
+    new = extra.replica(view)
+    is_cloned = extra.is_rescue(view) and instance is view.primary and new is not None and not new.ready
+    return RESCUE_MARGIN_SECONDS if is_cloned else MARGIN_SECONDS
+
+
+def _last_moment(notice: StoredNotice, margin: float) -> float:
     deadline = deadline_of(notice)
-    return max(deadline - MARGIN_SECONDS, ((parse_time(notice.received) or 0) + deadline) / 2)
+    return max(deadline - margin, ((parse_time(notice.received) or 0) + deadline) / 2)

@@ -36,7 +36,7 @@ def spare(view: View) -> Machine | None:
 
 
 def can_take_volumes(view: View, instance: Instance) -> bool:
-    return not instance.hosts and any(map(instance.can_live_in, _destinations(view, instance)))
+    return not instance.hosts and any(map(instance.can_live_in, destinations(view, instance)))
 
 
 def needs_a_surge(view: View, instance: Instance) -> bool:
@@ -52,28 +52,26 @@ def refusal(view: View, instance: Instance) -> Wait | None:
 
 def _why_no_rebuild(view: View, instance: Instance) -> str:
     """With the remedy."""
-    if not any(map(extra.like(view, instance).can_live_in, _destinations(view, instance))):
+    if not any(map(extra.like(view, instance).can_live_in, destinations(view, instance))):
         return "`shards`, the affinity, the anti-affinity and the storage class leave no other. Allow one"
-    for name in sorted({claim.storage_class for claim in instance.claims}):
-        if (found := view.snapshot.storage_classes.get(name)) is None or not found.binds_late:
-            return (
-                f"its storage class {quoted(name)} could put the new volume there again. "
-                "It needs volumeBindingMode: WaitForFirstConsumer"
-            )
-    unseen = extra.lag_is_unseen(view)
-    if needs_a_surge(view, instance) and (unseen or not view.wanted.surge):
-        also = f" and see that {extra.LAG_PROBE}" if unseen else ""
+    if (name := class_that_binds_at_once(view, instance)) is not None:
+        return (
+            f"its storage class {quoted(name)} could put the new volume there again. "
+            "It needs volumeBindingMode: WaitForFirstConsumer"
+        )
+    if needs_a_surge(view, instance) and not view.wanted.surge:
         return (
             "no spare copy would be left while it is rebuilt. "
-            f"Raise `instances` to 3, or set moveStrategy: surge{also}"
-        )
-    # A failover during the clone would promote whichever replica is left, however far behind it is.
-    if unseen and not view.cluster.failover_quorum:
-        return (
-            "it may be the only replica that has every synchronous commit. "
-            f"Set failoverQuorum, or see that {extra.LAG_PROBE}"
+            "Raise `instances` to 3, or set moveStrategy: surge"
         )
     return ""
+
+
+def class_that_binds_at_once(view: View, instance: Instance) -> str | None:
+    """A storage class of the instance that chooses a new volume's zone before any VM has been chosen."""
+    classes = view.snapshot.storage_classes
+    used = sorted({claim.storage_class for claim in instance.claims})
+    return next((name for name in used if name not in classes or not classes[name].binds_late), None)
 
 
 def lack_of_a_spare_copy(view: View, instance: Instance) -> Wait | None:
@@ -94,6 +92,6 @@ def finish(view: View) -> tuple[EndEvacuation, ...]:
     return (EndEvacuation(cluster, why=why),)
 
 
-def _destinations(view: View, instance: Instance) -> set[str]:
+def destinations(view: View, instance: Instance) -> set[str]:
     others = view.others(instance) if view.cluster.one_per_zone else ()
     return fit.open_zones(view) - view.wanted.evacuated - {view.zone(each.vm) for each in others if each.vm}

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import evacuation, holds, surge
+from cnpg_nstance.postgres.plan.moves import evacuation, holds, soldout, surge
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Strategy
 from cnpg_nstance.postgres.plan.moves.stop import is_stopping
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
 from cnpg_nstance.postgres.plan.observe.instances import Instance
-from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE, View
 
 
 def find_moves(view: View) -> list[Move]:
@@ -53,6 +53,10 @@ def _move_of(view: View, instance: Instance) -> Move | None:
             vm,
         )
 
+    if instance is not extra.replica(view):  # that one is removed instead
+        starts.watch_for_a_bad_vm(view, instance)
+    if relocation := soldout.find(view, instance):
+        return relocation
     found = _cause_of(view, instance)
     if found is None:
         return surge.homeless_leaver(view, instance)
@@ -68,9 +72,10 @@ def _move_of(view: View, instance: Instance) -> Move | None:
             strategy, fresh = Strategy.RELOCATE, list(filter(None, [evacuation.spare(view)]))
         fresh = [machine for machine in fresh if not view.in_evacuated_zone(machine)]
     evicted = cause is Cause.DRAINED and not (instance.running or instance.hosts)
-    target = next(iter(fresh if cause in PLANNED and not evicted else fresh or own), None)
+    can_wait = cause in PLANNED and not evicted and cause is not Cause.UNSTARTABLE
+    target = next(iter(fresh if can_wait else fresh or own), None)
     stage = _stage(view, instance, strategy, source, target)
-    down = _is_down(view, instance, stage)
+    down = _is_down(view, instance, stage) or (cause is Cause.UNSTARTABLE and not instance.ready)
     move = Move(instance, cause, strategy, stage, why, source, target, copies.deadline(instance), down)
     return surge.shape(view, move)
 
@@ -104,6 +109,8 @@ def _cause_of(view: View, instance: Instance) -> tuple[Cause, str] | None:
 def _planned_cause(view: View, vm: Machine) -> Cause:
     if view.is_drained(vm):
         return Cause.DRAINED
+    if UNSTARTABLE in vm.notes.timers:
+        return Cause.UNSTARTABLE
     if vm.spec.replace or vm.deleting:
         return Cause.REQUESTED
     return Cause.PATCH if view.wanted.accepts(vm.spec) and view.why_renew(vm) else Cause.OUTDATED

@@ -1,15 +1,17 @@
 """What holds a move back: one table, read from the top."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY
+from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
 from cnpg_nstance.postgres.plan.moves import evacuation, maintenance
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
-from cnpg_nstance.postgres.plan.observe import copies, extra
+from cnpg_nstance.postgres.plan.observe import copies, extra, quorum, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.wording import listed
@@ -18,6 +20,8 @@ from cnpg_nstance.wording import listed
 BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)
 # Stopping a local replica can still be taken back, so what forbids its rebuild holds it once more.
 BEFORE_ANY_HARM = BEFORE_THE_STOP | {Stage.DISCARD}
+# A replica that has just started, or has a new primary, gets this long before its lag is worth a Warning.
+CATCH_UP_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,9 @@ def old_vm_going(view: View) -> Machine | None:
 
 
 def _bad_parameters(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return Wait(Reason.BAD_PARAMETERS, view.wanted.problem) if view.wanted.problem else None
+    return (
+        Wait(Reason.BAD_PARAMETERS, view.wanted.problem) if view.wanted.problem and not move.repairs else None
+    )
 
 
 def _local_volume(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -108,10 +114,10 @@ def _local_volume(view: View, move: Move, before: Sequence[Move]) -> Wait | None
     # While another is being made, a planned move merely waits for it.
     if view.cluster.instances == 1 and (alone := copies.only_copy(view, instance)):
         return alone
-    return None if move.cause is Cause.HUNG else rebuild_not_allowed(view, move)
+    return None if move.cause in (Cause.HUNG, Cause.UNSTARTABLE) else _rebuild_not_allowed(view, move)
 
 
-def rebuild_not_allowed(view: View, move: Move) -> Wait | None:
+def _rebuild_not_allowed(view: View, move: Move) -> Wait | None:
     if view.wanted.rebuild_replicas:
         return None
     return Wait(
@@ -134,11 +140,8 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
         return None
     elif instance.elsewhere and not others:
         cause = "it is the only instance, so moving restarts the database"
-    elif 0 < others <= cluster.synchronous_replicas:
-        cause = "writes would stop without it, as the synchronous quorum needs every instance"
-        if view.wanted.surge and extra.lag_is_unseen(view) and not extra.due_primary(view):
-            also = "" if instance.hosts or instance.elsewhere else "the primary is to move too, or once "
-            cause += f". A surge avoids that once {also}{extra.LAG_PROBE}"
+    elif quorum.is_needed(view, instance):
+        cause = "writes would stop without it, as the synchronous quorum needs it"
     else:
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
@@ -148,10 +151,8 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
 def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # A pause would only buy a VM for an instance that has none, and has been replaced.
     replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
-    wait = admin_hold(view)
-    return (
-        None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged or move.repairs) else wait
-    )
+    wait, evicted = admin_hold(view), move.repairs and move.cause is Cause.DRAINED
+    return None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged or evicted) else wait
 
 
 def _window(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -190,11 +191,22 @@ def _surge_reset(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if move.strategy is not Strategy.SURGE or not extra.was_reset(view):
         return None
     cluster = view.cluster
+    pinned = json.dumps(
+        {
+            "apiVersion": CLUSTERS.api_version,
+            "kind": CLUSTERS.kind,
+            "metadata": {"name": cluster.meta.name, "namespace": cluster.meta.namespace},
+            "spec": {"instances": cluster.instances},
+        },
+        separators=(",", ":"),
+    )
     return Wait(
         Reason.SURGE_RESET,
         f"Someone set `instances` back to {cluster.instances} during the surge. With Argo CD, list "
         "/spec/instances under ignoreDifferences, and set the sync option RespectIgnoreDifferences=true. "
-        "With Flux, leave `instances` out of the manifest. Then run `kubectl annotate "
+        f"With Flux, first run `echo '{pinned}' | kubectl apply --server-side --field-manager=instances "
+        "-f -`, and only then take `instances` out of the manifest: otherwise it falls to 1, and replicas "
+        "are deleted. Then run `kubectl annotate "
         f"clusters.postgresql.cnpg.io {cluster.meta.name} -n {cluster.meta.namespace} "
         f"{names.SURGE_ANNOTATION}-`, or set moveStrategy: restart",
     )
@@ -244,6 +256,8 @@ def _busy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
         return Wait(Reason.HIBERNATING, "The Cluster is hibernating")
     if cluster.hibernation_waits:
         return Wait(Reason.HIBERNATING, "The Cluster hibernates once it is healthy")
+    if diverged := next((each for each in view.instances if each.name in cluster.diverged), None):
+        return divergence(view, diverged)
     if cluster.fences.by_others:
         return Wait(Reason.FENCED, "The Cluster has fenced instances")
     if cluster.upgrading:
@@ -255,6 +269,15 @@ def _busy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if view.snapshot.backups:
         return Wait(Reason.BACKUP_RUNNING, f"Backup {min(view.snapshot.backups)} is not finished")
     return None
+
+
+def divergence(view: View, replica: Instance) -> Wait:
+    """CloudNativePG fences such a replica, and does so again if the fence is lifted."""
+    return Wait(
+        Reason.REPLICA_BEHIND,
+        f"{replica.name} has commits that the primary lacks, so it cannot follow. Copy what you need, then "
+        f"have it cloned again with `{wal.destroy_command(view, replica)}`",
+    )
 
 
 def _unhealthy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -283,6 +306,35 @@ def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     )
 
 
+def _no_slot_to_repair(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    """A zone that sells out hits many Clusters at once, so they take turns unless their writes wait."""
+    return None if quorum.is_short(view) else _no_slot(view, move, before)
+
+
+def _unsafe_to_stop(view: View, move: Move, seconds: float) -> Wait | None:
+    """What the instances' answers, or a dry run of the next pod, have shown for at least that long."""
+    if move.down and not move.discards:
+        return None
+    wait = wal.why_others_are_behind(view, move.instance) or wal.refusal(view, move.instance)
+    anchor = move.source or move.target
+    return wait if wait and (anchor is None or view.clock.waited(anchor, "unsafe", seconds)) else None
+
+
+def _unsafe_for_long(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return _unsafe_to_stop(view, move, view.config.timeouts.instance_start)
+
+
+def _unsafe(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return _unsafe_to_stop(view, move, CATCH_UP_SECONDS)
+
+
+def _catching_up(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    if (wait := _unsafe_to_stop(view, move, 0)) is None or wait.reason == Reason.POD_REFUSED:
+        return wait
+    wal.survey(view, wal.HURRIED_SECONDS)
+    return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every replica to catch up with the primary")
+
+
 def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if move.strategy is Strategy.SURGE and extra.raised(view):
         return None  # the extra replica shows whether the settings work here
@@ -294,6 +346,7 @@ def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
 
 
 _AND_HUNG = PLANNED | {Cause.HUNG}
+_SOLD_OUT = frozenset({Cause.SOLD_OUT})
 
 HOLDS = (
     Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
@@ -304,7 +357,7 @@ HOLDS = (
     Hold(_rollout, even_if_down=True, lasts=True),
     Hold(_window, lasts=True),
     Hold(_turn),
-    Hold(_admin, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_admin, _AND_HUNG | _SOLD_OUT, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_surge, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_urgent_move, keeps_slot=True),
     Hold(_busy),
@@ -312,5 +365,10 @@ HOLDS = (
     Hold(_spare_copy, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_extra_vm, stages=frozenset({Stage.NEED_VM}), keeps_slot=True),
     Hold(_no_slot),
+    Hold(_no_slot_to_repair, _SOLD_OUT, BEFORE_ANY_HARM, even_if_down=True),
+    # These come after the slot, so that the instances of a Cluster that only queues are not asked.
+    Hold(_unsafe_for_long, stages=BEFORE_ANY_HARM, even_if_down=True, lasts=True),
+    Hold(_unsafe, stages=BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_catching_up, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
     Hold(_window_opens_soon, stages=BEFORE_THE_STOP - {Stage.NEED_VM}, keeps_slot=True),
 )

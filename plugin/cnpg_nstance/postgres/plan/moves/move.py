@@ -18,22 +18,32 @@ class Cause(Enum):
     EVACUATED = auto()  # it is to leave its zone
     REQUESTED = auto()  # by `replace`, or by deleting the record
     ADOPTION = auto()  # it runs on a Node that is not ours
+    UNSTARTABLE = auto()  # it has never started on its VM, and has none to go back to
     HUNG = auto()  # its Node is silent, and a move was requested or timeouts.node_hung has passed
     ROLLBACK = auto()  # it did not start on its new VM
     NOTICE = auto()
+    SOLD_OUT = auto()  # a replica has no VM, and none can be had in the zone of its volumes
     LOST = auto()  # its local volumes went with its VM
 
 
 # These can wait, so they take turns.
 PLANNED = frozenset(
-    {Cause.OUTDATED, Cause.PATCH, Cause.DRAINED, Cause.EVACUATED, Cause.REQUESTED, Cause.ADOPTION}
+    {
+        Cause.OUTDATED,
+        Cause.PATCH,
+        Cause.DRAINED,
+        Cause.EVACUATED,
+        Cause.REQUESTED,
+        Cause.ADOPTION,
+        Cause.UNSTARTABLE,
+    }
 )
 
 
 class Strategy(Enum):
     REATTACH = auto()  # its volumes follow it
     REBUILD = auto()  # they are local, so they are discarded and CloudNativePG clones a new replica
-    RELOCATE = auto()  # the same, for volumes of any kind that cannot leave an evacuated zone
+    RELOCATE = auto()  # the same, for volumes of any kind that cannot leave a zone that it has to leave
     SURGE = auto()  # a new replica is cloned first, and then they are discarded
 
 
@@ -74,8 +84,9 @@ class Move(Struct, frozen=True):
 
     @property
     def repairs(self) -> bool:
-        """A drain has evicted it. Like a lost instance, it takes any VM that can be had, at once."""
-        return self.cause is Cause.DRAINED and self.down and not self.discards
+        """A drain has evicted it, or it does not start. Like a lost instance, it takes any VM at once."""
+        evicted = self.cause is Cause.DRAINED and not self.discards
+        return self.down and (evicted or self.cause is Cause.UNSTARTABLE)
 
     @property
     def urged(self) -> bool:

@@ -18,11 +18,13 @@ from msgspec.structs import replace
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import steps, stop, surge
-from cnpg_nstance.postgres.plan.moves.move import Held, Move, Stage, Step, Strategy
-from cnpg_nstance.postgres.plan.observe import fit, starts
+from cnpg_nstance.postgres.plan.moves.move import Cause, Held, Move, Stage, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure, Phase
 from cnpg_nstance.values import format_time
+
+NO_POD = "CloudNativePG has made no pod for it. Its log says whether a quota or a policy refuses that"
 
 
 def advance(view: View, move: Move) -> Step:
@@ -33,6 +35,9 @@ def advance(view: View, move: Move) -> Step:
         return _start(view, step)
 
     # NEED_VM and PREPARE. The fit is checked at every later stage too, and a misfit takes the cordon back.
+    if move.stage is Stage.NEED_VM and not _is_cleared(view, move, wal.KNOWN_SECONDS):
+        waiting = replace(step, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
+        return _within_its_time(view, waiting, uses_slot=True)
     lacks_extra = move.strategy is Strategy.SURGE and move.stage <= Stage.PREPARE
     step = surge.prepare(view, step) if lacks_extra else steps.prepare_target(view, step)
     if step.wait:
@@ -40,9 +45,13 @@ def advance(view: View, move: Move) -> Step:
             move.target and fit.untolerated_taint(move.instance, move.target)
         )
         return _within_its_time(view, step, uses_slot=passing)
-    step = replace(step, effects=_remember_the_way_back(move))
+    step = replace(step, effects=(*_remember_the_way_back(move), *_count_drains(view, move)))
 
-    if move.discards and not move.instance.running:
+    disturbs = move.stage in (Stage.CORDON, Stage.STOP, Stage.DISCARD)
+    if disturbs and not _is_cleared(view, move, wal.FRESH_SECONDS):
+        asking = Wait(Reason.STOPPING, f"Checking that {move.instance.name} can be stopped")
+        step = replace(step, cordons_source=move.stage > Stage.CORDON, wait=asking)
+    elif move.discards and not move.instance.running:
         step = _discard(view, step)
     elif move.stage is Stage.CORDON:
         step = replace(
@@ -56,6 +65,21 @@ def advance(view: View, move: Move) -> Step:
         step = _stop(view, replace(step, cordons_source=True))
     in_motion = step.wait is None or step.wait.reason in (Reason.SWITCHOVER, Reason.STOPPING)
     return _within_its_time(view, step, uses_slot=in_motion)
+
+
+def _is_cleared(view: View, move: Move, within: float) -> bool:
+    """Whether `holds.py` has judged the move on answers that are recent enough for its next step."""
+    if move.down and not move.discards:
+        return True
+    # Only answers from after its stop show that the others have every commit that it has acknowledged.
+    since = steps.discard_began(view, move) if move.stage is Stage.DISCARD else 0
+    return wal.is_cleared_to_go(view, move.instance, within=within, since=since)
+
+
+def _count_drains(view: View, move: Move) -> tuple[Edit, ...]:
+    if move.cause is not Cause.DRAINED or move.source is None or move.target is None:
+        return ()
+    return (Edit(move.target.name, notes={"drains": view.recent_drains(move.source) + 1}),)
 
 
 def _hold(view: View, step: Step, held: Held) -> Step:
@@ -127,7 +151,7 @@ def _start(view: View, step: Step) -> Step:
     if not starts.is_late(view, instance) or (source and not source.ready):
         return _within_its_time(view, step, uses_slot=True)
     # The failure makes the next plan a rollback, and holds every later move to these settings.
-    said = instance.pod.scheduler_says if instance.pod else ""
+    said = instance.pod.scheduler_says if instance.pod else NO_POD
     message = f"{instance.name} did not become Ready on {target.name}" + (f": {said}" if said else " in time")
     failure = Failure(format_time(view.clock.now), Reason.NEVER_READY, message)
     why = Why("RollingBack", f"{message}. It goes back to where it ran", warning=True)
@@ -147,7 +171,7 @@ def _within_its_time(view: View, step: Step, *, uses_slot: bool) -> Step:
     elif move.stage <= Stage.PREPARE and move.strategy is Strategy.SURGE:
         timer, limit = "extra-replica", 2 * timeouts.instance_start
     elif move.stage is Stage.START:
-        timer, limit = "new-pod", 2 * timeouts.instance_start
+        timer, limit = "new-pod", timeouts.instance_start + starts.time_to_start(view, move.instance)
     else:
         timer, limit = "hand-over", timeouts.instance_start + view.cluster.smart_shutdown_seconds
     return replace(step, uses_slot=anchor is None or not view.clock.waited(anchor, timer, limit))

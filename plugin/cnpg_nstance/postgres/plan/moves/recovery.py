@@ -46,16 +46,8 @@ def rebuild_stranded(view: View, move: Move) -> Step:
         for other in copies.intact_others(view, instance)
     )
     stuck = shuts_out and bool(instance.pending) and not view.cluster.hibernating
-    unblocks = stuck and instance.data_is_local and dispensable
-    if unblocks or (
-        copies.healthy_primary(view, instance)
-        and (instance.data_is_local or not copies.why_keep(view, instance))
-    ):
+    if (stuck and dispensable) or copies.healthy_primary(view, instance):
         return steps.discard(view, step)
-    if stuck and not instance.data_is_local:
-        return replace(step, wait=copies.tablespace_lost(instance))
-    if copies.healthy_primary(view, instance):
-        return replace(step, wait=copies.why_keep(view, instance))
     message = f"{instance.name} is rebuilt once another is a healthy primary"
     return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
 
@@ -95,10 +87,13 @@ def end_hung_vm(view: View, move: Move) -> Step:
     step = steps.prepare_target(view, Step(move, phase=Phase.MOVING))
     if step.wait:
         return step
-    if (count := liveness.silent_together(view.snapshot, source)) >= liveness.MANY:
+    # Many silent Nodes may only have lost the API server. That matters no more once another instance leads.
+    count = liveness.silent_together(view.snapshot, source)
+    if count >= liveness.MANY and copies.why_keep(view, instance):
         message = (
             f"{count} Nodes went silent together, so {instance.name} may still be serving. "
-            f"If its VM is off, use `replace {instance.name} --assume-lost`"
+            f"If its VM is off, run `cnpg-nstance replace {instance.name} -n {view.snapshot.namespace} "
+            "--assume-lost`"
         )
         return replace(step, wait=Wait(Reason.NODE_NOT_READY, message))
     # In hibernation CloudNativePG neither fails over nor runs a primary.

@@ -23,9 +23,8 @@ from cnpg_nstance.postgres.plan.model.actions import (
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import holds, steps
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Step, Strategy
-from cnpg_nstance.postgres.plan.moves.surge import is_refused
-from cnpg_nstance.postgres.plan.observe import copies, extra, fit
+from cnpg_nstance.postgres.plan.moves.move import Cause, Move, Stage, Step, Strategy
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
@@ -58,6 +57,9 @@ def settle(view: View, taken: list[Step]) -> Scaling:
         return Scaling(cluster.instances, (SetSurge(cluster, None, why=why),))
 
     if extra.was_reset(view):
+        if ready and ready.cause is Cause.NOTICE:  # a rescue begins again, whoever keeps undoing it
+            staying = surge.staying if surge.leaving == ready.instance.name else None
+            return Scaling(surge.instances + 1, (_begin(view, ready, staying),))
         due = any(s.move.strategy is Strategy.SURGE or s.move.instance.name == surge.leaving for s in taken)
         lasts = bool(view.wanted.problem) or (due and view.wanted.surge)
         if lasts and surge.progress is not Progress.RESET:
@@ -70,10 +72,13 @@ def settle(view: View, taken: list[Step]) -> Scaling:
     return _clear_away(view, surge, forget=True)
 
 
-def _begin(view: View, move: Move) -> SetSurge:
-    cluster, staying = view.cluster, tuple(other.name for other in view.others(move.instance))
-    surge = Surge(cluster.instances, move.instance.name, staying)
-    return SetSurge(cluster, replace(surge, generation=cluster.generation, uid=cluster.meta.uid))
+def _begin(view: View, move: Move, staying: tuple[str, ...] | None = None) -> SetSurge:
+    cluster, others = view.cluster, tuple(other.name for other in view.others(move.instance))
+    surge = Surge(cluster.instances, move.instance.name, others if staying is None else staying)
+    noted = replace(
+        surge, generation=cluster.generation, uid=cluster.meta.uid, owners=cluster.instances_owners
+    )
+    return SetSurge(cluster, noted)
 
 
 def _finish_discard(view: View, taken: list[Step]) -> tuple[Effect, ...]:
@@ -115,19 +120,9 @@ def _carry_on(view: View, surge: Surge, moves: list[Move]) -> Scaling:
         # The wish was taken back, so the two change places.
         swapped = replace(surge, leaving=new.name, progress=Progress.RAISED)
         return Scaling(cluster.instances, (SetSurge(cluster, swapped),))
-    primary, unproven = (
-        extra.due_primary(view),
-        extra.lag_is_unseen(view) and surge.progress is Progress.RAISED,
-    )
-    if primary and primary.name in surge.staying and old and old.ready and unproven:
-        # Another instance leads by now, so the extra replica takes that one's place.
-        staying = tuple(old.name if name == primary.name else name for name in surge.staying)
-        return Scaling(
-            cluster.instances, (SetSurge(cluster, replace(surge, leaving=primary.name, staying=staying)),)
-        )
     if cause := extra.why_give_up(view) or ("its move is no longer due" if over else ""):
         return _take_back(view, surge, cause)
-    return Scaling(cluster.instances, _fail_if_late(view) or _fail_if_refused(view, moves))
+    return Scaling(cluster.instances, _fail_if_late(view) or _fail_if_cut_off(view))
 
 
 def _fail_if_late(view: View) -> tuple[Edit, ...]:
@@ -140,25 +135,25 @@ def _fail_if_late(view: View) -> tuple[Edit, ...]:
         return ()
     if new and new.vm and any(pod.gated for pod in new.pending) and not fit.obstacle(view, new, vm):
         return ()  # it waits for us
-    failed = next((job.meta.name for job in new.jobs if job.failed), "") if new else ""
-    if not failed and not view.clock.waited(vm, "extra-start", view.config.timeouts.instance_start):
+    failed = new is not None and extra.has_failed_to_join(new)
+    if not failed and not view.clock.waited(vm, "extra-start", starts.time_to_start(view, new)):
         return ()
+    job = next((f"Job {job.meta.name}" for job in new.jobs if job.failed), "its join") if new else ""
     message = f"The extra replica did not become Ready on {vm.name}" + (
-        f": Job {failed} failed" if failed else " in time"
+        f": {job} failed" if failed else " in time"
     )
     # If nothing ever came to run there, other Clusters have no reason to avoid such a VM.
     return (_failure(view, vm, message, blameless=not (new and new.vm)),)
 
 
-def _fail_if_refused(view: View, moves: list[Move]) -> tuple[Edit, ...]:
+def _fail_if_cut_off(view: View) -> tuple[Edit, ...]:
     """A failover would promote that replica, with whatever it lacks."""
-    old, new = extra.leaving(view), extra.replica(view)
-    move = next((each for each in moves if each.instance is old and each.cause in PLANNED), None)
-    if not (new and new.vm and move) or move.held or move.stage is not Stage.SWITCHOVER:
+    new = extra.replica(view)
+    if not (new and new.vm and new.ready and wal.gets_no_wal(view, new)):
         return ()
-    if not is_refused(view, move, view.config.timeouts.instance_start):
+    if not view.clock.waited(new.vm, "extra-stream", view.config.timeouts.instance_start):
         return ()
-    message = f"CloudNativePG did not switch over to {new.name} in time. It was Ready, but may not stream"
+    message = f"The extra replica, {new.name}, is Ready on {new.vm.name}, but gets no WAL from the primary"
     return (_failure(view, new.vm, message, blameless=True),)
 
 
@@ -178,8 +173,10 @@ def _take_back(view: View, surge: Surge, cause: str) -> Scaling:
         spared = spared or next((each for each in present if not view.is_primary(each)), present[-1])
         if waiting := _await_sparing(view, surge, spared):
             return waiting
+        if not wal.have_answered(view):
+            return Scaling(surge.instances, unwanted=new.name if new else "")
         last = [each for each in present if not view.is_primary(each)][-1:]
-        if spared.complete and spared is new and last != [new] and extra.lag_is_unseen(view):
+        if spared.complete and spared is new and last != [new] and not wal.has_caught_up(view, new):
             return _remove_first(view, surge, new, cause)
     if surge.progress is Progress.LOWERING:
         write: Effect = Scale(cluster, surge.instances)
@@ -232,7 +229,11 @@ def _await_sparing(view: View, surge: Surge, instance: Instance) -> Scaling | No
     if not (settled and extra.others_are_safe(view, instance)) or cluster.fences.instances:
         message = f"`instances` returns to {surge.instances} once every instance is up, and under no notice"
         return Scaling(surge.instances, wait=Wait(Reason.SURGING, message))
-    if hold := holds.admin_hold(view) if instance.ready else None:
+    if (
+        hold := (holds.admin_hold(view) or wal.why_others_are_behind(view, instance))
+        if instance.ready
+        else None
+    ):
         return Scaling(surge.instances, wait=hold)
     asking = steps.await_safe_primary(
         view, Step(Move(instance, Cause.OUTDATED, Strategy.SURGE, Stage.DISCARD, ""))

@@ -7,8 +7,9 @@ from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import AnnotatePod, Call, DeleteClaim, DeleteJob, Edit, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Step, Strategy
+from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Move, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
+from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.values import format_time
 
@@ -35,12 +36,12 @@ def prepare_target(view: View, step: Step) -> Step:
     return replace(step, opens_target=True, wait=wait)
 
 
-def prepare_spare(view: View, step: Step) -> Step:
+def prepare_spare(view: View, step: Step, newcomer: Instance | None = None) -> Step:
     """The same for the replica that is to take the instance's place, on new volumes."""
     move = step.move
-    newcomer = extra.like(view, move.instance)
+    newcomer = newcomer or extra.like(view, move.instance)
     if move.target is None:
-        demand = Demand(move.instance, planned=True, extra=newcomer, evacuates=move.cause is Cause.EVACUATED)
+        demand = Demand(move.instance, move.cause in PLANNED, newcomer, move.cause is Cause.EVACUATED)
         return replace(step, demand=demand, wait=Wait(Reason.NEW_VM, "Waiting for a new VM"))
     if obstacle := fit.obstacle(view, newcomer, move.target) or fit.still_starting(
         view, newcomer, move.target
@@ -61,7 +62,7 @@ def await_switchover(view: View, step: Step) -> Step:
     instance, nodes = step.move.instance, view.snapshot.nodes
     wait = Wait(Reason.SWITCHOVER, f"Waiting for CloudNativePG to switch over from {instance.name}")
     if view.cluster.switching:
-        return replace(step, wait=wait)
+        return replace(step, wait=_held_switchover(view, step.move) or wait)
     if not any(
         each.ready and each.pod and not nodes[each.pod.node].cordoned for each in view.others(instance)
     ):
@@ -71,6 +72,19 @@ def await_switchover(view: View, step: Step) -> Step:
         nudge = AnnotatePod(instance.pod, names.NUDGE_ANNOTATION, format_time(view.clock.now))
         step = replace(step, effects=(*step.effects, nudge))
     return replace(step, wait=wait)
+
+
+def _held_switchover(view: View, move: Move) -> Wait | None:
+    """CloudNativePG can wait without limit for the replica that it has chosen to get the last WAL."""
+    cluster, limit = view.cluster, view.config.timeouts.instance_start
+    if move.source is None or not view.clock.waited(move.source, "promotion", limit):
+        return None
+    return Wait(
+        Reason.NEEDS_PROMOTION,
+        f"CloudNativePG has not finished promoting {cluster.target_primary}, which may lack WAL: see its "
+        f"log. `kubectl cnpg promote {cluster.meta.name} {cluster.current_primary} -n "
+        f"{cluster.meta.namespace}` calls the switchover off, and loses no commit",
+    )
 
 
 def await_safe_primary(view: View, step: Step, since: float = 0) -> Step | None:
@@ -98,11 +112,14 @@ def primary_is_in_doubt(view: View) -> bool:
     return sighting.seen is not Seen.ALIVE or (sighting.detail not in ("running", "") and sighting.count > 1)
 
 
+def discard_began(view: View, move: Move) -> float:
+    anchor = move.target or move.source
+    return view.clock.started(anchor, "discard") if anchor else 0
+
+
 def discard_when_safe(view: View, step: Step) -> Step:
     """For a replica whose pod has gone. If the primary is not safe, the cordon goes and the pod returns."""
-    anchor = step.move.target or step.move.source
-    since = view.clock.started(anchor, "discard") if anchor else 0
-    if waiting := await_safe_primary(view, step, since):
+    if waiting := await_safe_primary(view, step, discard_began(view, step.move)):
         return replace(
             waiting, cordons_source=waiting.wait is not None and waiting.wait.reason == Reason.STOPPING
         )

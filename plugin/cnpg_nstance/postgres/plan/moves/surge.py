@@ -14,11 +14,10 @@ make ordinary moves, while the extra one keeps the quorum.
 from msgspec.structs import replace
 
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
-from cnpg_nstance.postgres.plan.moves import evacuation, holds, steps, stop
+from cnpg_nstance.postgres.plan.moves import evacuation, steps, stop
 from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Step, Strategy
-from cnpg_nstance.postgres.plan.observe import copies, extra
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
-from cnpg_nstance.postgres.plan.observe.notices import is_guess
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # Under a notice, a switchover that has not begun by then is not counted on.
@@ -34,7 +33,7 @@ def shape(view: View, move: Move) -> Move:
         unbegun = move.stage is Stage.NEED_VM or move.strategy is Strategy.RELOCATE
         fresh = move.cause in PLANNED and unbegun and not move.down
         primary = extra.due_primary(view)
-        helps = instance is primary if primary else extra.would_help(view) and not extra.lag_is_unseen(view)
+        helps = instance is primary if primary else extra.would_help(view, instance)
         if move.strategy is Strategy.RELOCATE and evacuation.needs_a_surge(view, instance):
             helps = not evacuation.refusal(view, instance)
         if not (fresh and helps) or (instance.elsewhere and view.cluster.instances > 1):
@@ -46,7 +45,7 @@ def shape(view: View, move: Move) -> Move:
 
     replaced = extra.has_replaced(view, instance)
     if move.cause is Cause.NOTICE:
-        goes = _is_sure_to_end(move) and (bool(instance.hosts) or (replaced and not _needs_a_vm(view, move)))
+        goes = bool(instance.hosts) or (replaced and not _needs_a_vm(view, move))
     else:
         goes = move.cause in PLANNED and (not move.down or (replaced and not copies.why_keep(view, instance)))
     return _as_leaving(view, move) if goes else move
@@ -105,20 +104,33 @@ def prepare(view: View, step: Step) -> Step:
 
 
 def rescue(view: View, step: Step) -> Step:
-    """For a move under notice. A clone in time is all that can save the only copy on a local volume."""
-    move, cluster = step.move, view.cluster
-    alone = cluster.instances == 1 and bool(move.instance.hosts) and not view.others(move.instance)
-    if not (alone and view.wanted.surge and move.instance.ready and _is_sure_to_end(move)):
+    """For a move under notice. A clone is all that can save a local primary that nobody can take over from.
+
+    It is a repair: it needs no `moveStrategy`, nothing brakes it, and any VM that fits will do.
+    """
+    move, cluster, instance = step.move, view.cluster, step.move.instance
+    if instance is not view.primary or not copies.ends_with_its_vm(instance) or extra.raised(view):
         return step
-    if extra.was_reset(view) or holds.stopped_rollout(view):
+    if not view.wants_vms or cluster.hibernating or cluster.reconciliation_disabled:
         return step
-    if cluster.hibernating or cluster.hibernation_waits or cluster.reconciliation_disabled:
+    # After someone has set `instances` back, the extra replica may still be there.
+    if (new := extra.replica(view)) and extra.is_rescue(view):
+        return replace(step, surges=bool(new.vm))
+    # CloudNativePG adds an instance only while all the others are up.
+    present = extra.members(view)
+    if copies.takers(view) or len(present) != cluster.instances or not all(each.ready for each in present):
         return step
-    spared = replace(step, move=replace(move, target=extra.spare(view)), keeps_target=True)
+    spare = extra.spare(view)
+    # A pending resize may have left one that is too small. Another of the present kind would fit no better.
+    other_kind = spare and move.source and spare.spec.settings != move.source.spec.settings
+    if (
+        spare
+        and other_kind
+        and not spare.notes.stopgap
+        and fit.misfits(view, extra.like(view, instance), spare)
+    ):
+        spare = None
+    spared = replace(
+        step, move=replace(move, target=spare), keeps_target=True, opens_target=False, demand=None
+    )
     return replace(prepare(view, spared), wait=step.wait)
-
-
-def _is_sure_to_end(move: Move) -> bool:
-    """A cordon that we only take for a notice may be a person's."""
-    notice = move.source.spec.notice if move.source else None
-    return notice is not None and not is_guess(notice)

@@ -107,7 +107,17 @@ def _could_be_a_spare(view: View, machine: Machine) -> bool:
     kept = machine.keeps_released or any(
         claim.volume in machine.local_volumes and not claim.meta.deleting for claim in view.snapshot.claims
     )
-    return not (machine.pods or kept or view.why_leave(machine)) and machine.spec.shard in view.wanted.shards
+    return (
+        not (machine.pods or kept or _is_unwanted(view, machine)) and machine.spec.shard in view.wanted.shards
+    )
+
+
+def _is_unwanted(view: View, machine: Machine) -> bool:
+    """Not a spare that a repair has created on the Cluster's earlier settings, on purpose."""
+    spec, notes = machine.spec, machine.notes
+    of_a_repair = notes.stopgap and notes.planned and notes.untried and not spec.instance
+    ending = spec.notice or spec.replace or spec.assume_lost or machine.deleting
+    return bool(view.why_leave(machine)) and not (of_a_repair and not ending)
 
 
 def _adopt(view: View, ours: list[Machine]) -> Iterator[Effect]:

@@ -6,8 +6,10 @@ A copy is safe when it is complete, on a VM that is alive, and under no notice.
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.observe import wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of
+from cnpg_nstance.postgres.plan.observe.records import why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.wording import listed
 
@@ -23,17 +25,24 @@ def deadline(instance: Instance) -> float | None:
 
 
 def has_data(instance: Instance) -> bool:
-    return instance.complete and not (instance.stranded_on and instance.data_is_local)
+    return instance.complete and not instance.stranded_on
 
 
 def is_safe(instance: Instance) -> bool:
     """As far as Kubernetes knows. A dead VM's Node stays Ready for a while: see `is_seen_running`."""
-    return instance.complete and instance.ready and deadline(instance) is None
+    return instance.complete and instance.ready and not instance.doomed and deadline(instance) is None
 
 
 def intact_others(view: View, instance: Instance) -> list[Instance]:
     """The other copies that could start as they are."""
-    return [other for other in view.others(instance) if other.complete and not other.stranded_on]
+    whole = (other for other in view.others(instance) if other.complete and not other.stranded_on)
+    return [other for other in whole if not (other.doomed or other.name in view.cluster.diverged)]
+
+
+def ends_with_its_vm(instance: Instance) -> bool:
+    """Its data is on a VM under notice."""
+    vm = instance.home or instance.stranded_on
+    return bool(instance.hosts and vm and vm.spec.notice)
 
 
 def healthy_primary(view: View, besides: Instance) -> Instance | None:
@@ -47,7 +56,7 @@ def has_no_one_to_follow(view: View, instance: Instance) -> bool:
         return False
     if view.primary is None:
         return bool(view.cluster.current_primary)
-    return bool(view.primary.stranded_on) and view.primary.data_is_local
+    return bool(view.primary.stranded_on)
 
 
 def answers(view: View, primary: Instance) -> bool:
@@ -57,30 +66,19 @@ def answers(view: View, primary: Instance) -> bool:
 
 def why_keep(view: View, instance: Instance) -> Wait | None:
     """Why this copy must not be discarded. Only the primary's is sure to have every commit."""
+    if unreadable := why_keep_claims(view.snapshot, instance.name):
+        return unreadable
     primary = healthy_primary(view, instance)
     if primary is None or not answers(view, primary):
         return Wait(
             Reason.NO_HEALTHY_PRIMARY, f"{instance.name} is rebuilt once another is a healthy primary"
         )
-    if not is_safe(primary):
-        return Wait(
-            Reason.NO_HEALTHY_PRIMARY,
-            f"{instance.name} keeps its data while the VM of the primary, {primary.name}, is under notice",
-        )
-    return unreplicated(instance)
-
-
-def unreplicated(instance: Instance) -> Wait | None:
-    """For a former primary whose PGDATA may be all that holds its last commits."""
-    vm = instance.stranded_on or instance.home
-    # One that is Ready has been rewound to follow the new primary.
-    if vm is None or not vm.notes.unreplicated or instance.ready or not instance.complete:
+    if is_safe(primary):
         return None
+    peril = "has a claim that is being deleted" if primary.doomed else "is on a VM under notice"
     return Wait(
-        Reason.VOLUME_LOST,
-        f"{instance.name} was stopped as the primary while no replica was Ready, and cannot start without "
-        f"{listed(instance.local_claims)}. {_intact(instance)} It may have commits that the new primary "
-        "lacks. Copy what you need, then delete the instance's claims to have it rebuilt",
+        Reason.NO_HEALTHY_PRIMARY,
+        f"{instance.name} keeps its data while the primary, {primary.name}, {peril}",
     )
 
 
@@ -97,7 +95,8 @@ def takers(view: View) -> list[Instance]:
 
     def could(replica: Instance) -> bool:
         node = view.snapshot.nodes.get(replica.pod.node) if replica.pod else None
-        return replica.ready and node is not None and (node.cordoned_by_us or not node.cordoned)
+        is_open = node is not None and (node.cordoned_by_us or not node.cordoned)
+        return replica.ready and is_open and not wal.gets_no_wal(view, replica)
 
     primary = next((each for each in view.instances if each.name == view.cluster.current_primary), None)
     ends = deadline(primary) if primary else None
@@ -114,41 +113,23 @@ def only_copy(view: View, instance: Instance) -> Wait | None:
     if any(not other.hosts or deadline(other) is None for other in others):
         return None
     volumes = f"node-local volume ({listed(instance.local_claims)})"
-    if not instance.data_is_local:
-        return Wait(
-            Reason.LOCAL_VOLUME,
-            f"{instance.name} cannot take its {volumes} along, and has no other instance to be rebuilt from. "
-            f"{_intact(instance)} Add an instance",
-        )
     copy = (
         "is, like every other copy, on a VM under notice"
         if others
         else "is the only complete copy of the data"
     )
-    return Wait(Reason.ONLY_COPY, f"{instance.name} cannot move: its {volumes} {copy}. Add an instance")
+    remedy = "Add an instance, or set moveStrategy: surge"
+    if ends_with_its_vm(instance):
+        remedy = "It is saved if a new replica can be cloned before the deadline. Take a backup now"
+    return Wait(Reason.ONLY_COPY, f"{instance.name} cannot move: its {volumes} {copy}. {remedy}")
 
 
 def total_loss(view: View, instance: Instance) -> Wait | None:
     """For a stranded instance, when no other can start either."""
     if intact_others(view, instance):
         return None
-    survivor = next(filter(has_data, (instance, *view.others(instance))), None)
-    if survivor:
-        return tablespace_lost(survivor)
     return Wait(
         Reason.DATA_LOST,
         f"The node-local volume of {instance.name} ({listed(instance.local_claims)}) went with its VM, and "
         "no instance has a complete copy. Its claims are untouched. Restore the Cluster from a backup",
     )
-
-
-def tablespace_lost(instance: Instance) -> Wait:
-    return Wait(
-        Reason.VOLUME_LOST,
-        f"The temporary tablespace of {instance.name} ({listed(instance.local_claims)}) went with its "
-        f"VM. {_intact(instance)} Delete the lost claim, and create it again, empty",
-    )
-
-
-def _intact(instance: Instance) -> str:
-    return f"PGDATA (claim {instance.name}) is on a network volume, and intact."

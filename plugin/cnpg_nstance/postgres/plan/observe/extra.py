@@ -6,35 +6,39 @@ from cnpg_nstance.cnpg.surge import Progress, Surge
 from cnpg_nstance.kube.scheduling import with_zone_names
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import copies
+from cnpg_nstance.postgres.plan.observe import copies, quorum, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance, zone_ids
 from cnpg_nstance.postgres.plan.observe.view import View
 
-LAG_PROBE = "the Cluster's probes.startup has type: streaming and a maximumLag"
+# A join that clones in an init container is restarted for ever. After this many tries it has failed.
+JOIN_TRIES = 3
 
 
-def would_help(view: View) -> bool:
-    """The Cluster asks for surges, and cannot take writes with one instance fewer."""
-    return view.wanted.surge and own_instances(view) - 1 == view.cluster.synchronous_replicas
+def would_help(view: View, instance: Instance) -> bool:
+    """The Cluster asks for surges, and cannot take writes while this instance restarts."""
+    return view.wanted.surge and (own_instances(view) == 1 or quorum.is_needed(view, instance))
+
+
+def is_rescue(view: View) -> bool:
+    """The surge is saving a copy that ends with its VM, so nothing that holds a planned move holds it."""
+    old = leaving(view)
+    return old is not None and copies.ends_with_its_vm(old)
 
 
 def own_instances(view: View) -> int:
     return view.cluster.surge.instances if view.cluster.surge else view.cluster.instances
 
 
-def lag_is_unseen(view: View) -> bool:
-    """A synchronous replica may only give way to one that has its commits, and Ready does not say so."""
-    return view.cluster.synchronous_replicas > 0 and not view.cluster.probes_lag
-
-
 def due_primary(view: View) -> Instance | None:
     """Of a synchronous Cluster, if one surge in its place can serve every move.
 
-    The replicas keep their volumes, and the switchover shows that the extra one has every commit.
+    The replicas keep their volumes, and the extra one keeps the quorum meanwhile. With failure domains it
+    could not, since it is in the primary's.
     """
     cluster, primary = view.cluster, view.primary
     vm = primary.home if primary else None
-    if not (would_help(view) and cluster.synchronous_replicas and vm and view.why_leave(vm)):
+    needs_all = cluster.synchronous_replicas > 0 and own_instances(view) - 1 == cluster.synchronous_replicas
+    if not (view.wanted.surge and needs_all and vm and view.why_leave(vm)) or cluster.failure_domains:
         return None
     approved = vm.spec.replace or not cluster.supervised
     return primary if approved and not (vm.spec.notice or _has_volumes_that_stay(view)) else None
@@ -103,8 +107,13 @@ def has_arrived(view: View) -> bool:
 
 def is_cloning(instance: Instance) -> bool:
     if instance.joining:
-        return bool(instance.running)
+        return bool(instance.running) and not has_failed_to_join(instance)
     return any(pod.node and not pod.initialising for pod in instance.job_pods)
+
+
+def has_failed_to_join(instance: Instance) -> bool:
+    retried = instance.joining and instance.pod is not None and instance.pod.restarts >= JOIN_TRIES
+    return retried or any(job.failed for job in instance.jobs)
 
 
 def others_are_safe(view: View, instance: Instance) -> bool:
@@ -114,10 +123,8 @@ def others_are_safe(view: View, instance: Instance) -> bool:
 
 
 def has_replaced(view: View, instance: Instance) -> bool:
-    """Whether the extra replica can stand in for this instance."""
-    extra = replica(view)
-    caught_up = not lag_is_unseen(view) or (extra is not None and extra is view.primary)
-    return caught_up and others_are_safe(view, instance)
+    """Whether the extra replica can stand in for this instance. The discard waits for fresh answers."""
+    return others_are_safe(view, instance) and not wal.why_others_are_behind(view, instance)
 
 
 def is_half_discarded(instance: Instance) -> bool:
@@ -161,9 +168,12 @@ def why_give_up(view: View) -> str:
         return ""
     if surge.progress is Progress.LOWERING:
         return "it was given up"
+    if is_rescue(view):
+        failed = extra is not None and extra.vm is not None and extra.vm.spec.failure is not None
+        return "the extra replica has failed on its VM" if failed else _why_in_the_way(view)
     if view.wanted.problem:
         return ""  # parameters that cannot be read cancel nothing
-    if not view.wanted.surge:
+    if not view.wanted.surge and not (extra and view.is_primary(extra)):
         return "the Cluster no longer asks for it"
     if old and old.elsewhere and not view.is_primary(old):
         return f"{old.name} is no longer the primary"  # its Node is not ours, so CloudNativePG removes it
@@ -171,17 +181,21 @@ def why_give_up(view: View) -> str:
         return ""
     if view.failures(Reason.NEVER_READY):
         return "an instance has failed on a new VM"
-    if lag_is_unseen(view) and (_has_volumes_that_stay(view) or not (old and view.is_primary(old))):
-        return "neither a probe nor a switchover will show that the extra replica has caught up"
     if extra and extra.vm and (why := view.why_leave(extra.vm)):
         return f"{extra.name} would have to move too, as {why}"
     if has_arrived(view):
         return ""
-    if delays_a_switchover(view):
-        return "the primary is under notice, and CloudNativePG switches over only once no replica is missing"
+    if cause := _why_in_the_way(view):
+        return cause
     if cluster.hibernating or cluster.hibernation_waits:
         return "the Cluster is to hibernate"
     return "the extra replica has no VM" if _has_lacked_a_vm(view) else ""
+
+
+def _why_in_the_way(view: View) -> str:
+    if not delays_a_switchover(view):
+        return ""
+    return "the primary is under notice, and CloudNativePG switches over only once no replica is missing"
 
 
 def delays_a_switchover(view: View) -> bool:

@@ -8,7 +8,16 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.objects import Pod
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, is_met
-from cnpg_nstance.kube.scheduling import Taint, admits_zone, is_extended, is_zone_key, unmet
+from cnpg_nstance.kube.scheduling import (
+    HOSTNAME_LABEL,
+    Requirement,
+    Taint,
+    Terms,
+    admits_zone,
+    is_extended,
+    is_zone_key,
+    unmet,
+)
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
@@ -49,7 +58,7 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
         return None
     if too_small := _lack_of_room(view, instance, machine, node, pod):
         return too_small
-    if lacking := unmet(pod.needs.terms, name, labels):
+    if lacking := unmet(_without_our_pin(instance, pod), name, labels):
         return Wait(
             Reason.DOES_NOT_FIT,
             f"The selector or affinity of {instance.name} needs the label {lacking[0]}, which excludes Node "
@@ -62,6 +71,15 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
             "Cluster's affinity.tolerations, or mend what sets it or should lift it",
         )
     return None
+
+
+def _without_our_pin(instance: Instance, pod: Pod) -> Terms:
+    """We pin a pod to the host of a volume that names none. The pod of its next volume has no such pin."""
+
+    def is_pin(need: Requirement) -> bool:
+        return need.key == HOSTNAME_LABEL and need.operator == "In" and set(need.values) <= instance.hosts
+
+    return tuple(tuple(need for need in term if not is_pin(need)) for term in pod.needs.terms)
 
 
 def cordoned(view: View, instance: Instance, machine: Machine) -> Wait:

@@ -2,10 +2,13 @@
 
 from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.instances import Instance
-from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE, View
 
 # The scheduler has given its answer by then, and seldom changes it.
 UNSCHEDULABLE_SECONDS = 30
+# A container that has crashed before, but has now run for this long, is not in a crash loop.
+STEADY_SECONDS = 60
+LONGEST_RETRY_SECONDS = 1800
 
 
 def is_arriving(view: View, instance: Instance) -> bool:
@@ -23,10 +26,13 @@ def is_arriving(view: View, instance: Instance) -> bool:
 def is_late(view: View, instance: Instance) -> bool:
     """It has had its time to become Ready on an untried VM, and nothing else is to blame."""
     vm, pod, cluster = instance.vm, instance.pod, view.cluster
-    if vm is None or pod is None or instance.ready or pod.meta.deleting or not vm.joined or instance.joining:
+    if vm is None or instance.ready or not vm.joined or instance.joining or (pod and pod.meta.deleting):
         return False
     arriving = is_arriving(view, instance)
-    if not arriving and (pod.gated or not vm.notes.untried):
+    if not arriving and (pod is None or pod.gated or not vm.notes.untried):
+        return False
+    # CloudNativePG makes one pod at a time.
+    if pod is None and any(other.pending or other.unfinished_jobs for other in view.others(instance)):
         return False
     if (
         cluster.hibernating
@@ -37,6 +43,33 @@ def is_late(view: View, instance: Instance) -> bool:
         return False
     if not view.is_primary(instance) and not copies.healthy_primary(view, instance):
         return False
-    limit = view.config.timeouts.instance_start
-    refused = pod.unschedulable and view.clock.waited(vm, "unschedulable", min(UNSCHEDULABLE_SECONDS, limit))
-    return view.clock.waited(vm, "start", limit) or refused
+    limit = min(UNSCHEDULABLE_SECONDS, view.config.timeouts.instance_start)
+    refused = pod is not None and pod.unschedulable and view.clock.waited(vm, "unschedulable", limit)
+    return view.clock.waited(vm, "start", time_to_start(view, instance)) or refused
+
+
+def watch_for_a_bad_vm(view: View, instance: Instance) -> None:
+    """Marks the VM for replacement if the instance has never started on it, and has no VM to go back to.
+
+    The fault may as well be the database's. So each VM gets as long as the Cluster had been down before it.
+    """
+    vm = instance.vm
+    if vm is None or instance.ready or not vm.notes.untried or vm.spec.failure or is_arriving(view, instance):
+        return
+    if instance.hosts and not copies.healthy_primary(view, instance):
+        return
+    down_before = vm.record.meta.created - (view.cluster.unready_since or view.clock.now)
+    patience = max(time_to_start(view, instance), min(down_before, LONGEST_RETRY_SECONDS))
+    if UNSTARTABLE in vm.notes.timers or (
+        is_late(view, instance) and view.clock.waited(vm, "start", patience)
+    ):
+        view.clock.started(vm, UNSTARTABLE)
+
+
+def time_to_start(view: View, instance: Instance | None) -> float:
+    """PostgreSQL that runs without crashing is replaying its WAL, and gets the Cluster's `startDelay`."""
+    limit, pod = view.config.timeouts.instance_start, instance.pod if instance else None
+    if pod is None or not pod.started_at:
+        return limit
+    steady = not pod.restarts or view.clock.now - pod.started_at >= STEADY_SECONDS
+    return max(limit, view.cluster.start_delay) if steady else limit

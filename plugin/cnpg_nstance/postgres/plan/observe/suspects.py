@@ -25,6 +25,8 @@ def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
         return Edit(name, notes={"halted": 0}, why=why) if sighting.seen is Seen.ALIVE else None
     if not (contact.suspected_at and machine.ready and has_fresh_word(snapshot, machine)):
         return None
+    if not replicas_have_answered(snapshot, machine):
+        return None
     halted = {"halted": round(snapshot.now)}
     if sighting.seen is Seen.ABSENT and (sighting.detail == DELETED or _is_believable(snapshot, machine)):
         message = (
@@ -56,13 +58,29 @@ def canary_has_vouched(snapshot: Snapshot, machine: Machine) -> float:
     return answer.at if vouched else 0
 
 
+def replicas_have_answered(snapshot: Snapshot, machine: Machine) -> bool:
+    """Every one, since the suspicion. CloudNativePG promotes the most advanced of those that are up.
+
+    An early election then loses nothing that a later one would keep. Otherwise it could pass over the very
+    replica that has the last commits.
+    """
+    survey = snapshot.survey
+    copies = {claim.instance for claim in snapshot.claims if claim.initialised and not claim.meta.deleting}
+    if survey is None or not (others := copies - {machine.spec.instance}):
+        return True
+    answered = {name for name, said in survey.answers.items() if said.lsn}
+    return survey.began >= machine.contact.suspected_at and others <= answered
+
+
 def _can_be_done_without(snapshot: Snapshot, machine: Machine) -> bool:
-    """A stopped VM may be back in a moment with every commit, which beats a replica that has been down."""
-    if snapshot.cluster is None or snapshot.cluster.instances == 1:
+    """A stopped VM may be back in a moment with every commit, and can no longer say how far it had written.
+
+    So only a synchronous quorum shows that a replica has them all.
+    """
+    cluster = snapshot.cluster
+    if cluster is None or cluster.instances == 1:
         return not machine.holds_data
-    died = machine.contact.suspected_at - DETECTION_SECONDS
-    replicas = (pod for pod in snapshot.pods if not pod.of_job and pod.node != machine.node_name)
-    return any(pod.ready and pod.ready_since <= died for pod in replicas)
+    return cluster.synchronous_replicas > 0
 
 
 def _is_believable(snapshot: Snapshot, machine: Machine) -> bool:

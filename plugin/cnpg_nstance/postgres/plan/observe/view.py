@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.cnpg.cluster import Cluster, Stanza
 from cnpg_nstance.config import Config
 from cnpg_nstance.postgres.plan.model.actions import Effect
@@ -11,6 +12,11 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.plan.observe import age
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.wanted import Wanted
+
+# How long a cordon must stand on a VM that has itself replaced a cordoned one.
+REPEATED_DRAIN = Backoff(600, 24 * 3600)
+# The timer that runs on a VM for as long as its instance is to leave it because it does not start there.
+UNSTARTABLE = "unstartable"
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ class View:
             return "its PostgresMachine was deleted"
         if spec.replace or spec.assume_lost:
             return "a fresh VM was asked for"
+        if UNSTARTABLE in machine.notes.timers:
+            return "it does not start on its VM"
         if not self.wanted.accepts(spec):
             return "its VM's parameters changed"
         return "someone cordoned its Node" if self.is_drained(machine) else self.why_renew(machine)
@@ -80,7 +88,15 @@ class View:
 
     # Neither of these two holds of a VM before it has served: each new one might be replaced at once.
     def is_drained(self, machine: Machine) -> bool:
-        return self.wanted.replace_on_drain and machine.cordoned_by_others and not machine.notes.untried
+        """A tool that visits every Node would come to each new one too, so a repeat has to outlast it."""
+        if not (self.wanted.replace_on_drain and machine.cordoned_by_others) or machine.notes.untried:
+            return False
+        repeats = self.recent_drains(machine)
+        return not repeats or self.clock.waited(machine, "cordoned", REPEATED_DRAIN.delay(repeats - 1))
+
+    def recent_drains(self, machine: Machine) -> int:
+        is_young = self.clock.now - machine.record.meta.created < REPEATED_DRAIN.longest
+        return machine.notes.drains if is_young else 0
 
     def is_evacuated(self, machine: Machine) -> bool:
         return self.in_evacuated_zone(machine) and not machine.notes.untried

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Stanza
-from cnpg_nstance.cnpg.parameters import ParameterError, parse_parameters
+from cnpg_nstance.cnpg.parameters import ParameterError, Parameters, parse_parameters, valid_parameters
 from cnpg_nstance.config import Template
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
@@ -140,7 +140,9 @@ def wanted_by(snapshot: Snapshot) -> Wanted:
     try:
         asked = parse_parameters(cluster.parameters, config, snapshot.namespace)
     except ParameterError as error:
-        return _as_before(snapshot, str(error))
+        # The VMs stay as they are, but the valid parameters still say how to heal.
+        valid = valid_parameters(cluster.parameters, config, snapshot.namespace)
+        return _with_policy(snapshot, _as_before(snapshot, str(error)), valid)
     team = config.team_of(snapshot.namespace)
     defaults, template = team.defaults, asked.template or team.defaults.template
     settings = Settings(
@@ -151,18 +153,28 @@ def wanted_by(snapshot: Snapshot) -> Wanted:
         joint_revision(asked.revision, config.templates.get(template, _NO_RENEWALS).revision),
     )
     requested = Settings(asked.template, asked.instance_type, asked.subnet_pool, asked.vars, asked.revision)
-    return Wanted(
+    wanted = Wanted(
         Candidate(settings, requested),
-        shards=asked.shards or team.allow.shards or tuple(config.shards),
+        shards=team.allow.shards or tuple(config.shards),
+        evacuated=frozenset(map(config.zone_of, cluster.evacuating)),
+        templates=config.templates,
+        from_parameters=True,
+    )
+    return _with_policy(snapshot, wanted, asked)
+
+
+def _with_policy(snapshot: Snapshot, wanted: Wanted, asked: Parameters) -> Wanted:
+    """Adds the parameters that say how instances move, and not what their VMs are made from."""
+    defaults = snapshot.config.team_of(snapshot.namespace).defaults
+    return replace(
+        wanted,
+        shards=asked.shards or wanted.shards,
         rebuild_replicas=asked.rebuild_replicas,
         surge=(asked.move_strategy or defaults.move_strategy) == "surge",
         pause_poolers=defaults.pause_poolers if asked.pause_poolers is None else asked.pause_poolers,
         window=asked.maintenance_window or defaults.maintenance_window,
         fallback_types=asked.fallback_types or defaults.fallback_types,
         replace_on_drain=(asked.on_drain or defaults.on_drain) == "replace",
-        evacuated=frozenset(map(config.zone_of, cluster.evacuating)),
-        templates=config.templates,
-        from_parameters=True,
     )
 
 

@@ -20,7 +20,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import liveness, suspects
+from cnpg_nstance.postgres.plan.observe import liveness, suspects, wal
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # The answer about a canary brings a new plan only for the canary's own Cluster.
@@ -46,6 +46,8 @@ def ask_about_suspect(view: View, machine: Machine) -> tuple[Effect, ...]:
     since = machine.contact.suspected_at
     if not since or machine.spec.gone:
         return ()
+    if machine.ready and not suspects.replicas_have_answered(view.snapshot, machine):
+        wal.have_answered(view, within=wal.FRESH_SECONDS, since=since)
     if liveness.canary_to_ask(view.snapshot, machine):
         view.clock.look_again(CANARY_SECONDS)
     last = machine.contact.sighting.at

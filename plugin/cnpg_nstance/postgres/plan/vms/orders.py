@@ -55,6 +55,8 @@ def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Cand
         return [best]
     if holds.stopped_rollout(view):
         return [earlier]
+    if demand.extra:
+        return [earlier, best]  # a rescue has no time to try new settings
     held = holds.admin_hold(view) or holds.lacks_a_slot(view) or holds.approval(view, instance)
     return [earlier, best] if (held or maintenance.is_closed(view)) and instance.complete else [best, earlier]
 

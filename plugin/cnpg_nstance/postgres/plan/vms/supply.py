@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.postgres.plan.model.actions import Buy, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
@@ -21,6 +22,7 @@ from cnpg_nstance.postgres.record import Notes
 
 # Above this, a Cluster's `instances` is taken for a slip, and no VM is bought for a new instance.
 MAX_INSTANCES = 100
+EXCESS = Backoff(60, float("inf"))
 
 
 class Supply(Struct, frozen=True):
@@ -84,9 +86,8 @@ def provide(view: View, steps: Steps) -> Supply:
         # An instance's second VM takes the place that it has already.
         counts = not (purpose and any(machine.spec.instance == purpose for machine in view.machines))
         bought = sum(isinstance(effect, Buy) for effect in effects)
-        found = (counts and _no_room(view, each, counted)) or orders.choose(
-            view, each, crowd, len(to_buy), bought
-        )
+        refusal = (counts and _no_room(view, each, counted)) or _too_many_vms(view, each, bought)
+        found = refusal or orders.choose(view, each, crowd, len(to_buy), bought)
         if isinstance(found, Order):
             counted += counts
             crowd[view.config.zone_of(found.spec.shard)] += 1
@@ -128,6 +129,23 @@ def _too_many_instances(view: View) -> Wait | None:
     return Wait(Reason.TOO_MANY_INSTANCES, message)
 
 
+def _too_many_vms(view: View, demand: Demand | None, bought: int) -> Wait | None:
+    """A last bound, whatever the cause: an old VM and a new one for each instance, and one for a surge.
+
+    An instance that needs a VM still gets one, but each further one takes twice as long to come.
+    """
+    # Data that a person or a storage system keeps there accounts for a VM too.
+    live = [m for m in view.machines if not (m.spec.gone or m.keeps_released or m.storage_systems)]
+    most = 2 * max(view.cluster.instances, len(view.instances)) + 1
+    if (excess := len(live) + bought - most) < 0:
+        return None
+    newest = max((machine.record.meta.created for machine in live), default=0)
+    if demand and not (demand.planned or bought) and view.clock.elapsed(EXCESS.delay(excess), newest):
+        return None
+    message = f"The Cluster has more VMs than its instances account for, {most}. See why the others stay"
+    return Wait(Reason.TOO_MANY_VMS, message)
+
+
 def _no_room(view: View, demand: Demand | None, counted: int) -> Wait | None:
     if not (demand and demand.instance.complete) and (wait := _too_many_instances(view)):
         return wait
@@ -141,7 +159,7 @@ def _buy(view: View, name: str, order: Order, demand: Demand | None, *, counts: 
     spec = replace(order.spec, instance=demand.instance.name) if demand and not demand.extra else order.spec
     notes = Notes(
         untried=True,
-        planned=bool(demand and demand.planned),
+        planned=bool(demand and (demand.planned or demand.extra)),
         stopgap=not view.wanted.accepts(spec),
         role=view.cluster.role_of(spec.instance),
         instead_of=order.instead_of,
