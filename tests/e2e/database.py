@@ -72,6 +72,12 @@ class Database:
     def replicas(self):
         return [name for name in self.cluster["status"]["instanceNames"] if name != self.primary]
 
+    def reasons(self):
+        """Why its PostgresMachines wait."""
+        return {condition(each, "Waiting").get("reason") for each in self.stack.watches.records.values()} - {
+            None
+        }
+
     def vm_of(self, instance):
         return self.stack.cloud.vms[node_of(self.pods[instance])]
 
@@ -127,9 +133,9 @@ class Database:
         self._type = "large" if self._type == "small" else "small"
         self._patch({"spec": self._stanza()})
 
-    def give_notice(self, vm):
+    def give_notice(self, vm, seconds=NOTICE_SECONDS):
         self._noticed.append(vm)
-        self.stack.call(self.stack.cloud.give_notice(vm, NOTICE_SECONDS))
+        self.stack.call(self.stack.cloud.give_notice(vm, seconds))
 
     def hibernate(self):
         self.step("hibernate")

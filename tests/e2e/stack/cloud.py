@@ -35,7 +35,9 @@ class Cloud:
             for zone in ZONES
         }
         self._watches, self._timeline, self._spawn = watches, timeline, spawn
-        self._boot_seconds = boot_seconds
+        self.boot_seconds = boot_seconds
+        # The zones in which no VM can be launched.
+        self.sold_out = set()
         self._drivers = {}
         self._switches = defaultdict(asyncio.Lock)
         site.volumes.mkdir()
@@ -66,11 +68,13 @@ class Cloud:
     async def launch(self, request):
         if request.instance_type not in INSTANCE_TYPES:
             raise ProviderError(f"the instance type {request.instance_type!r} does not exist")
+        if request.shard in self.sold_out:
+            raise ProviderError(f"InsufficientInstanceCapacity: {request.shard} has no VM left")
         vm = self._new_vm("vm", request.shard, request.instance_type)
         vm.instance_id, vm.taint = request.instance_id, request.vars.get(names.TAINT_VARIABLE, "")
         asker = "the plugin" if request.on_demand else "its shard"
         self._timeline.note("cloud", f"{vm.name} ({vm.instance_type}, {vm.zone}) is ordered by {asker}")
-        self._spawn(self._boot(vm, self._boot_seconds))
+        self._spawn(self._boot(vm, self.boot_seconds))
         return Launched(vm.provider_id)
 
     async def status(self, provider_id):

@@ -9,7 +9,11 @@ from cnpg_nstance.sandbox.objects import HOSTNAME_LABEL, ZONE_LABEL, annotation,
 from tests.e2e.stack.csi import DRIVER
 
 _CSI_DRIVERS = Resource("storage.k8s.io/v1", "CSIDriver", "csidrivers", namespaced=False)
-_PROVISIONERS = {"zonal": DRIVER, "local": "local.e2e.cnpg.nstance.dev"}
+_PROVISIONERS = {
+    "zonal": DRIVER,
+    "local": "local.e2e.cnpg.nstance.dev",
+    "host-path": "host.e2e.cnpg.nstance.dev",
+}
 
 
 class Storage:
@@ -48,6 +52,10 @@ class Storage:
             (vm.var / name).mkdir(parents=True, exist_ok=True)
             source, key, place = {"local": {"path": f"/var/{name}"}}, HOSTNAME_LABEL, node
         term = {"matchExpressions": [{"key": key, "operator": "In", "values": [place]}]}
+        source["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+        if kind == "host-path":  # as made by hand: nothing tells the scheduler where its data is
+            (vm.var / name).chmod(0o777)
+            source = {"hostPath": {"path": f"/var/{name}"}}
         spec = {
             **source,
             "capacity": claim["spec"]["resources"]["requests"],
@@ -55,7 +63,6 @@ class Storage:
             "storageClassName": kind,
             "persistentVolumeReclaimPolicy": "Delete",
             "claimRef": {key: claim["metadata"][key] for key in ("namespace", "name", "uid")},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
         }
         metadata = {"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": _PROVISIONERS[kind]}}
         self._watches.volumes.observe(await self._api.create(VOLUMES, {"metadata": metadata, "spec": spec}))

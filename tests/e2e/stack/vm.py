@@ -135,14 +135,15 @@ class Vm:
         enter = ["nsenter", f"--mount={ns}/mnt", f"--net={ns}/net", f"--pid={ns}/pid_for_children"]
         return await (await asyncio.create_subprocess_exec(*enter, *argv)).wait() == 0
 
-    async def drop_packets(self, *, on, port=None, spare=None):
-        """Silently, at its link: those of one port, or all but those of one address."""
-        for chain, link, peer, own_port in (
-            ("PREROUTING", "-i", "-s", "--dport"),
-            ("POSTROUTING", "-o", "-d", "--sport"),
+    async def drop_packets(self, *, on, port=None, peer_port=None, spare=None):
+        """Silently, at its link: those of one port, its own or a peer's, or all but those of one address."""
+        for chain, link, peer, own_port, other_port in (
+            ("PREROUTING", "-i", "-s", "--dport", "--sport"),
+            ("POSTROUTING", "-o", "-d", "--sport", "--dport"),
         ):
             rule = ["-A" if on else "-D", chain, link, "eth0", "-j", "DROP"]
             rule += ["-p", "tcp", own_port, str(port)] if port else []
+            rule += ["-p", "tcp", other_port, str(peer_port)] if peer_port else []
             rule += ["!", peer, spare] if spare else []
             assert await self.run("/usr/sbin/iptables", "-w", "-t", "mangle", *rule)
 
