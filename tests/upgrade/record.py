@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import JOBS, NAMESPACES, NODES, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import CLUSTERS, JOBS, NAMESPACES, NODES, POOLERS, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import deleting, name_of, phase
+from cnpg_nstance.sandbox.objects import annotation, deleting, name_of, phase
 from tests.chaos.script import Database, on_virtual_clock, until
 
 BOOT_SECONDS = 20
@@ -99,6 +99,66 @@ async def failed_join(db):
     await instant(db, lambda: "Failed" in map(phase, db.store.all(POSTGRES_MACHINES)))
 
 
+def is_annotated(db, name):
+    return annotation(db.store.need(CLUSTERS, *db.key), name)
+
+
+async def only_instance_fenced(db):
+    (await db.start(1)).resize()
+    await instant(db, lambda: is_annotated(db, names.FENCE_ANNOTATION))
+
+
+async def primary_fenced_and_gone(db):
+    await db.start(2)
+    await db.stage.give_notice(db.vm("db-2"), 120)
+    db.stage.faults.switch(Fault.HOLD_BOOT, "*", on=True)
+    await db.stage.give_notice(db.vm("db-1"), 60)
+    await instant(db, lambda: not db.pod("db-1"))
+
+
+async def pooler_paused(db):
+    await db.start(2)
+    spec = {"cluster": {"name": "db"}, "pgbouncer": {"poolMode": "transaction"}}
+    db.store.create(POOLERS, {"metadata": {"namespace": db.key[0], "name": "main"}, "spec": spec})
+    ask_for(db, instanceType="large", pausePoolers="true")
+    await instant(db, lambda: db.store.all(POOLERS)[0]["spec"]["pgbouncer"].get("paused"))
+
+
+async def surge_noted(db, instances=1, **spec):
+    await db.start(instances, **spec)
+    ask_for(db, instanceType="large", moveStrategy="surge")
+    await instant(db, lambda: is_annotated(db, names.SURGE_ANNOTATION))
+
+
+async def surge_cloning(db):
+    await surge_noted(db, storage="local")
+    await until(lambda: db.store.all(JOBS), "the join")
+    await asyncio.sleep(5)
+
+
+async def surge_switching_over(db):
+    await surge_noted(db)
+    await instant(db, lambda: db.target() == "db-2")
+
+
+async def surge_discarded(db):
+    await surge_noted(db)
+    await instant(db, lambda: "db-1" not in db.claims())
+
+
+async def synchronous_surge_steering(db):
+    """The release cordons the moved replica's Node, so that the extra one takes over."""
+    await surge_noted(db, 2, postgresql={"synchronous": {"method": "any", "number": 1}})
+    await until(lambda: (vm := db.vm("db-2")) and vm.instance_type == "large", "the replica's move")
+    await instant(db, lambda: db.store.need(NODES, "", db.node("db-2"))["spec"].get("unschedulable"))
+
+
+async def evacuating(db):
+    await db.start(3)
+    db.annotate(names.EVACUATE_ANNOTATION, db.vm("db-2").shard)
+    await instant(db, lambda: any_cordon(db))
+
+
 MOMENTS = (
     at_rest,
     at_rest_local,
@@ -112,6 +172,15 @@ MOMENTS = (
     local_replica_discarded,
     local_replica_cloning,
     failed_join,
+    only_instance_fenced,
+    primary_fenced_and_gone,
+    pooler_paused,
+    surge_noted,
+    surge_cloning,
+    surge_switching_over,
+    surge_discarded,
+    synchronous_surge_steering,
+    evacuating,
 )
 
 

@@ -1,8 +1,9 @@
-"""Today's plugin takes up what the first release stored, at rest and in the middle of its moves.
+"""Today's plugin takes up what each release stored, at rest and in the middle of its moves.
 
-first-release.json.xz was made by record.py, which ran the first release's planner on the virtual clock, in
-the tree of commit 1d3fcdf. For each shard mode and moment it holds the Kubernetes objects, the cloud's VMs,
-and the shards' groups and rows. `xzcat` shows it. Never make it again: record a later release beside it.
+record.py made the examples by running a release's planner on the virtual clock: first-release.json.xz in the
+tree of commit 1d3fcdf, and second-release.json.xz in that of 0792d15. For each shard mode and moment they
+hold the Kubernetes objects, the cloud's VMs, and the shards' groups and rows. `xzcat` shows them. Never make
+one again: record a later release beside it.
 
 The simulated volumes attach afresh, and the simulated databases start empty, so clients write from the
 upgrade on.
@@ -10,6 +11,7 @@ upgrade on.
 
 import asyncio
 import lzma
+import re
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +20,7 @@ import msgspec
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLUSTERS, NAMESPACES, NODES, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import CLUSTERS, NAMESPACES, NODES, POOLERS, POSTGRES_MACHINES
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of, name_of
@@ -31,18 +33,24 @@ from tests.chaos.script import until
 from tests.chaos.stage import TENANT, Stage
 from tests.overlaps.story import BOOT_SECONDS, Database
 
-EXAMPLES = lzma.decompress(Path(__file__).with_name("first-release.json.xz").read_bytes())
+EXAMPLES = {
+    release: lzma.decompress(Path(__file__).with_name(f"{release}-release.json.xz").read_bytes())
+    for release in ("first", "second")
+}
 BOTH_MODES = pytest.mark.parametrize("mode", ["instances", "groups"])
+BOTH_RELEASES = pytest.mark.parametrize("release", EXAMPLES)
 
 
-def upgrade(mode, moment, test):
+def upgrade(release, mode, moment, test):
     """Runs the async `test` on the example's Cluster, from the moment that today's plugin starts."""
-    example = msgspec.json.decode(EXAMPLES)[mode][moment]
+    # The simulated kubelet would give the stored pods' addresses out again, so they get another range.
+    stored = re.sub(rb'("(?:podIP|ip)":"127)\.\d+', rb"\1.0", EXAMPLES[release])
+    example = msgspec.json.decode(stored)[mode][moment]
 
     async def play():
         await asyncio.sleep(example["seconds"])
         stage = Stage(mode=mode, boot_seconds=BOOT_SECONDS)
-        stage.process = SimpleNamespace(dead=True)  # the first release's
+        stage.process = SimpleNamespace(dead=True)  # the release's
         restore_objects(stage.store, example)
         await asyncio.gather(start_postgres_last(stage), stage.start())
         stage.store.need(NAMESPACES, "", "kube-system")["metadata"]["uid"] = example["installation"]
@@ -120,7 +128,7 @@ def stored_by_the_plugin(stage):
 
 
 async def assert_ends_as(db, types, launched):
-    """`launched` counts the first release's VMs too."""
+    """`launched` counts the release's VMs too."""
     stage, ledger = db.stage, Ledger(db.stage)
     await db.settled()
     assert " ".join(db.types()) == types
@@ -136,26 +144,31 @@ async def assert_ends_as(db, types, launched):
     db.assert_unharmed()
 
 
+@BOTH_RELEASES
 @BOTH_MODES
 @pytest.mark.parametrize(("moment", "instances"), [("at_rest", 3), ("at_rest_local", 2)])
-def test_nothing_moves_at_rest(mode, moment, instances):
+def test_nothing_moves_at_rest(release, mode, moment, instances):
     async def test(db):
         stage, writes = db.stage, []
         stage.choose_fault = lambda what, faults: None if what.startswith("event") else writes.append(what)
         before = stored_by_the_plugin(stage)
         await assert_ends_as(db, " ".join(["small"] * instances), instances)
-        # All that is new is the default of `node_labels`, and the labels that name the owner.
-        ours = sorted(map(db.node, db.pods()))
+        # New since the first release: the default of `node_labels`, and the labels that name the owner.
+        ours = sorted(map(db.node, db.pods())) if release == "first" else []
         for node in ours:
             before[1][node][0]["node-role.kubernetes.io/postgres"] = ""
             before[1][node][0].update(
                 {"cnpg.nstance.dev/namespace": "default", "cnpg.nstance.dev/cluster": "db"}
             )
-        assert (sorted(writes), stored_by_the_plugin(stage)) == ([f"PATCH nodes {n}" for n in ours], before)
+        # Its Nodes had no list of storage drivers either, which the records now note.
+        noted = [f"PATCH postgresmachines {name}" for name in sorted(before[0]) if ours]
+        assert sorted(writes) == [*(f"PATCH nodes {node}" for node in ours), *noted]
+        assert stored_by_the_plugin(stage) == before
 
-    upgrade(mode, moment, test)
+    upgrade(release, mode, moment, test)
 
 
+@BOTH_RELEASES
 @BOTH_MODES
 @pytest.mark.parametrize(
     ("moment", "types", "launched"),
@@ -172,18 +185,49 @@ def test_nothing_moves_at_rest(mode, moment, instances):
         ("failed_join", "large", 3),
     ],
 )
-def test_a_move_is_finished_with_the_vms_that_it_has(mode, moment, types, launched):
+def test_a_move_is_finished_with_the_vms_that_it_has(release, mode, moment, types, launched):
     async def test(db):
         claims = db.claims()
         await until(lambda: " ".join(db.types()) == types, "the move")
         await assert_ends_as(db, types, launched)
         assert "local" in moment or db.claims() == claims
 
-    upgrade(mode, moment, test)
+    upgrade(release, mode, moment, test)
 
 
 @BOTH_MODES
-def test_a_lost_vm_of_the_first_release_is_replaced_and_the_rest_are_released_with_their_cluster(mode):
+@pytest.mark.parametrize(
+    ("moment", "types", "launched"),
+    [
+        ("only_instance_fenced", "large", 2),
+        ("primary_fenced_and_gone", "small small", 4),
+        ("pooler_paused", "large large", 4),
+        ("surge_noted", "large", 2),
+        ("surge_cloning", "large", 2),
+        ("surge_switching_over", "large", 2),
+        ("surge_discarded", "large", 2),
+        ("synchronous_surge_steering", "large large", 4),
+        ("evacuating", "small small small", 4),
+    ],
+)
+def test_what_the_second_release_set_on_other_objects_is_taken_back(mode, moment, types, launched):
+    async def test(db):
+        def annotations():
+            objects = (*db.store.all(CLUSTERS), *db.store.all(POOLERS))
+            return [key for each in objects for key in each["metadata"].get("annotations", ())]
+
+        assert annotations()
+        await until(lambda: " ".join(db.types()) == types and not annotations(), "the move")
+        await assert_ends_as(db, types, launched)
+        assert db.store.need(CLUSTERS, *db.key)["spec"]["instances"] == len(types.split())
+        assert not any(each["spec"]["pgbouncer"]["paused"] for each in db.store.all(POOLERS))
+
+    upgrade("second", mode, moment, test)
+
+
+@BOTH_RELEASES
+@BOTH_MODES
+def test_a_lost_vm_of_a_release_is_replaced_and_the_rest_are_released_with_their_cluster(release, mode):
     async def test(db):
         stage = db.stage
         await db.settled()
@@ -193,4 +237,4 @@ def test_a_lost_vm_of_the_first_release_is_replaced_and_the_rest_are_released_wi
         await until(lambda: not stage.store.all(POSTGRES_MACHINES), "the records to go")
         assert (stage.cloud.live(), [core.store.groups() for core in stage.cores.values()]) == ([], [{}] * 3)
 
-    upgrade(mode, "at_rest", test)
+    upgrade(release, mode, "at_rest", test)

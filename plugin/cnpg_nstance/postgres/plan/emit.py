@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from cnpg_nstance import names
 from cnpg_nstance.cnpg.poolers import any_paused_by_us
 from cnpg_nstance.postgres.plan import report
 from cnpg_nstance.postgres.plan.model.actions import (
@@ -166,7 +167,7 @@ def _in_order(
     """
     kept: list[Action] = []
     written, asked = set(amendments), set[str]()
-    for action in (*sorted(actions, key=_call_order), *reports):
+    for action in (*sorted(actions, key=_rank), *reports):
         if isinstance(action, AskShard):
             # One call about a VM at a time.
             taken, name = asked, action.record.spec.instance_id
@@ -182,7 +183,10 @@ def _in_order(
     return (*amendments.values(), *kept)
 
 
-def _call_order(action: Action) -> int:
+def _rank(action: Action) -> int:
+    # A Node loses an instance's label before a deletion lets CloudNativePG create that instance's next pod.
+    if isinstance(action, EditNode) and action.labels.get(names.NODE_INSTANCE_LABEL, "") is None:
+        return 0 if action.stands_alone else 1
     return {Call.DROP_GROUP: 0, Call.OBSERVE: 2}.get(action.call, 1) if isinstance(action, AskShard) else 1
 
 

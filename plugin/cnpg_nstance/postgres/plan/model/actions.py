@@ -190,6 +190,11 @@ class EditNode(_Action, frozen=True):
     def risk(self) -> Risk:
         return Risk.DISTURBS if self.disturbs else Risk.NONE
 
+    @property
+    def stands_alone(self) -> bool:
+        """A pod is forced off a Node only once that is tainted."""
+        return self.taints is None
+
     def __str__(self) -> str:
         verb = {True: "cordon", False: "uncordon", None: "label" if self.taints is None else "taint"}
         return f"{verb[self.cordon]} Node {self.node.meta.name}"
