@@ -79,8 +79,9 @@ def _next_vm(view: View, instance: Instance, unclaimed: list[Machine]) -> Machin
         if m.joined or m.notes.stopgap or wanted_fails or not view.why_leave(m)
     ]
     if not (instance.complete or instance.bound_to_zone):
-        # A rebuilt replica can have the name of the old one, and must not return to its zone.
-        own = [machine for machine in own if not view.is_evacuated(machine)]
+        # A rebuilt replica can have the name of the old one, and must return neither to its zone nor its VM.
+        has_a_new_vm = any(m.ready and not view.why_leave(m) for m in (*own, *unclaimed))
+        own = [m for m in own if not (view.is_evacuated(m) or (has_a_new_vm and view.why_leave(m)))]
     if working := list(filter(works_now, own)):
         # A held move's target has no label, so the instance returns to where it was.
         return min(working, key=lambda m: (not fit.is_labelled(m, instance), bool(view.why_leave(m))))
