@@ -11,7 +11,7 @@ spec:
       interval: 15s
       rules:
         - alert: CnpgNstanceDown
-          expr: absent(cnpg_nstance_leader)
+          expr: absent(cnpg_nstance_leader) or max(cnpg_nstance_serves_hooks) == 0
           for: 2m
           labels: {severity: critical}
           annotations:

@@ -58,6 +58,7 @@ spec:
             - --server-cert=/etc/cnpg-nstance/server/tls.crt
             - --server-key=/etc/cnpg-nstance/server/tls.key
             - --client-cert=/etc/cnpg-nstance/client/ca.crt
+            - --fallback-client-cert=/etc/cnpg-nstance/client/tls.crt
             - --leader-elect
             - --health-probe-bind-address=:8081
             - --metrics-bind-address=:8082
@@ -71,7 +72,7 @@ spec:
             - {name: health, containerPort: 8081}
             - {name: metrics, containerPort: 8082}
           startupProbe:
-            httpGet: {path: /readyz, port: health}
+            httpGet: {path: /healthz, port: health}
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
@@ -99,22 +100,25 @@ spec:
             - {name: server, mountPath: /etc/cnpg-nstance/server, readOnly: true}
             - {name: client, mountPath: /etc/cnpg-nstance/client, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+      # All optional: the plugin answers without a config or the client's CA, and waits for a certificate.
       volumes:
         - name: config
           configMap:
             name: cnpg-nstance-config
-            # The hooks answer without a config, so the pod must start without one.
             optional: true
         - name: server
           secret:
             secretName: cnpg-nstance-server-tls
             defaultMode: 0440
+            optional: true
         # The operator's private key is in this Secret too, and stays out of the pod.
         - name: client
           secret:
             secretName: cnpg-nstance-client-tls
             items:
               - {key: ca.crt, path: ca.crt}
+              - {key: tls.crt, path: tls.crt}
+            optional: true
         # Holds the sockets of the tunnels to the shards: share it with no other container.
         - name: tmp
           emptyDir: {}

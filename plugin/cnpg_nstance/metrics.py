@@ -31,6 +31,7 @@ INSTANCE_QUERIES = Counter(
 for _result in ("answered", "unreachable"):
     INSTANCE_QUERIES.labels(_result)
 SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", ["shard", "rpc"])
+SERVES_HOOKS = Gauge("cnpg_nstance_serves_hooks", "1 while every hook listener of this process is up")
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")
 
 

@@ -163,6 +163,8 @@ async def test_too_many_instances_shows_on_a_record_which_is_what_the_alert_read
 HEALTHY = {
     'leader{pod="a"}': "1x60",
     'leader{pod="b"}': "0x60",
+    'serves_hooks{pod="a"}': "1x60",
+    'serves_hooks{pod="b"}': "0x60",
     **{f'blocked{{pod="{pod}",cause="{cause}"}}': "0x60" for pod in "ab" for cause in ("config", "identity")},
     'instance_queries_total{result="answered"}': "0+1x60",
     'instance_queries_total{result="unreachable"}': "0+1x60",
@@ -179,6 +181,7 @@ HEALTHY = {
 TROUBLE = {
     "": {},
     "Down": {'leader{pod="a"}': "1", 'leader{pod="b"}': "0"},
+    "Down, certificates": {'serves_hooks{pod="a"}': "0x60"},
     "NoLeader": {'leader{pod="a"}': "0x60"},
     "CannotWork": {'leader{pod="a"}': "0x60"}
     | {f'blocked{{pod="{p}",cause="config"}}': "1x60" for p in "ab"},

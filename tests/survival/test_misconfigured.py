@@ -4,24 +4,27 @@ import asyncio
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from cnpg_nstance import names
+from cnpg_nstance.certificates import SERVER_NAME, CertificateFiles, generate_certificates
 from cnpg_nstance.kube.lease import ACT_SECONDS, Lease, new_identity
 from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES, PODS
 from cnpg_nstance.postgres.leader import Report, read_leader
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
-from cnpg_nstance.sandbox.processes import Children
+from cnpg_nstance.sandbox.processes import Children, free_ports
 from tests.chaos.script import until
+from tests.hooks.test_tls import PEM, admits, issue, save
 from tests.overlaps.story import story
 from tests.support.database import watched_database
 from tests.support.doctor import doctor
 from tests.support.replica import Replica
 from tests.support.sandbox import COMMAND
 from tests.support.wait import wait_for
-from tests.survival.test_serve import folder, kubeconfig, serve  # noqa: F401
+from tests.survival.test_serve import environment, folder, kubeconfig, serve  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,9 +41,54 @@ def test_it_answers_with_neither_config_nor_kubeconfig(folder, serve, content): 
 
 
 @pytest.mark.parametrize("file", ["service/deployment.yaml", "sidecar/operator-patch.yaml"])
-def test_the_pod_starts_without_the_configmap(file):
+def test_the_pod_starts_without_its_configmap_or_secrets(file):
     volumes = yaml.safe_load((ROOT / "manifests" / file).read_text())["spec"]["template"]["spec"]["volumes"]
     assert [each["configMap"].get("optional") for each in volumes if "configMap" in each] == [True]
+    assert all(each["secret"].get("optional") for each in volumes if "secret" in each)
+
+
+def test_the_socket_answers_while_mtls_waits_for_its_files_and_that_needs_no_ca(folder, serve):  # noqa: F811
+    files, server = CertificateFiles.under(folder / "certs"), SimpleNamespace(port=free_ports(1)[0])
+    plugin = serve(
+        f"--server-address=127.0.0.1:{server.port}",
+        f"--server-cert={files.server_cert}",
+        f"--server-key={files.server_key}",
+        "--client-cert=ca.crt",
+        f"--fallback-client-cert={files.client_cert}",
+    )
+    with plugin.always_answering():
+        assert (plugin.metric("serves_hooks"), str(files.server_cert) in plugin.output()) == (0, True)
+        ca = issue("ca", ca=True)
+        sibling = save(folder / "sibling", issue(SERVER_NAME, ca), issue("client", ca))
+        save(folder / "next", issue(SERVER_NAME, ca), issue("client", ca), [ca[0]])
+        (folder / "next").rename(folder / "certs")
+        plugin.wait(lambda: plugin.metric("serves_hooks"), "the listener")
+    assert (admits(server, files, files), admits(server, files, sibling)) == (True, False)
+    (folder / "ca.crt").write_bytes(ca[0].public_bytes(PEM))
+    assert admits(server, files, sibling)
+
+
+def test_a_replica_that_cannot_be_called_lives_but_is_not_ready(folder):  # noqa: F811
+    files, plugin = CertificateFiles.under(folder / "certs"), Replica(folder, folder / "serve.log")
+    flags = [
+        f"--server-cert={files.server_cert}",
+        f"--server-key={files.server_key}",
+        f"--client-cert={files.client_cert}",
+    ]
+    with closing(Children(folder)) as children:
+        argv = [
+            *COMMAND,
+            "serve",
+            "--config=config.yaml",
+            "--server-address=127.0.0.1:0",
+            *flags,
+            *plugin.flags,
+        ]
+        children.start("serve", argv, env=environment(folder), cwd=folder)
+        plugin.wait_for_log("no VM is managed")
+        assert (plugin.get("/healthz")[0], plugin.get("/readyz")[0]) == (200, 503)
+        generate_certificates(folder / "certs")
+        plugin.ready()
 
 
 def test_each_cause_is_named_and_work_begins_as_they_are_mended(sandbox, access, tmp_path):

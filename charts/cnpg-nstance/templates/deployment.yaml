@@ -83,6 +83,7 @@ spec:
             - --server-cert=/etc/cnpg-nstance/server/tls.crt
             - --server-key=/etc/cnpg-nstance/server/tls.key
             - --client-cert=/etc/cnpg-nstance/client/ca.crt
+            - --fallback-client-cert=/etc/cnpg-nstance/client/tls.crt
             - --leader-elect
             - --health-probe-bind-address=:8081
             - --metrics-bind-address=:8082
@@ -102,7 +103,7 @@ spec:
             - {name: health, containerPort: 8081}
             - {name: metrics, containerPort: 8082}
           startupProbe:
-            httpGet: {path: /readyz, port: health}
+            httpGet: {path: /healthz, port: health}
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
@@ -140,10 +141,13 @@ spec:
           secret:
             secretName: cnpg-nstance-server-tls
             defaultMode: 0440
+            optional: true
         - name: client
           secret:
             secretName: cnpg-nstance-client-tls
             items:
               - {key: ca.crt, path: ca.crt}
+              - {key: tls.crt, path: tls.crt}
+            optional: true
         - name: tmp
           emptyDir: {}

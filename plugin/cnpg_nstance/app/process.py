@@ -19,7 +19,7 @@ from cnpg_nstance.app.endpoints import Page, serving
 from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.config import Config
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.hooks import HookServer
+from cnpg_nstance.hooks.listeners import Listeners
 from cnpg_nstance.hooks.relay import Relay
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
@@ -44,7 +44,7 @@ class Options:
 
 
 def run(
-    file: ConfigFile, options: Options, hooks: HookServer | None, relay: Relay, stopping: threading.Event
+    file: ConfigFile, options: Options, hooks: Listeners | None, relay: Relay, stopping: threading.Event
 ) -> None:
     """Returns once `stopping` is set, the Lease is handed over and no VM's create is in flight."""
     # A hook's thread needs the interpreter several times per call, and waits this long for it each time.
@@ -57,12 +57,13 @@ def run(
     if options.health:
         pages[options.health] = {
             "/healthz": lambda: (200, b"ok\n"),
-            "/readyz": lambda: (503, b"stopping\n") if stopping.is_set() else (200, b"ok\n"),
+            "/readyz": lambda: _readiness(hooks, stopping),
         }
     if options.metrics:
         relay.observer = lambda rpc, seconds: metrics.HOOK_SECONDS.labels(rpc).observe(seconds)
         if hooks is None:
             REGISTRY.unregister(metrics.LEADER)  # its absence is what tells that no process serves hooks
+        metrics.SERVES_HOOKS.set_function(lambda: bool(hooks and not hooks.waiting))
         REGISTRY.register(metrics.State(process))
         pages.setdefault(options.metrics, {})["/metrics"] = lambda: (200, generate_latest())
     with ExitStack() as endpoints:
@@ -71,21 +72,38 @@ def run(
         asyncio.run(process.run_until(stopping))
 
 
+def _readiness(hooks: Listeners | None, stopping: threading.Event) -> tuple[int, bytes]:
+    """A Service must not send CloudNativePG to a replica that cannot answer."""
+    if stopping.is_set():
+        return 503, b"stopping\n"
+    return (200, b"ok\n") if hooks is None or hooks.answers else (503, b"no usable certificate\n")
+
+
 class _Process:
-    def __init__(self, file: ConfigFile, options: Options, hooks: HookServer | None, relay: Relay) -> None:
+    def __init__(self, file: ConfigFile, options: Options, hooks: Listeners | None, relay: Relay) -> None:
         self._file, self._options, self._hooks, self._relay = file, options, hooks, relay
         self._app: App | None = None
         self._caches: Caches | None = None
         self._complaints: dict[str, str] = {}  # the last that was logged, by cause
 
     async def run_until(self, stopping: threading.Event) -> None:
-        work = asyncio.create_task(self._connect_and_run())
+        work = asyncio.create_task(self._work())
         work.add_done_callback(lambda _: stopping.set())
         await asyncio.to_thread(stopping.wait)
         log.info("stopping")
         work.cancel()
         with suppress(asyncio.CancelledError):
             await work
+
+    async def _work(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._connect_and_run())
+            while self._hooks and self._hooks.waiting:
+                await asyncio.sleep(RETRY_SECONDS)
+                try:
+                    self._hooks.start()
+                except UserError as error:
+                    log.error("no hook is served over mTLS for now: %s", error)
 
     async def _connect_and_run(self) -> None:
         # Imported late: they take most of a second, which the startup probe should not wait for.

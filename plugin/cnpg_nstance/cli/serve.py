@@ -11,7 +11,8 @@ import click
 from cnpg_nstance.addresses import split_address
 from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.hooks import HookServer, TlsListener
+from cnpg_nstance.hooks import TlsListener
+from cnpg_nstance.hooks.listeners import Listeners
 from cnpg_nstance.hooks.relay import Relay
 from cnpg_nstance.logs import log_as_json
 
@@ -37,6 +38,11 @@ def _bind_address(_: click.Context, __: click.Parameter, value: str) -> tuple[st
 @click.option("--server-cert", type=_FILE, help="Our certificate.")
 @click.option("--server-key", type=_FILE, help="Its key.")
 @click.option("--client-cert", type=_FILE, help="The operator's certificate, or the CA that issues it.")
+@click.option(
+    "--fallback-client-cert",
+    type=_FILE,
+    help="The operator's certificate, trusted while --client-cert is unusable.",
+)
 @click.option("--plugin-path", type=_FILE, metavar="DIR", help="Serve the hooks on DIR/cnpg.nstance.dev.")
 @click.option(
     "--leader-elect", is_flag=True, help="Act only while holding a Lease. All replicas serve hooks."
@@ -60,6 +66,7 @@ def command(
     server_cert: Path | None,
     server_key: Path | None,
     client_cert: Path | None,
+    fallback_client_cert: Path | None,
     plugin_path: Path | None,
     leader_elect: bool,
     cluster_api: bool,
@@ -70,7 +77,7 @@ def command(
     """Run the plugin."""
     tls = None
     if server_address and server_cert and server_key and client_cert:
-        tls = TlsListener(server_address, server_cert, server_key, client_cert)
+        tls = TlsListener(server_address, server_cert, server_key, client_cert, fallback_client_cert)
     elif server_address or server_cert or server_key or client_cert:
         raise UserError("mTLS needs all of --server-address, --server-cert, --server-key and --client-cert.")
     if not (tls or plugin_path or cluster_api):
@@ -85,12 +92,10 @@ def command(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     relay = Relay()
-    hooks = None
-    if tls or plugin_path:
-        hooks = HookServer(settings.config, relay, tls=tls, plugin_path=plugin_path, observe=relay.observe)
-        hooks.start()
-        log.info("serving hooks")
+    hooks = Listeners(settings.config, relay, tls, plugin_path) if tls or plugin_path else None
     try:
+        if hooks:
+            hooks.start()
         from cnpg_nstance.app.process import Options, run
 
         run(settings, Options(kubeconfig, leader_elect, cluster_api, health, metrics), hooks, relay, stopping)

@@ -47,6 +47,11 @@ class TlsListener:
     server_cert: Path
     server_key: Path
     client_cert: Path  # the operator's own certificate, or the CA that issues it
+    fallback_client_cert: Path | None = None  # its own, for as long as `client_cert` is unusable
+
+
+class BadCertificate(UserError):
+    """The listener can start once a file has been corrected."""
 
 
 class HookServer:
@@ -79,12 +84,16 @@ class HookServer:
             # Imported here: the sidecar, whose start the operator waits for, needs no cryptography.
             from cnpg_nstance.hooks.tls import Certificates
 
-            self._certificates = Certificates(
-                self._tls.server_cert, self._tls.server_key, self._tls.client_cert
-            )
             # gRPC has no setting for the TLS version, but this leaves TLS 1.2 without a usable cipher. It is
             # read once, on a process's first use of gRPC, so each call is checked as well.
             os.environ["GRPC_SSL_CIPHER_SUITES"] = "ECDHE-PSK-CHACHA20-POLY1305"
+            tls = self._tls
+            try:
+                self._certificates = Certificates(
+                    tls.server_cert, tls.server_key, tls.client_cert, tls.fallback_client_cert
+                )
+            except UserError as error:
+                raise BadCertificate(str(error)) from None
         server = grpc.server(self._threads, options=_OPTIONS)
         self._add_services(server)
         with contextlib.ExitStack() as stack:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -38,10 +39,20 @@ class _Trust:
 class Certificates:
     """The server's pair and the trusted client reload apart, so either may be rotated first."""
 
-    def __init__(self, server_cert: Path, server_key: Path, client_cert: Path) -> None:
+    def __init__(
+        self, server_cert: Path, server_key: Path, client_cert: Path, fallback: Path | None = None
+    ) -> None:
+        """`fallback` is the client's own certificate, trusted until `client_cert` has been usable."""
         self._lock = threading.Lock()
         self._pair = _LastGood((server_cert, server_key), _parse_pair)
-        self._trust = _LastGood((client_cert,), _parse_trust)
+        self._awaited: Path | None = None
+        try:
+            self._trust = _LastGood((client_cert,), _parse_trust)
+        except UserError as error:
+            if fallback is None:
+                raise
+            log.warning("%s Until that is corrected, only the certificate in %s is trusted.", error, fallback)
+            self._trust, self._awaited = _LastGood((fallback,), _parse_client), client_cert
         self._served = self._current()
 
     def credentials(self) -> grpc.ServerCredentials:
@@ -57,6 +68,9 @@ class Certificates:
 
     def _current(self) -> tuple[_Pair, _Trust]:
         with self._lock:
+            if self._awaited:
+                with suppress(UserError):
+                    self._trust, self._awaited = _LastGood((self._awaited,), _parse_trust), None
             return self._pair.current(), self._trust.current()
 
     def _if_changed(self) -> grpc.ServerCertificateConfiguration | None:
@@ -136,6 +150,13 @@ def _parse_trust(file: _File) -> _Trust:
         _check_key_type(roots[0], file.path)
     # The first is the client itself, or its CA; the rest may be a longer-lived chain.
     return _Trust(_to_pem(roots), roots[0].not_valid_after_utc.timestamp())
+
+
+def _parse_client(file: _File) -> _Trust:
+    """Without the rest of its chain, whose CA may sign for others too."""
+    client = _parse_certificates(file)[0]
+    _check_key_type(client, file.path)
+    return _Trust(_to_pem([client]), client.not_valid_after_utc.timestamp())
 
 
 def _parse_certificates(file: _File) -> list[x509.Certificate]:
