@@ -166,9 +166,9 @@ def test_only_a_vm_that_the_plugin_will_not_release_is_called_so(found, level, w
     assert (finding.level, words in finding.fix) == (level, True)
 
 
-def test_the_permission_to_create_pods_is_optional_and_should_be_confined():
+def test_the_permission_to_create_pods_is_needed_and_should_be_confined():
     missing = ["ValidatingAdmissionPolicy p"]
     [unconfined] = problems(setup.check_rights, denied=[], missing_policies=missing)
     [denied] = problems(setup.check_rights, denied=[Right("create", "", "pods")], missing_policies=missing)
     assert (unconfined.level, "dry runs" in unconfined.message) == ("warn", True)
-    assert (denied.level, "next pod" in denied.message) == ("warn", True)
+    assert (denied.level, "pods (create)" in denied.message) == ("FAIL", True)

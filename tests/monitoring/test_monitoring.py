@@ -202,7 +202,6 @@ TROUBLE = {
     "DataAtRisk": {'machine_info{phase="Blocked",reason="OnlyCopy"}': "1x60"},
     "InstanceCannotStart": {'machine_info{phase="Ready",reason="NeverReady"}': "1x60"},
     "InstanceCannotStart, refused": {'machine_info{phase="Ready",reason="Unschedulable"}': "1x60"},
-    "InstanceCannotStart, volume": {'machine_info{phase="Lost",reason="VolumeLost"}': "0x39 1x20"},
     "ShardDoubted": {'machine_info{phase="Ready",reason="ShardDoubted"}': "1x60"},
     "RolloutStopped": {'machine_info{phase="Ready",reason="RolloutStopped"}': "1x60"},
     "RolloutStopped, gone back": {'machine_info{phase="Failed",reason="NeverReady"}': "1x60"},

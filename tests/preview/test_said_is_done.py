@@ -238,10 +238,11 @@ async def test_midway_it_says_what_is_left_to_buy(stage):
         assert not any(move.held for move in said.moves), said
 
 
+@pytest.mark.parametrize("strategy", ["restart", "surge"])
 @story()
-async def test_a_notice_for_the_only_local_copy_is_a_surge(stage):
+async def test_a_notice_for_the_only_local_copy_is_a_surge(stage, strategy):
     db = await Database(stage).start(1, **LOCAL)
-    db.set_parameters(moveStrategy="surge")
+    db.set_parameters(moveStrategy=strategy)
     await db.give_notice("db-1", 600)
     for seconds in (2, 10, 15):
         await asyncio.sleep(seconds)

@@ -26,7 +26,6 @@ _OPTIONAL_RIGHTS = {
         "it cannot fence an instance to stop it. Open connections then delay a move by minutes, "
         "and under a notice commits can be lost"
     ),
-    Right("patch", "postgresql.cnpg.io", "clusters/scale"): "moves with moveStrategy: surge cannot begin",
     **dict.fromkeys(
         (Right(verb, "postgresql.cnpg.io", "poolers") for verb in ("list", "watch", "patch")),
         "pausePoolers has no effect",
@@ -45,7 +44,6 @@ _OPTIONAL_RIGHTS = {
         (Right(verb, "storage.k8s.io", "csinodes") for verb in ("list", "watch")),
         "it may move an instance to a Node where its storage driver does not run",
     ),
-    _REHEARSAL: "it stops an instance without knowing whether Kubernetes would admit its next pod",
     Right("create", "", "persistentvolumeclaims"): (
         "an instance stays down once the local volume of a temporary tablespace has gone with its VM"
     ),

@@ -35,8 +35,7 @@ NEEDS_A_PERSON = frozenset(
         *(Reason.NO_SHARD, Reason.IGNORED, Reason.DOES_NOT_FIT, Reason.UNSCHEDULABLE),
         *(Reason.POD_REFUSED, Reason.NODE_CORDONED, Reason.NEVER_READY, Reason.ROLLOUT_STOPPED),
         *(Reason.NEEDS_APPROVAL, Reason.NEEDS_PROMOTION, Reason.CANNOT_EVACUATE, Reason.SURGE_RESET),
-        *(Reason.FENCE_REVERTED, Reason.LOCAL_VOLUME, Reason.VOLUME_LOST, Reason.DATA_LOST),
-        *(Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
+        *(Reason.LOCAL_VOLUME, Reason.DATA_LOST, Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
     }
 )
 # The plugin tries again after GaveUp, but only once an hour.

@@ -52,7 +52,6 @@ class Reason(StrEnum):
     NEEDS_PROMOTION = "NeedsPromotion"
     PLUGIN_DISABLED = "PluginDisabled"
     SURGE_RESET = "SurgeReset"
-    FENCE_REVERTED = "FenceReverted"
     REPLICA_BEHIND = "ReplicaBehind"
     WAL_UNKNOWN = "WALUnknown"
     # During a move
@@ -63,7 +62,6 @@ class Reason(StrEnum):
     NO_HEALTHY_PRIMARY = "NoHealthyPrimary"
     LOCAL_VOLUME = "LocalVolume"
     ONLY_COPY = "OnlyCopy"
-    VOLUME_LOST = "VolumeLost"
     DATA_LOST = "DataLost"
     COMMITS_AT_RISK = "CommitsAtRisk"
     # Releasing a VM
@@ -108,11 +106,9 @@ WARNINGS = frozenset(
         Reason.SHARD_DOUBTED,
         Reason.NEVER_READY,
         Reason.ROLLOUT_STOPPED,
-        Reason.VOLUME_LOST,
         Reason.TOO_MANY_VMS,
         Reason.NOT_RECONCILED,
         Reason.POD_REFUSED,
-        Reason.FENCE_REVERTED,
         Reason.REPLICA_BEHIND,
         Reason.WAL_UNKNOWN,
         Reason.COMMITS_AT_RISK,
