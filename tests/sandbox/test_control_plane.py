@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from cnpg_nstance.kube.errors import Refused
-from cnpg_nstance.kube.resources import CLUSTERS, CONFIG_MAPS, SECRETS
+from cnpg_nstance.kube.resources import CLUSTERS, CONFIG_MAPS, PODS, SECRETS
 from tests.support.kube import Kube
 from tests.support.wait import wait_for
 
@@ -36,3 +36,21 @@ def test_the_plugins_user_has_the_shipped_role_and_is_audited(control_plane):
         return [each["objectRef"]["resource"] for each in requests if namespace in each["requestURI"]]
 
     wait_for(lambda: sorted(audited()) == ["clusters", "secrets"], "both requests in the audit log")
+
+
+def test_the_plugin_may_create_pods_only_as_a_dry_run(control_plane):
+    namespace = control_plane.kube.new_namespace()
+    spec = {"containers": [{"name": "any", "image": "any"}]}
+    pod = {"metadata": {"namespace": namespace, "generateName": "try-"}, "spec": spec}
+
+    def is_refused():
+        try:
+            plugin.create(PODS, pod)
+        except Refused as error:
+            return "only as a dry run" in str(error)
+        return False
+
+    with closing(Kube(control_plane.plugin_kubeconfig)) as plugin:
+        wait_for(is_refused, "the policy to take effect")
+        assert plugin.create(PODS, pod, dry_run=True)
+    assert control_plane.kube.create(PODS, pod)

@@ -117,7 +117,6 @@ class Notes(_Stored, frozen=True):
     blameless: bool = False  # its instance did not start here, and no better where it came from
     disowned: float = 0  # since when its shard has denied it while its Node was Ready
     halted: float = 0  # when we found it off, and hastened the failover, while its Node read Ready
-    unreplicated: bool = False  # the primary was stopped here while no replica could take its last commits
     role: str = ""  # of its instance when it was ordered, for the template
     unaccounted: bool = False  # its create failed in a way that may have left a VM in the cloud
     ending: float = 0  # on Proxmox, the latest sign that it was off or being deleted

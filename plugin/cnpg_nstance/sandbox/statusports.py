@@ -42,7 +42,8 @@ class StatusPorts:
 
     async def _open(self, pod: Json, address: str) -> None:
         key, uid = key_of(pod), pod["metadata"]["uid"]
-        if not (cluster := self._postgres.cluster_of(pod)):
+        # A restored pod has no owner, and runs before the Cluster has a certificate.
+        if not pod["metadata"].get("ownerReferences") or not (cluster := self._postgres.cluster_of(pod)):
             return
         tls = self._shared_tls or await self._certificate_of(cluster)
 

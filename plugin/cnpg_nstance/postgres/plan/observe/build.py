@@ -157,8 +157,6 @@ def _note_instances(view: View) -> Iterator[Edit]:
         if vm.spec.instance != instance.name:
             yield Edit(vm.name, {"instance": instance.name})
         notes = vm.notes
-        if notes.unreplicated and instance.ready and not vm.spec.notice:
-            yield Edit(vm.name, notes={"unreplicated": False})
         arriving = notes.untried or notes.planned or notes.fallback_vm or notes.fallback_node
         if instance.ready and arriving and not vm.spec.failure:
             arrived = {
