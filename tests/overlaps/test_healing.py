@@ -146,6 +146,17 @@ async def test_a_moves_target_that_goes_silent_is_replaced(stage, blow):
 
 
 @story()
+async def test_a_vm_whose_node_and_pod_were_deleted_ends_before_its_instance_starts_again(stage):
+    db = await Database(stage).start(1)
+    old = db.vm("db-1")
+    stage.faults.switch(Fault.HANG, old.node, on=True)
+    stage.store.delete(NODES, "", old.node)
+    await until(lambda: db.vm("db-1") not in (None, old), "its new VM")
+    assert old.ended_by == "terminated"
+    await db.settled()
+
+
+@story()
 async def test_spares_are_released_while_a_second_plugin_is_missing(stage):
     db = Database(stage).create(2)
     db.change(plugins=[{"name": names.PLUGIN}, {"name": "missing.example.com"}])

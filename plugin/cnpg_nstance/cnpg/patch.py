@@ -7,6 +7,8 @@ missing, so other plugins' edits survive and a second pass gives an empty patch.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.payloads import Cluster, PayloadError, PodSpec, Toleration, Workload
 from cnpg_nstance.cnpg.placement import Placement
@@ -16,6 +18,24 @@ Operation = dict[str, Any]
 _VOLUME = "plugins"
 _MOUNT_PATH = "/plugins"
 _OUR_TOLERATION = Toleration(names.TAINT, "Exists", "NoSchedule")
+
+_PREPARE = "bootstrap-tablespaces"
+_PGDATA = "/var/lib/postgresql/data/pgdata"
+_TABLESPACES = "/var/lib/postgresql/tablespaces"
+# PostgreSQL creates a tablespace's directory for its version only in CREATE TABLESPACE. On a claim that we
+# have replaced, no temporary table could be created without it. A failure here must not stop the instance.
+_PREPARE_SCRIPT = """
+cd "$1" || exit 0
+catalog=$(LC_ALL=C pg_controldata . | while IFS=: read -r key value; do
+  [ "$key" = "Catalog version number" ] && echo $value
+done)
+[ -n "$catalog" ] || exit 0
+umask 077
+for link in pg_tblspc/*; do
+  [ -L "$link" ] && [ ! -e "$link" ] && mkdir -p "$(readlink "$link")/PG_$(cat PG_VERSION)_$catalog"
+done
+exit 0
+"""
 
 
 def build_patch(cluster: Cluster, workload: Workload, placement: Placement) -> list[Operation]:
@@ -30,6 +50,8 @@ def build_patch(cluster: Cluster, workload: Workload, placement: Placement) -> l
         if _OUR_TOLERATION not in (spec.tolerations or ()):
             toleration = {"key": names.TAINT, "operator": "Exists", "effect": "NoSchedule"}
             patch.append(_append(f"{pointer}/tolerations", spec.tolerations, toleration))
+        if cluster.temporary_tablespaces and workload.main_container == "postgres":
+            patch += _prepare_tablespaces(cluster, workload)
         # A gated pod is never Unschedulable, so CloudNativePG will not take its volumes away.
         if placement is not Placement.READY or cluster.discards_volumes_of_unschedulable_pods:
             patch += _gate(spec, pointer)
@@ -46,6 +68,36 @@ def _plugin_volume(workload: Workload) -> Iterator[Operation]:
     if all(mount.mount_path.rstrip("/") != _MOUNT_PATH for mount in mounts or ()):
         mount = {"name": _VOLUME, "mountPath": _MOUNT_PATH}
         yield _append(f"{pointer}/containers/{index}/volumeMounts", mounts, mount)
+
+
+def _prepare_tablespaces(cluster: Cluster, workload: Workload) -> Iterator[Operation]:
+    """The container mounts no other tablespace, so that a missing one of those stays an error."""
+    spec = workload.spec
+    main = next((each for each in spec.containers if each.name == workload.main_container), None)
+    if main is None or any(each.name == _PREPARE for each in spec.init_containers or ()):
+        return
+    paths = {
+        _PGDATA.removesuffix("/pgdata"),
+        *(f"{_TABLESPACES}/{name}" for name in cluster.temporary_tablespaces),
+    }
+    copied = {
+        "image": main.image,
+        "imagePullPolicy": main.image_pull_policy,
+        "resources": main.resources,
+        "securityContext": main.security_context,
+    }
+    container = {
+        "name": _PREPARE,
+        # Kubernetes expands $(NAME) in a command, and $$ is its escape.
+        "command": ["sh", "-c", _PREPARE_SCRIPT.replace("$", "$$"), _PREPARE, _PGDATA],
+        "volumeMounts": [
+            {"name": each.name, "mountPath": each.mount_path}
+            for each in main.volume_mounts or ()
+            if each.mount_path in paths
+        ],
+        **{key: value for key, raw in copied.items() if (value := msgspec.json.decode(raw))},
+    }
+    yield _append(f"{workload.spec_pointer}/initContainers", spec.init_containers, container)
 
 
 def _select_node(spec: PodSpec, pointer: str, cluster_uid: str, instance: str) -> Iterator[Operation]:

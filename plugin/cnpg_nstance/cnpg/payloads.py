@@ -43,7 +43,13 @@ class _MaintenanceWindow(_Fields, frozen=True):
     reuse_pvc: bool | None = field(default=None, name="reusePVC")
 
 
+class _Tablespace(_Fields, frozen=True):
+    name: str = ""
+    temporary: bool | None = None
+
+
 class _ClusterSpec(_Fields, frozen=True):
+    tablespaces: list[_Tablespace] | None = None
     plugins: list[Stanza] | None = None
     node_maintenance_window: _MaintenanceWindow | None = None
 
@@ -84,6 +90,10 @@ class Cluster(_Fields, frozen=True):
         )
 
     @property
+    def temporary_tablespaces(self) -> list[str]:
+        return [each.name for each in self.spec.tablespaces or () if each.temporary]
+
+    @property
     def discards_volumes_of_unschedulable_pods(self) -> bool:
         window = self.spec.node_maintenance_window
         return window is not None and window.reuse_pvc is False
@@ -101,15 +111,22 @@ class Toleration(_Fields, frozen=True):
 
 class _Mount(_Fields, frozen=True):
     mount_path: str = ""
+    name: str = ""
 
 
 class Container(_Fields, frozen=True):
     name: str = ""
     volume_mounts: list[_Mount] | None = None
+    # Left as JSON: they are only ever copied.
+    image: Raw = Raw(b"null")
+    image_pull_policy: Raw = Raw(b"null")
+    resources: Raw = Raw(b"null")
+    security_context: Raw = Raw(b"null")
 
 
 class PodSpec(_Fields, frozen=True):
     containers: list[Container]
+    init_containers: list[Named] | None = None
     volumes: list[Named] | None = None
     node_name: str | None = None
     node_selector: dict[str, str] | None = None

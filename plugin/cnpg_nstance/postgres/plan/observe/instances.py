@@ -24,7 +24,6 @@ class Instance(Struct, frozen=True):
     placeable: bool = False  # its volumes are known well enough to choose a VM
     local_claims: tuple[str, ...] = ()  # not those of temporary tablespaces, which are replaced in a move
     hosts: frozenset[str] = frozenset()  # of their volumes
-    data_is_local: bool = False  # one of them is more than a temporary tablespace
     doomed: bool = False  # someone has deleted its claims, which last only as long as its present pod
     drivers: frozenset[str] = frozenset()  # of all its volumes
     network_terms: tuple[Terms, ...] = ()  # where its other volumes can go
@@ -169,7 +168,6 @@ def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> I
         placeable=placeable,
         local_claims=tuple(sorted(local)),
         hosts=frozenset[str]().union(*local.values()),
-        data_is_local=bool(local),
         doomed=any(claim.meta.deleting and claim.meta.name in local for claim in instance.claims),
         drivers=frozenset(v.driver for c in instance.claims if (v := snapshot.volumes.get(c.volume))) - {""},
         network_terms=tuple(with_zone_names(terms, zone_ids(snapshot)) for terms in (*bound, *unbound)),
