@@ -2,18 +2,22 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import instance_labels
 from cnpg_nstance.cnpg.objects import PARKED
+from cnpg_nstance.config import Defaults, Template
 from cnpg_nstance.doctor import leftovers, machines, network, setup
 from cnpg_nstance.doctor.facts import Facts, NstanceFacts, Right, ShardFacts
 from cnpg_nstance.nstance.ids import new_instance_id
+from cnpg_nstance.postgres.leader import Report
 from cnpg_nstance.postgres.record import Failure, Spec, manifest, sealed
 from cnpg_nstance.values import format_time
 from tests.chaos.store import merged
+from tests.support.snapshots import CONFIG
 
 NOW = 1_800_000_000
 META = {"namespace": "shop", "name": "db"}
@@ -172,3 +176,27 @@ def test_the_permission_to_create_pods_is_needed_and_should_be_confined():
     [denied] = problems(setup.check_rights, denied=[Right("create", "", "pods")], missing_policies=missing)
     assert (unconfined.level, "dry runs" in unconfined.message) == ("warn", True)
     assert (denied.level, "pods (create)" in denied.message) == ("FAIL", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("postgres", []),
+        ("postgress", ["FAIL"]),
+        ("Postgres", ["FAIL"]),
+        ("postgres-arm", ["warn"]),
+        ("pg", ["warn"]),
+    ],
+)
+def test_a_name_under_templates_that_nothing_uses(name, levels):
+    config = replace(CONFIG, defaults=Defaults("postgres"), templates={name: Template("may")})
+    assert [each.level for each in problems(setup.check_work, config=config, records=[])] == levels
+
+
+@pytest.mark.parametrize(("stored", "count"), [("read", 0), ("edited", 1)])
+def test_a_configmap_that_the_plugin_has_not_read(stored, count):
+    note = {f"{names.PLUGIN}/note": f"a {Report(config='read').encode()}"}
+    found = problems(
+        setup.check_work, own_lease=HELD | {"metadata": {"annotations": note}}, config_digest=stored
+    )
+    assert ["has changed since" in each.message for each in found] == [True] * count

@@ -255,6 +255,9 @@ def test_the_chart_and_the_manifests_agree(helm, kustomize):
     assert metadata["annotations"].pop("helm.sh/resource-policy") == "keep"
     if not metadata["annotations"]:
         del metadata["annotations"]
+    # kustomize does not know that these two have no namespace. Kubernetes drops the one that it adds.
+    for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
+        manifests[kind, "cnpg-nstance-dry-runs"]["metadata"].pop("namespace", None)
     assert chart == manifests
 
 
