@@ -53,7 +53,7 @@ def sweep_command(scenarios, faults, one_in):
     _print_row(columns, ("all", *_figures(results)))
     if cut := [result.cut_off for case, result in results if case.fault is Fault.CUT_CREATE]:
         print(
-            f"\nOf the leaked, {sum(cut)} are VMs that the shard lost in the {len(cut)} {Fault.CUT_CREATE} runs."
+            f"\nOf the leaked, {sum(cut)} were lost by the shard in the {len(cut)} {Fault.CUT_CREATE} runs."
         )
     print(f"{sum(os.times()[:4]):.0f} s of CPU.")
     if any(result.problems for _, result in results):

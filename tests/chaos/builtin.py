@@ -1,4 +1,4 @@
-"""As much of kube-scheduler and kube-controller-manager as the scenarios need. Resources are not counted."""
+"""As much of kube-scheduler and kube-controller-manager as the scenarios need."""
 
 import asyncio
 
@@ -19,6 +19,7 @@ from cnpg_nstance.sandbox.objects import (
     taint_keys,
 )
 from cnpg_nstance.sandbox.world import claim_keys
+from cnpg_nstance.values import parse_quantity
 from tests.chaos.store import CLAIM_PROTECTION, finalizers, kind_of, labels
 
 REACTION_SECONDS = 0.02
@@ -158,6 +159,7 @@ class BuiltinControllers:
             and not node["spec"].get("unschedulable")
             and spec.get("nodeSelector", {}).items() <= labels(node).items()
             and taint_keys(node) <= tolerated
+            and has_room(node, spec["containers"][0].get("resources", {}))
             and all(self._reaches(claim, node) for claim in claims)
         )
 
@@ -165,6 +167,15 @@ class BuiltinControllers:
         if volume := self._store.get(VOLUMES, "", claim["spec"].get("volumeName", "")):
             return admits(volume, node)
         return annotation(claim, _SELECTED_NODE) in ("", name_of(node))
+
+
+def has_room(node, resources):
+    """For one pod's requests. What other pods take is not counted."""
+    free = node["status"].get("allocatable", {})
+    requests = resources.get("requests", {}).items()
+    return all(
+        parse_quantity(amount) <= parse_quantity(free[name]) for name, amount in requests if name in free
+    )
 
 
 def admits(volume, node):

@@ -105,6 +105,8 @@ class ShardWire(MemoryStub, Wire):
             return await serve(rpc, request, timeout)
 
         def deliver(fault):
+            if rpc in ("DeleteInstance", "AcknowledgeDrained"):
+                self._stage.asked_to_end.add(request.instance_id)
             # The shard's own task, which outlives our process.
             loop = asyncio.get_running_loop()
             call = loop.create_task(serve(rpc, request, timeout), context=Context())

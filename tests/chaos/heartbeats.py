@@ -94,7 +94,7 @@ class Heartbeats:
     def _note_emptying(self, kind, old, new):
         if kind == kind_of(LEASES) and old and new and "holderIdentity" not in new["spec"]:
             pod = self._store.get(PODS, key_of(old)[0], old["spec"]["holderIdentity"])
-            if not pod or node_of(pod) not in self._stage.world.ended:
+            if not pod or ((vm := self._stage.cloud.behind(node_of(pod))) and not vm.off):
                 self._stage.referee.early_failover(
                     f"the Lease of {key_of(old)[1]} was taken from a live primary"
                 )

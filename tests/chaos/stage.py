@@ -52,6 +52,8 @@ class Stage:
         self.cluster_api = cluster_api
         self.choose_fault = lambda what, faults: None
         self.shards_down = set()
+        # The instance ids of the VMs that the plugin has asked a shard to end.
+        self.asked_to_end = set()
         # How long a shard takes to miss a dead VM's agent. A real one may take 30 s.
         self.agent_timeout = 1
         # Added to each of the plugin's reads.
@@ -134,6 +136,12 @@ class Stage:
         with suppress(KeyError):  # the shard has forgotten it
             await self.cores[vm.shard].spot_notice(vm.instance_id, seconds)
 
+    def stop_vm(self, vm):
+        """Powers it off, and returns the function that starts it again. Its shard may delete it first."""
+        self.cloud.power(vm, on=False)
+        self._start(self._miss_agent(vm))
+        return lambda: self.cloud.power(vm, on=True)
+
     def _settings(self, zone):
         return ShardSettings(
             shard=zone,
@@ -158,8 +166,9 @@ class Stage:
         if vm.ended_by == "deadline":
             self.referee.terminating(vm)
         await asyncio.sleep(self.agent_timeout)
-        with suppress(KeyError):  # the shard has deleted it since
-            await self.cores[vm.shard].agent_disconnected(vm.instance_id)
+        if vm.ended_by or vm.off:
+            with suppress(KeyError):  # the shard has deleted it since
+                await self.cores[vm.shard].agent_disconnected(vm.instance_id)
 
 
 class _Change:

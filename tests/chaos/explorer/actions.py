@@ -2,23 +2,30 @@
 
 import asyncio
 import itertools
+import json
 from contextvars import Context
 from dataclasses import replace
 
 from cnpg_nstance import names
 from cnpg_nstance.config import Team, Template
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.kube.resources import BACKUPS, CLUSTERS, DISRUPTION_BUDGETS, NODES, PODS
+from cnpg_nstance.kube.resources import BACKUPS, CLUSTERS, DISRUPTION_BUDGETS, NODES, PODS, POOLERS
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
-from cnpg_nstance.sandbox.objects import fenced
+from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
+    FENCE_ANNOTATION,
+    fenced,
+    fences,
+    is_instance,
+    label,
+    name_of,
+)
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from tests.chaos.explorer.subject import HIBERNATION
 from tests.chaos.store import kind_of
 from tests.overlaps import fleet
 
-# A shorter notice leaves no time to be sure of every commit.
-FAIR_NOTICE_SECONDS = 120
 # A fault of the plugin's process strikes at one of its next few writes.
 _WRITES_AHEAD = 7
 
@@ -96,7 +103,7 @@ async def drain(db, step):
         task.cancel()
         uncordon()
 
-    return _as_trouble([db], end)
+    return end
 
 
 async def window(db, step):
@@ -114,7 +121,7 @@ async def window(db, step):
 
 async def hibernate(db, step):
     db.annotate(HIBERNATION, "on")
-    return _as_trouble([db], lambda: db.annotate(HIBERNATION, "off"))
+    return lambda: db.annotate(HIBERNATION, "off")
 
 
 async def delete(db, step):
@@ -142,14 +149,14 @@ async def typo(db, step):
 
 async def disable(db, step):
     db.set_stanza("disabled" if step.do == "disable" else "removed")
-    return _as_trouble([db], lambda: db.set_stanza("enabled"))
+    return lambda: db.set_stanza("enabled")
 
 
 async def fence(db, step):
     if not (instance := db.instance(step.who)) or fenced(db.cluster, instance):
         return None
     db.fence(instance, True)
-    return _as_trouble([db], lambda: db.fence(instance, False))
+    return lambda: db.fence(instance, False)
 
 
 async def cordon(db, step):
@@ -181,24 +188,70 @@ async def bystander(db, step):
 
 async def reset_instances(db, step):
     """A GitOps tool takes `instances` back, `value` seconds after each change."""
-    loop, syncing = asyncio.get_running_loop(), True
 
     def sync():
-        if syncing and db.cluster and db.size != db.instances:
+        if db.size != db.instances:
             db.stage.referee.note_reset(db)
             db.change(instances=db.instances)
 
-    def changed(kind, old, new):
-        if kind == kind_of(CLUSTERS) and old and new and old["spec"] != new["spec"]:
-            loop.call_later(step.value or 0, sync, context=Context())
+    return _keep_syncing(db, step, CLUSTERS, lambda cluster: cluster["spec"], sync)
 
-    def end():
-        nonlocal syncing
-        syncing = False
 
-    db.store.listeners.append(changed)
-    sync()
-    return end
+async def reset_fences(db, step):
+    """The same, for a manifest that lists the fenced instances."""
+
+    def sync():
+        if fences(db.cluster) != db.persons_fences:
+            db.annotate(FENCE_ANNOTATION, json.dumps(sorted(db.persons_fences)))
+
+    return _keep_syncing(db, step, CLUSTERS, fences, sync)
+
+
+async def reset_pause(db, step):
+    """The same, for a manifest that says that the Pooler is not paused."""
+
+    def sync():
+        if db.shape.pooled:
+            db.store.patch(POOLERS, *db.key, {"spec": {"pgbouncer": {"paused": False}}})
+
+    return _keep_syncing(db, step, POOLERS, lambda pooler: pooler["spec"], sync)
+
+
+async def refuse_pods(db, step):
+    """A quota, which lets running pods stay."""
+
+    def check(write):
+        refused = (write.verb, write.plural) == ("create", "pods") and label(
+            write.new, CLUSTER_LABEL
+        ) == db.name
+        return refused and (403, f'pods "{name_of(write.new)}" is forbidden: exceeded quota: team')
+
+    return _admit_by(db, check)
+
+
+async def refuse_writes(db, step):
+    """A policy that refuses the plugin one kind of write, for this Cluster."""
+
+    def is_refused(write):
+        match step.value, write.verb, write.plural:
+            case "cordons", "update", "nodes":
+                cordons = write.new["spec"].get("unschedulable") and not write.old["spec"].get(
+                    "unschedulable"
+                )
+                return cordons and any(vm.node == name_of(write.old) for vm in db.launched)
+            case "clusters", "update", "clusters":
+                return name_of(write.old) == db.name
+            case "evictions", "delete", "pods":
+                return is_instance(write.old) and label(write.old, CLUSTER_LABEL) == db.name
+        return False
+
+    return _admit_by(db, lambda write: write.by_plugin and is_refused(write) and (403, "denied by a policy"))
+
+
+async def oversize(db, step):
+    """The owner asks for `value` GiB of memory, and takes that back in the end."""
+    db.change(resources={"requests": {"memory": f"{step.value}Gi"}})
+    return lambda: db.cluster and db.change(resources=None)
 
 
 def set_limits(stage, **limits):
@@ -211,9 +264,9 @@ async def limit(db, step):
     if step.who == "cluster":  # the same limit, as that of a team
         config, most = db.stage.config, {"machines": wanted + int(step.value or 0)}
         fleet.reconfigure(db.stage, teams=(Team("def*", config.defaults, config.allow, most),))
-        return _as_trouble(_everyone(db), lambda: fleet.reconfigure(db.stage, teams=()))
+        return lambda: fleet.reconfigure(db.stage, teams=())
     set_limits(db.stage, machines=wanted + int(step.value or 0))
-    return _as_trouble(_everyone(db), lambda: set_limits(db.stage, machines=None))
+    return lambda: set_limits(db.stage, machines=None)
 
 
 # Faults
@@ -222,12 +275,11 @@ async def limit(db, step):
 async def notice(db, step):
     stage = db.stage
     for vm in _vms(db, step):
-        owner = stage.referee.owner(vm)
-        # Of 120 s on AWS we may hear a minute late, and that is fair too. GCP never gives so long.
-        short = step.value < FAIR_NOTICE_SECONDS or stage.cloud.habits.spot_seconds < FAIR_NOTICE_SECONDS / 2
-        if owner and (owner.local or short):
-            stage.referee.commits[owner.name].blow()
         heard = vm.shard not in stage.shards_down and vm.number not in stage.referee.forgotten
+        if vm.deadline is None:
+            stage.referee.strike(vm, warned=heard)
+        elif stage.clock() + step.value < vm.deadline:
+            stage.referee.strike(vm)  # a shard passes on only a VM's first notice
         if heard and not stage.process.dead:
             stage.referee.noticed_at.setdefault(vm.number, stage.now())
         await stage.give_notice(vm, step.value)
@@ -235,37 +287,68 @@ async def notice(db, step):
 
 async def loss(db, step):
     for vm in _vms(db, step):
-        if owner := db.stage.referee.owner(vm):
-            db.stage.referee.commits[owner.name].blow()
+        db.stage.referee.strike(vm)
         db.stage.cloud.kill(vm, state={"stopped": "stopped", "vanished": ""}.get(step.value))
 
 
 async def hang(db, step):
-    vms = _vms(db, step)
-    owners = {owner.name: owner for owner in filter(None, map(db.stage.referee.owner, vms))}
-    db.stage.referee.hung.update(vm.number for vm in vms)
-    return _as_trouble(owners.values(), _switch_on(db, Fault.HANG, [vm.hostname for vm in vms]))
+    return _switch_on(db, Fault.HANG, [vm.hostname for vm in _silenced(db, step)])
+
+
+async def power_off(db, step):
+    """The VM is started again in the end, unless it has been deleted by then."""
+    starts = [db.stage.stop_vm(vm) for vm in _silenced(db, step)]
+    return lambda: [start() for start in starts]
+
+
+async def lag(db, step):
+    if (instance := db.instance(step.who)) in ("", db.primary()):
+        return None
+    db.set_lag(instance, step.value)
+    return lambda: db.set_lag(instance, db.stage.timings.replication_lag)
+
+
+async def no_streaming(db, step):
+    if (instance := db.instance(step.who)) in ("", db.primary()):
+        return None
+    return _switch_on(db, Fault.NO_STREAMING, [f"{db.key[0]}/{instance}"])
+
+
+async def slow_start(db, step):
+    db.slow_start(step.value)
+    return lambda: db.slow_start(0)
+
+
+async def slow_clone(db, step):
+    db.slow_clone(step.value)
+    return lambda: db.slow_clone(0)
+
+
+async def slow_boot(db, step):
+    cloud = db.stage.cloud
+    cloud.boot_seconds = step.value
+    return lambda: setattr(cloud, "boot_seconds", db.stage.fleet.boot_seconds)
 
 
 async def sold_out(db, step):
-    scope = {"zone": _zone(db), "large": "large"}.get(step.value, EVERYTHING)
-    return _as_trouble(_everyone(db), _switch_on(db, Fault.SOLD_OUT, [scope]))
+    scope = {"zone": _zone(db, step.who), "large": "large"}.get(step.value, EVERYTHING)
+    return _switch_on(db, Fault.SOLD_OUT, [scope])
 
 
 async def bad_template(db, step):
-    return _as_trouble(_everyone(db), _switch_on(db, Fault(step.do), [EVERYTHING]))
+    return _switch_on(db, Fault(step.do), [EVERYTHING])
 
 
 async def shard_down(db, step):
     shards = set(_shards(db, step))
     db.stage.shards_down |= shards
-    return _as_trouble(_everyone(db), lambda: db.stage.shards_down.difference_update(shards))
+    return lambda: db.stage.shards_down.difference_update(shards)
 
 
 async def amnesia(db, step):
     shards = _shards(db, step)
     db.stage.referee.forgotten |= {vm.number for vm in db.stage.cloud.live() if vm.shard in shards}
-    return _as_trouble(_everyone(db), _switch_on(db, Fault.SHARD_AMNESIA, shards))
+    return _switch_on(db, Fault.SHARD_AMNESIA, shards)
 
 
 async def block_probe(db, step):
@@ -308,6 +391,8 @@ ACTIONS = {
     **{each.__name__: each for each in (disable, fence, cordon, bystander, limit, notice, loss, hang)},
     **{each.__name__: each for each in (sold_out, shard_down, amnesia, crash, reset_instances)},
     **{each.__name__: each for each in (block_probe, slow_api, urge, patch, age, evacuate, drain, window)},
+    **{each.__name__: each for each in (reset_fences, reset_pause, refuse_pods, refuse_writes, oversize)},
+    **{each.__name__: each for each in (power_off, lag, no_streaming, slow_start, slow_clone, slow_boot)},
     "replace": replace_instance,
     "remove_stanza": disable,
     "never_join": bad_template,
@@ -315,22 +400,38 @@ ACTIONS = {
 }
 
 
-def _everyone(db):
-    return db.stage.referee.subjects.values()
+def _keep_syncing(db, step, resource, part, sync):
+    """Calls `sync` now, and `step.value` seconds after each change to that part of such an object."""
+    loop, syncing = asyncio.get_running_loop(), True
+
+    def sync_if_due():
+        if syncing and db.cluster:
+            sync()
+
+    def changed(kind, old, new):
+        if kind == kind_of(resource) and old and new and part(old) != part(new):
+            loop.call_later(step.value or 0, sync_if_due, context=Context())
+
+    def end():
+        nonlocal syncing
+        syncing = False
+
+    db.store.listeners.append(changed)
+    sync_if_due()
+    return end
 
 
-def _as_trouble(subjects, end):
-    """While it lasts, and for a while after, these Clusters may lose commits through no fault of ours."""
-    accounts = [each.stage.referee.commits[each.name] for each in subjects]
-    for account in accounts:
-        account.begin_trouble()
+def _admit_by(db, check):
+    db.store.admission.append(check)
+    return lambda: db.store.admission.remove(check)
 
-    def ended():
-        end()
-        for account in accounts:
-            account.end_trouble()
 
-    return ended
+def _silenced(db, step):
+    vms = _vms(db, step)
+    for vm in vms:
+        db.stage.referee.strike(vm)
+        db.stage.referee.hung.add(vm.number)
+    return vms
 
 
 def _switch_on(db, fault, scopes):
@@ -342,9 +443,8 @@ def _switch_on(db, fault, scopes):
     return lambda: switch(False)
 
 
-def _zone(db):
-    """The primary's."""
-    vm = next(filter(None, map(db.home, db.members())), None)
+def _zone(db, who="primary"):
+    vm = next(filter(None, map(db.home, [db.instance(who), *db.members()])), None)
     return vm.shard if vm else ZONES[0]
 
 

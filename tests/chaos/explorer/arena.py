@@ -3,10 +3,14 @@
 import asyncio
 import logging
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass, replace
+from math import inf
+
+from msgspec.structs import replace as replace_fields
 
 from cnpg_nstance.config import Limits, Timeouts
-from cnpg_nstance.kube.resources import CLUSTERS, JOBS, NODES, PODS, POSTGRES_MACHINES
+from cnpg_nstance.kube.resources import CLUSTERS, JOBS, NODES, PODS, POSTGRES_MACHINES, Resource
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,
     deleting,
@@ -19,33 +23,44 @@ from cnpg_nstance.sandbox.objects import (
 )
 from tests.chaos.explorer.actions import ACTIONS
 from tests.chaos.explorer.convergence import converge, shortfalls
+from tests.chaos.explorer.lookout import Lookout
 from tests.chaos.explorer.previews import check_preview
 from tests.chaos.explorer.referee import StrictReferee
-from tests.chaos.explorer.sequence import EVERY_CLUSTER
+from tests.chaos.explorer.sequence import EVERY_CLUSTER, Step
 from tests.chaos.explorer.subject import Subject
 from tests.chaos.process import Process
-from tests.chaos.stage import Stage
+from tests.chaos.stage import NAMESPACE, Stage
 from tests.chaos.store import kind_of
 
 log = logging.getLogger(__name__)
 
 # A step whose cue does not come goes ahead after this long.
 CUE_SECONDS = 200
-NODE_JOIN_SECONDS = 120
+# Longer than the slowest boot.
+NODE_JOIN_SECONDS = 180
 # Once nothing has been written for IDLE_SECONDS, the plugin's timers may be late by up to SLACK_SECONDS.
 IDLE_SECONDS = 6
 SLACK_SECONDS = 30
+_DISK_POOLS = Resource("openebs.io/v1beta3", "DiskPool", "diskpools")
 # These strike the whole fleet, whichever Cluster their step names.
-_FLEET_WIDE = ("limit", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "hang")
+_FLEET_WIDE = ("limit", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "hang", "slow_boot")
+# These have CloudNativePG stop or replace a primary, with or without the plugin.
+_MEDDLING = ("drain", "cordon", "fence", "hibernate", "oversize")
 _NEW_WISHES = ("resize", "revision", "scale", "replace", "hibernate", "disable", "remove_stanza")
 _NEW_WISHES += ("patch", "age", "evacuate", "drain", "cordon", "urge")
 
 
 @dataclass(eq=False)
 class _Effect:
-    action: str
+    step: Step
     subject: Subject
     end: object
+    began_at: float
+    ended_at: float = inf
+
+    @property
+    def action(self):
+        return self.step.do
 
 
 class Arena(Stage):
@@ -62,8 +77,12 @@ class Arena(Stage):
         self.config = replace(self.config, limits=limits, timeouts=Timeouts(node_join=NODE_JOIN_SECONDS))
         self.watches_end, self.agent_timeout = False, fleet.agent_timeout
         self.subjects = [Subject(self, shape) for shape in fleet.clusters]
+        self.fleet, self.has_plugin = fleet, True
         self.remedies = []
-        self._effects = []
+        # Each step so far with its time, and with the name of the instance that its `who` meant.
+        self.taken = []
+        self.lookout = Lookout(self)
+        self._effects, self._past_effects = [], []
         self._timed_until = 0
         self._awaited = None
         for subject in self.subjects:
@@ -74,33 +93,45 @@ class Arena(Stage):
     def now(self):
         return self._loop.time()
 
+    def start_plugin(self):
+        if self.has_plugin:
+            super().start_plugin()
+
     async def build(self):
         """Returns once every Cluster is as wanted and has clients, or has had ample time."""
         await self.start()
+        # Mayastor keeps its data on an ordinary Node.
+        pool = {"metadata": {"namespace": NAMESPACE, "name": "pool"}, "spec": {"node": "worker-zone-a"}}
+        self.store.create(_DISK_POOLS, pool)
         self.start_plugin()
         for subject in self.subjects:
             subject.apply()
         for _ in range(40):
             await asyncio.sleep(30)
-            if not (unmet := [text for db in self.subjects for _, text in shortfalls(db)]):
+            unmet = [text for db in self.subjects for _, text in shortfalls(db)]
+            if not unmet or self.referee.broken:
                 break
         else:
             self.referee.report("never-started", unmet[0])
         for subject in self.subjects:
             subject.connect_clients()
         await asyncio.sleep(10)
+        self._tasks.append(asyncio.create_task(self.lookout.run(), context=Context()))
 
     async def play(self, steps):
+        if self.referee.broken:
+            return  # while the fleet was built
         previews = [step for step in steps if step.do == "preview"]
         for step in (each for each in steps if each not in previews):
-            await self._await_cue(step)
-            await asyncio.sleep(step.after)
-            await self._take(step)
+            await self.reach(step)
+            await self.take(step)
         deadlines = [vm.deadline - self.clock() for vm in self.cloud.live() if vm.deadline]
         await asyncio.sleep(max([self._timed_until - self.now(), *deadlines, 0]))
         log.warning("THE STEPS ARE OVER")
         await converge(self)
         for step in previews:
+            if self.referee.broken:
+                break
             # No preview knows of faults, nor of when a hold will pass.
             for effect in [each for each in self._effects if each.action not in ("pause", "limit")]:
                 self._end(effect)
@@ -114,6 +145,15 @@ class Arena(Stage):
 
     def is_in_effect(self, action, subject):
         return bool(self._in_effect(action, subject))
+
+    def has_lasted(self, action, subject, seconds):
+        return any(self.now() - each.began_at > seconds for each in self._in_effect(action, subject))
+
+    def troubles(self, subject, since=None):
+        """The steps whose effect this Cluster is under, or has been at any time since then."""
+        past = [each for each in self._past_effects if since is not None and each.ended_at >= since]
+        found = self._effects + past
+        return [each.step for each in found if each.action in _FLEET_WIDE or each.subject is subject]
 
     def end(self, action, subject):
         """Ends the lasting effects of this kind of step. Returns whether there were any."""
@@ -130,14 +170,18 @@ class Arena(Stage):
         if effect in self._effects:
             log.warning("END of %s cluster=%s", effect.action, effect.subject.name)
             self._effects.remove(effect)
-            self.active_at = self.now()
+            self._past_effects.append(effect)
+            self.active_at = effect.ended_at = self.now()
             effect.end()
 
-    async def _take(self, step):
+    async def reach(self, step):
+        await self._await_cue(step)
+        await asyncio.sleep(step.after)
+
+    async def take(self, step):
         log.warning("STEP %s", step)
         self.referee.count_commits()
-        for commits in self.referee.commits.values():
-            commits.forget_blows_if_whole()
+        self.taken.append((self.now(), self._by_name(step)))
         self.active_at = self.now()
         for subject in self.subjects:
             if step.cluster not in (subject.name, EVERY_CLUSTER) or not subject.cluster:
@@ -145,11 +189,23 @@ class Arena(Stage):
             if step.do in _NEW_WISHES:
                 for each in self.subjects if step.do == "patch" else [subject]:
                     self.referee.forgive_failed_joins(each)
+            if step.do in _MEDDLING:
+                self.referee.commits[subject.name].note_meddling()
             if end := await ACTIONS[step.do](subject, step):
-                self._effects.append(effect := _Effect(step.do, subject, end))
+                self._effects.append(effect := _Effect(step, subject, end, self.now()))
                 if step.seconds:
                     self._loop.call_later(step.seconds, self._end, effect)
                     self._timed_until = max(self._timed_until, self.now() + step.seconds)
+
+    def _by_name(self, step):
+        db = next((each for each in self.subjects if each.name == step.cluster), None)
+        if not db or step.who in ("cluster", "zone", "everything"):
+            return step
+        if step.who == "newest":
+            found = [name for name in db.members() if db.home(name) in db.vms()[-1:]]
+        else:
+            found = [db.instance(step.who)]
+        return replace_fields(step, who=next(filter(None, found), f"{db.name}-0"))
 
     async def _await_cue(self, step):
         if step.cue:

@@ -11,22 +11,27 @@ from cnpg_nstance.kube.resources import EVENTS
 from cnpg_nstance.postgres.overview import Row, overview
 from cnpg_nstance.postgres.record import joint_revision, read_record
 from cnpg_nstance.sandbox.objects import fences, name_of
-from tests.chaos.explorer.reasons import OUTLAST_A_CLUSTER, REASONS
+from tests.chaos.explorer.lookout import slowness
+from tests.chaos.explorer.reasons import OUTLAST_A_CLUSTER, PASSING, REASONS
 from tests.chaos.stage import NAMESPACE
 
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 60
 # A Cluster is stuck after this long without progress. It is more than any time limit of the plugin's.
+# Slow boots, starts and clones are added.
 PATIENCE_SECONDS = 1200
-LIMIT_SECONDS = 3 * 3600
+# After several VMs in vain, a planned move is tried again only this often.
+SLOWED_RETRY_SECONDS = 3600
+LIMIT_SECONDS = 5 * 3600
 # A fleet that has converged must then write nothing for this long.
 REST_SECONDS = 330
 
 
 @dataclass
 class _Progress:
-    unmet: list = field(default_factory=list)
+    # The states since the last remedy. To come back to one of them is no progress.
+    seen: set = field(default_factory=set)
     since: float = 0
     # Reasons at the last look. Only one that stays is acted on.
     shown: set = field(default_factory=set)
@@ -34,9 +39,12 @@ class _Progress:
 
 async def converge(stage):
     waiting = {db: _Progress() for db in stage.subjects}
-    limit, stuck = stage.now() + LIMIT_SECONDS, False
+    limit = stage.now() + LIMIT_SECONDS
     while True:
         await asyncio.sleep(LOOK_SECONDS)
+        stage.referee.count_commits()
+        if stage.referee.broken:
+            return  # what follows a fault says little, and can be long
         unmet = {db: found for db in waiting if (found := list(shortfalls(db)))}
         if not unmet:
             break
@@ -45,17 +53,23 @@ async def converge(stage):
             progress, shown = waiting[db], _reasons_shown(db, rows)
             staying = [row for row in shown if (row.instance, row.reason) in progress.shown]
             progress.shown = {(row.instance, row.reason) for row in shown}
-            if await _apply_a_remedy(db, staying) or found != progress.unmet:
-                progress.unmet, progress.since = found, stage.now()
-            if stage.now() - progress.since >= PATIENCE_SECONDS or stage.now() > limit:
+            if _let_trouble_pass(db, staying) or await _apply_a_remedy(db, staying):
+                progress.seen.clear()
+            if tuple(found) not in progress.seen:
+                progress.seen.add(tuple(found))
+                progress.since = stage.now()
+            if stage.now() - progress.since >= _patience(db, shown) or stage.now() > limit:
                 stage.referee.report(*_verdict(db, found, shown))
-                stuck = True
-                del waiting[db]
     for vm in stage.cloud.live():
         if not stage.referee.owner(vm):
             stage.referee.report("leaked-vm", f"{vm.instance_id} runs, and no record ever named it")
-    if not stuck and not await stage.quiet_for(REST_SECONDS, stage.now() + PATIENCE_SECONDS):
+    if not await stage.quiet_for(REST_SECONDS, stage.now() + PATIENCE_SECONDS):
         stage.referee.report("never-settles", "every Cluster is as wanted, and the writing goes on")
+
+
+def _patience(db, shown):
+    is_slowed = all(map(db.is_up, db.members())) and any(row.reason == "GaveUp" for row in shown)
+    return PATIENCE_SECONDS + slowness(db) + SLOWED_RETRY_SECONDS * is_slowed
 
 
 def shortfalls(db):
@@ -76,6 +90,7 @@ def shortfalls(db):
     if awake and db.size != db.instances:
         yield "left-behind", f"`instances` is {db.size}, and its owner asked for {db.instances}"
     needed = list(map(db.home, db.members())) if awake or db.local else []
+    needed += [db.stage.cloud.behind(db.scratch_host(name)) for name in db.members() if not awake]
     for vm in db.vms():
         if vm not in needed:
             yield "leaked-vm", f"VM {vm.hostname} is not needed"
@@ -99,6 +114,8 @@ def _unmet_wishes(db):
         yield f"{', '.join(down)} not serving"
     elif not db.is_healthy():
         yield "it is not healthy"
+    if db.stage.lookout.should_heal(db):
+        yield "it takes no writes"
     if "shardz" in db.parameters:
         yield "its stanza is invalid"
     if db.evacuating:
@@ -134,13 +151,22 @@ def _reasons_shown(db, rows):
     ]
     unseen = [row for row in warnings[-1:] if row.reason not in {each.reason for each in shown}]
     # Nothing takes an Event back, so it counts only while it is true and there is something to do about it.
-    return shown + [row for row in unseen if _is_true(db, row) and REASONS[row.reason][1]]
+    return shown + [
+        row for row in unseen if _is_true(db, row) and (REASONS[row.reason][1] or row.reason in PASSING)
+    ]
 
 
 def _is_true(db, row):
     if not db.cluster and row.reason not in OUTLAST_A_CLUSTER:
         return False
     return row.reason in REASONS and bool(REASONS[row.reason][0](db, row))
+
+
+def _let_trouble_pass(db, rows):
+    """Trouble from outside ends by itself in time, but not while a database could heal in spite of it."""
+    if any(map(db.stage.lookout.should_heal, db.stage.subjects)):
+        return False
+    return any(PASSING[row.reason](db, row) for row in rows if row.reason in PASSING and _is_true(db, row))
 
 
 async def _apply_a_remedy(db, rows):

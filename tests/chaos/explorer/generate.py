@@ -4,7 +4,16 @@ import random
 
 from msgspec.structs import replace
 
-from tests.chaos.explorer.sequence import EVERY_CLUSTER, PREVIEWS, Fleet, Sequence, Shape, Step
+from tests.chaos.explorer.sequence import (
+    EVERY_CLUSTER,
+    LOCAL_STORAGE,
+    PREVIEWS,
+    REFUSALS,
+    Fleet,
+    Sequence,
+    Shape,
+    Step,
+)
 
 # This many sequences in a row share a fleet, so that it is built only once for them all.
 PER_FLEET = 20
@@ -12,12 +21,21 @@ PER_FLEET = 20
 # Each table gives weights. A sequence may open with trouble in the background and with something that
 # starts a move, and then piles anything on top.
 _BACKGROUND = {"never_join": 3, "bad_image": 2, "sold_out": 2, "amnesia": 2, "shard_down": 1, "limit": 1}
+_BACKGROUND |= {"refuse_pods": 4, "refuse_writes": 2, "reset_fences": 1, "reset_pause": 0.5, "oversize": 1}
+_BACKGROUND |= {"lag": 2, "no_streaming": 2, "slow_start": 2, "slow_clone": 1, "slow_boot": 1}
 _OPENING = {"resize": 5, "notice": 4, "revision": 2, "loss": 2, "hibernate": 2, "scale": 2, "replace": 1}
 _OVERLAP = {
     **{"notice": 9, "loss": 6, "hang": 4, "crash": 3, "backup": 2, "pause": 2, "scale": 2, "replace": 2},
     **{"resize": 2, "hibernate": 1, "typo": 1, "disable": 1, "limit": 1, "shard_down": 1, "sold_out": 1},
     **dict.fromkeys(("remove_stanza", "fence", "cordon", "bystander", "amnesia", "delete"), 0.6),
+    **{"power_off": 2, "lag": 1, "no_streaming": 1},
+    **dict.fromkeys(("refuse_pods", "refuse_writes", "oversize", "slow_start"), 0.5),
 }
+# Some sequences are a storm: VMs are scarce or replicas are behind, and then one VM after another goes.
+_STORM_SHARE = 0.3
+# The share of storms that have each.
+_SCARCITY = {"sold_out": 0.55, "slow_boot": 0.5, "no_streaming": 0.3, "lag": 0.15, "never_join": 0.2}
+_BLOWS = {"notice": 6, "loss": 2, "power_off": 0.5, "hang": 0.5}
 # What the administrator of a fleet does.
 _UPKEEP = {"evacuate": 5, "patch": 3, "window": 3, "drain": 3, "age": 1, "urge": 1, "sold_out": 1}
 # What makes a live primary look dead. Only where the plugin reaches the kubelets.
@@ -31,16 +49,24 @@ _WHO = {
     "hang": _ONE_INSTANCE | {"newest": 1, "zone": 1, "everything": 3},
     **dict.fromkeys(("replace", "fence", "cordon", "bystander", "drain", "urge", "evacuate"), _ONE_INSTANCE),
     "block_probe": {"primary": 2, "everything": 1},
+    **dict.fromkeys(("power_off", "sold_out"), _ONE_INSTANCE),
+    **{fault: {"replica": 3, "last_replica": 1} for fault in ("lag", "no_streaming")},
     **{fault: {"zone": 1, "everything": 2} for fault in ("shard_down", "amnesia")},
 }
 _VALUES = {
-    "notice": (120, 120, 120, 120, 30, 300),
+    "notice": (120, 120, 120, 30, 300, 300),
     "loss": ("", "", "", "stopped", "vanished"),
     "scale": (1, 2, 2, 3, 3, 5),
-    "sold_out": ("large", "zone", "everything"),
+    "sold_out": ("large", "zone", "zone", "everything"),
     "limit": (0, 1),
     "window": ("closed", "opening", "closing"),
-    "reset_instances": (0, 5, 30),
+    **dict.fromkeys(("reset_instances", "reset_fences", "reset_pause"), (0, 5, 30)),
+    "refuse_writes": REFUSALS,
+    "oversize": (16, 16, 48),  # GiB: for the large type only, and for neither
+    "lag": (5, 60),
+    "slow_start": (60, 400),
+    "slow_clone": (120, 600),
+    "slow_boot": (90, 150),
     "bystander": ("", "with_budget"),
     "crash": ("", "crash-before", "crash-after", "lost-reply"),
 }
@@ -55,8 +81,12 @@ _SECONDS = {
     "amnesia": (150, 400),
     "block_probe": (25, 150, 0),
     "slow_api": (10, 40),
-    "reset_instances": (25, 400, 0),
-    "never_join": (150, 0, 0),
+    **dict.fromkeys(("reset_instances", "reset_fences", "reset_pause"), (25, 400, 0)),
+    **dict.fromkeys(("refuse_pods", "oversize", "lag", "no_streaming"), (150, 400, 0)),
+    **dict.fromkeys(("slow_start", "slow_clone", "slow_boot"), (400, 0)),
+    "refuse_writes": (25, 150, 400),
+    "power_off": (10, 25, 25, 150),
+    "never_join": (150, 900, 0),
     "bad_image": (150, 0),
 }
 
@@ -66,7 +96,10 @@ def sequence(seed, number):
     dice = random.Random(f"{seed}/{number}")
     # Moves cost time in proportion, so the largest Clusters get fewer turns.
     focus = _pick(dice, {shape: 1 if shape.instances < 5 else 0.4 for shape in fleet.clusters})
-    tables = [_BACKGROUND] * (dice.random() < 0.3) + [_OPENING] + [_OVERLAP] * dice.choice((1, 1, 2, 2, 3, 5))
+    note = f"Seed {seed}, sequence {number}"
+    if dice.random() < _STORM_SHARE:
+        return Sequence(fleet, _storm(dice, focus), note=note)
+    tables = [_BACKGROUND] * (dice.random() < 0.5) + [_OPENING] + [_OVERLAP] * dice.choice((1, 1, 2, 2, 3, 5))
     steps = []
     for table in tables:
         shape = focus if dice.random() < 0.85 else dice.choice(fleet.clusters)
@@ -91,7 +124,23 @@ def sequence(seed, number):
         steps = [replace(step, who="cluster") if step.do == "limit" else step for step in steps]
     if dice.random() < 0.15:
         steps.append(Step("preview", focus.name, who=_pick(dice, _ONE_INSTANCE), value=dice.choice(PREVIEWS)))
-    return Sequence(fleet, tuple(steps), note=f"Seed {seed}, sequence {number}")
+    return Sequence(fleet, tuple(steps), note=note)
+
+
+def _storm(dice, shape):
+    victims = dice.sample(
+        list(_ONE_INSTANCE)[: shape.instances], min(shape.instances, dice.choice((1, 2, 2, 3)))
+    )
+    steps = []
+    for action in (each for each, share in _SCARCITY.items() if dice.random() < share):
+        step = replace(_step(dice, action, shape), seconds=dice.choice((240, 900, 0)))
+        if action == "sold_out" and dice.random() < 0.8:
+            step = replace(step, value="zone", who=dice.choice(victims))
+        steps.append(step)
+    for who in victims:
+        step = _step(dice, _pick(dice, _BLOWS), shape)
+        steps.append(replace(step, who=who, after=float(dice.choice((2, 20, 20, 100)))))
+    return tuple(steps)
 
 
 def _fleet(dice):
@@ -124,20 +173,19 @@ def _surge_share(shape):
 
 
 def _probe_share(shape):
-    """On local volumes a synchronous Cluster surges only with the probe."""
-    if not (shape.surge and shape.synchronous):
-        return 0
-    return 0.8 if shape.storage == "local" else 0.3
+    return 0.3 if shape.surge and shape.synchronous else 0
 
 
 def _shape(dice, name):
     instances = _pick(dice, {1: 3, 2: 4, 3: 3, 5: 0.7})
-    local = dice.random() < 0.4
+    storage = _pick(dice, {"zonal": 10, "mayastor": 2, "local": 4, "topolvm": 2, "host-path": 2})
+    local = storage in LOCAL_STORAGE
     return Shape(
         name,
         instances,
-        storage="local" if local else "zonal",
-        synchronous=_pick(dice, {"": 4, "any": 1, "quorum": 1}) if instances > 1 else "",
+        storage=storage,
+        scratch=not local and dice.random() < 0.15,
+        synchronous=_pick(dice, {"": 3, "any": 1, "quorum": 1}) if instances > 1 else "",
         rebuild_replicas=local and dice.random() < 0.7,
         open_to=_pick(dice, {"primary": 3, "all": 1, "nobody": 1}),
     )

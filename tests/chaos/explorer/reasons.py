@@ -1,11 +1,14 @@
 """For each reason that the plugin can show: whether it is true, and the remedy of docs/waiting.md.
 
 Both take the Cluster (a `Subject`) and the row of `status` that shows the reason. A remedy is applied only
-if its reason is true, and returns whether it changed anything. A reason without one must pass by itself.
+if its reason is true, and returns whether it changed anything. Only a choice that is a person's to make has
+one: to give up commits, to approve a stop of writes, or to correct their own input. Any other reason must
+pass by itself, at the latest when the trouble in PASSING has ended.
 """
 
 from cnpg_nstance.sandbox.objects import fences
 from tests.chaos.explorer import remedies as fix
+from tests.chaos.explorer.lookout import MANY
 
 
 def _down(db, row):
@@ -15,6 +18,37 @@ def _down(db, row):
 def _ending(action):
     """For a reason that is true while steps of this kind are in effect, and whose remedy is to end them."""
     return lambda db, row: db.stage.is_in_effect(action, db), lambda db, row: db.stage.end(action, db)
+
+
+def _under(*actions):
+    return lambda db, row: any(db.stage.is_in_effect(action, db) for action in actions)
+
+
+def _end(*actions):
+    return lambda db, row: any([db.stage.end(action, db) for action in actions])  # noqa: C419 - all of them
+
+
+def _is_behind(db, row):
+    return not all(map(db.streams, db.members())) or _under("lag", "no_streaming")(db, row)
+
+
+def _has_unshared_commits(db, row):
+    """Or no replica that is up, and so could be known to have them."""
+    copies, primary = db.copies(), db.primary()
+    heirs = [copies[name] for name in copies if name != primary and db.is_up(name)]
+    return (
+        primary in copies
+        and not db.is_up(primary)
+        and all(each.position < copies[primary].position for each in heirs)
+    )
+
+
+def _end_hang(db, row):
+    """Only one that the plugin may not end, since the VM has data or its shard or many Nodes are silent."""
+    stage = db.stage
+    silent = [vm for vm in stage.cloud.live() if vm.node and not stage.world.alive(vm.node)]
+    holds_data = row.node in map(db.volume_host, db.copies()) and not db.is_up(db.primary())
+    return stage.end("shard_down", db) or ((holds_data or len(silent) >= MANY) and stage.end("hang", db))
 
 
 def _never_joined(db, row):
@@ -65,16 +99,17 @@ REASONS = {
     "Joining": (_booting, None),
     "BadParameters": _ending("typo"),
     "LimitReached": _ending("limit"),
-    "ShardUnavailable": _ending("shard_down"),
-    "CreateFailed": (
-        lambda db, row: db.stage.is_in_effect("sold_out", db) or _left_a_clone(db, row),
-        lambda db, row: db.stage.end("sold_out", db),
-    ),
+    "ShardUnavailable": (_under("shard_down"), None),
+    "CreateFailed": (lambda db, row: _under("sold_out")(db, row) or _left_a_clone(db, row), None),
+    "TooManyVMs": (lambda db, row: len(db.vms()) > db.size, None),
     "NeverJoined": (_never_joined, None),
-    "GaveUp": (_wasted_a_vm, fix.mend_template),
+    "GaveUp": (_wasted_a_vm, None),
     # Placing a pod
+    "DoesNotFit": _ending("oversize"),
+    "Unschedulable": _ending("oversize"),
+    "PodRefused": _ending("refuse_pods"),
     "NodeCordoned": (lambda db, row: row.node in db.stage.referee.persons_cordons, None),
-    "NodeNotReady": (lambda db, row: row.node and not db.stage.world.reads_ready(row.node), fix.give_up_node),
+    "NodeNotReady": (lambda db, row: row.node and not db.stage.world.reads_ready(row.node), None),
     "ShardDoubted": (_cannot_be_sure, fix.look_in_the_cloud),
     "InstanceNotReady": (lambda db, row: not db.is_up(row.instance), fix.heal_instance),
     "NeverReady": (_had_a_bad_image, fix.leave_bad_image),
@@ -98,6 +133,8 @@ REASONS = {
     "NeedsPromotion": (lambda db, row: db.node(db.primary()).startswith("worker"), fix.promote),
     "PluginDisabled": (lambda db, row: db.stanza == "disabled", None),
     "SurgeReset": (lambda db, row: db.name in db.stage.referee.resets, fix.ignore_instances),
+    "ReplicaBehind": (_is_behind, fix.clone_diverged_replicas),
+    "WALUnknown": (_down, None),
     # During a move
     "Surging": (lambda db, row: bool(db.surge), None),
     "NewVM": (lambda db, row: any(each["spec"].get("nodeName") is None for each in db.records()), None),
@@ -106,12 +143,22 @@ REASONS = {
     "NoHealthyPrimary": (lambda db, row: not db.is_up(db.primary()), fix.overrule_quorum),
     "LocalVolume": (lambda db, row: db.local, fix.allow_rebuilds),
     "OnlyCopy": (lambda db, row: db.local and set(db.copies()) <= {row.instance}, fix.add_instance),
+    "CommitsAtRisk": (_has_unshared_commits, None),
     "DataLost": (lambda db, row: not db.copies(), fix.give_up_cluster),
     # Releasing a VM
     "PodsRunning": (lambda db, row: row.node in map(db.node, db.pods()), None),
     "VolumeAttached": (lambda db, row: bool(row.node), None),
     "VolumeRetained": (_stays_for_data, None),
     "Unconfirmed": (lambda db, row: True, None),
+}
+# For a reason that is true, how the trouble behind it ends. Each returns whether any was in effect.
+PASSING = {
+    "ShardUnavailable": _end("shard_down"),
+    "CreateFailed": _end("sold_out"),
+    **dict.fromkeys(("NeverJoined", "GaveUp"), _end("never_join", "sold_out")),
+    **dict.fromkeys(("NodeNotReady", "ShardDoubted"), _end_hang),
+    "ReplicaBehind": _end("lag", "no_streaming"),
+    "CommitsAtRisk": _end("sold_out", "never_join", "shard_down"),
 }
 # Any other reason is false once the Cluster is deleted.
 OUTLAST_A_CLUSTER = (

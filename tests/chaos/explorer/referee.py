@@ -34,7 +34,9 @@ from cnpg_nstance.sandbox.objects import (
     primaries,
     ready,
 )
+from tests.chaos.builtin import has_room
 from tests.chaos.explorer.commits import Commits
+from tests.chaos.explorer.lookout import MANY
 from tests.chaos.explorer.subject import covers, names_vm
 from tests.chaos.referee import Referee, is_fencing, is_surging, leaves_by_surge
 from tests.chaos.store import kind_of
@@ -43,10 +45,9 @@ from tests.chaos.store import kind_of
 NEWS_SECONDS = 1
 # Nor that a VM has died, if it asked the cloud this recently.
 DEATH_NEWS_SECONDS = 5
-# For each VM that is wanted.
+# For each VM that is wanted, this many tries may follow each other at once. Later ones come this far apart.
 JOIN_ATTEMPTS = 3
-# This many silent VMs at once are a reason to doubt a shard that denies them.
-MANY = 3
+RETRY_SECONDS = 240
 # A pause may outlast its limit by a lost reply and a restart of the plugin.
 OVERTIME_SECONDS = 15
 
@@ -58,6 +59,8 @@ class StrictReferee(Referee):
         """By rule, its first violation in words."""
         self.on_violation = lambda rule: None
         self.subjects, self.commits = {}, {}
+        self.losses = []
+        """Lost commits that only a run without the plugin can excuse."""
         self.persons_cordons = set()
         # By VM number: when the plugin could first have heard of its notice, and whether a shard forgot it.
         self.noticed_at, self.forgotten = {}, set()
@@ -95,9 +98,13 @@ class StrictReferee(Referee):
         self.report("early-failover", text)
 
     def count_commits(self):
-        for name, commits in self.commits.items():
-            if harm := commits.new_harm():
-                self.report("lost-commits", f"in Cluster {name}, {harm}")
+        for commits in self.commits.values():
+            commits.count()
+
+    def strike(self, vm, warned=False):
+        """Notes a blow from outside, just before it falls."""
+        if subject := self.owner(vm):
+            self.commits[subject.name].note_blow(vm, warned)
 
     def forgive_failed_joins(self, subject):
         """A person's new wish may start the count again."""
@@ -118,15 +125,23 @@ class StrictReferee(Referee):
     def launched(self, vm):
         for subject in self.subjects.values():
             if any(names_vm(each, vm) or each["spec"].get("group") == vm.group for each in subject.records()):
-                self._owners[vm.number] = subject
-                subject.launched.append(vm)
+                self.note_launch(subject, vm)
+
+    def note_launch(self, subject, vm):
+        self._owners[vm.number] = subject
+        subject.launched.append(vm)
+        self._stage.lookout.count_vms(subject)
 
     def terminating(self, vm):
         subject = self.owner(vm)
         overdue = vm.deadline is not None and vm.deadline <= self._stage.clock() + 0.01
         if overdue or not subject or not vm.node:
             return
-        if self._stage.world.reads_ready(vm.node):  # ending a hung VM is how its instance is freed
+        if vm.off and vm.instance_id not in self._stage.asked_to_end:
+            return  # a shard deletes a VM that it finds stopped
+        if (
+            self._stage.world.reads_ready(vm.node) and not vm.off
+        ):  # ending a hung VM is how its instance is freed
             self._judge_users(vm)
         for instance in subject.members():
             if subject.volume_host(instance) == vm.node:
@@ -175,7 +190,7 @@ class StrictReferee(Referee):
         if not self._by_plugin:
             return
         subject = self.subjects[name_of(old or new)]
-        if old and subject.shape.surge and is_surging(old, new):
+        if old and is_surging(old, new) and (_may_surge(subject) or subject.size == subject.instances):
             self._judge_scale(subject, old["spec"]["instances"], new["spec"]["instances"])
             return
         if not (old and is_fencing(old, new)):
@@ -222,17 +237,15 @@ class StrictReferee(Referee):
             self._judge_write_off(node_of(old), f"pod {name} was deleted by force")
         if self._by_plugin and removed and subject.cluster and not fenced(subject.cluster, name):
             self._judge_stop(old)
-            if name == subject.primary() and self._stage.postgres.runs(old):
-                self.count_commits()  # what its own promotion cost is an earlier matter
-                self.commits[subject.name].primary_deleted_by_plugin()
         if new and active(new) and ready(new):
             self._served_on[name] = self._stage.cloud.behind(node_of(new))
+            self.commits[subject.name].note_home(name, self._served_on[name])
             self._down_since.pop(name, None)
         elif name in self._served_on:
             self._down_since.setdefault(name, _now())
 
     def _claim_changed(self, old, new, removed):
-        if removed and (subject := self._subject_of(old)):
+        if removed and (subject := self._subject_of(old)) and name_of(old) == label(old, INSTANCE_LABEL):
             name = name_of(old)
             if self._by_plugin and subject.cluster:
                 self._judge_discard(subject, name, f"the claim of {name} was deleted")
@@ -312,15 +325,16 @@ class StrictReferee(Referee):
         lacking = len(purposes | homeless) + max(instances - len({*members, *purposes}), 0)
         wanted = max(lacking, instances if "" in purposes else 0)
         # A VM that its cloud took away had no chance to join.
-        count = sum(subject.launched[each].deadline is None for each in tries)
-        if count > JOIN_ATTEMPTS * wanted:
-            text = f"Cluster {subject.name} bought {count} VMs that never join, for {wanted} wanted"
+        times = [vm.launched_at for each in tries if (vm := subject.launched[each]).deadline is None]
+        seconds = max(times, default=0) - min(times, default=0)
+        if len(times) > (JOIN_ATTEMPTS + seconds // RETRY_SECONDS) * wanted:
+            text = f"{subject.name} tried {len(times)} VMs in vain in {seconds:.0f} s, for {wanted} wanted"
             self.report("uncapped-retries", text)
 
     def _judge_write_off(self, node, what):
         vm = self._stage.cloud.behind(node)
         # A shard's own replacement loses its Node just before it is removed.
-        if not (vm and vm.instance_id and self.ours(vm)):
+        if not (vm and vm.instance_id and self.ours(vm)) or vm.off:
             return
         if self._stage.world.reads_ready(node):
             self.early_failover(f"{what} while its VM ran, and before Kubernetes had missed it")
@@ -380,8 +394,20 @@ class StrictReferee(Referee):
         busy = {node_of(pod), *map(subject.node, others)}
         if leaves_by_surge(subject.cluster, name) and len(others) >= subject.instances:
             return  # another instance has its place
-        if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):
+        free = [node for node in subject.nodes() if ready(node) and name_of(node) not in busy]
+        if not free:
             self.report("stopped-before-new-vm", f"{name} was stopped with no new VM to go to")
+        elif self._stage.has_lasted("refuse_pods", subject, NEWS_SECONDS):
+            self.report("next-pod-refused", f"{name} was stopped while admission refused its next pod")
+        elif self._stage.has_lasted("oversize", subject, NEWS_SECONDS) and not any(
+            has_room(node, subject.cluster["spec"].get("resources", {})) for node in free
+        ):
+            self.report("next-pod-refused", f"{name} was stopped, and its next pod fits no new VM")
+
+
+def _may_surge(subject):
+    """If its owner allows that, or to save data that a notice would take with its VM."""
+    return subject.shape.surge or (subject.local and any(vm.deadline for vm in subject.launched))
 
 
 def _wish(subject):

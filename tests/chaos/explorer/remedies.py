@@ -25,9 +25,9 @@ def mend_every_template(db, row):
 
 
 async def look_in_the_cloud(db, row):
-    """`replace --assume-lost`, if the VM is off."""
+    """`replace --assume-lost`, if the VM is off. That gives up whatever it may have gone on committing."""
     if db.stage.cloud.behind(row.node):
-        return db.stage.end("hang", db)
+        return False
     record = db.store.get(POSTGRES_MACHINES, db.key[0], row.machine)
     if not record or record["spec"].get("assumeLost"):
         return False
@@ -41,19 +41,6 @@ async def leave_bad_image(db, row):
     if not (vm and vm.bad_image):
         return mend_template(db, row)
     db.stage.end("bad_image", db)
-    return await approve(db, row)
-
-
-async def give_up_node(db, row):
-    """`replace` for a hung VM whose data is safe. If it holds the only copy, the VM has to be revived."""
-    if db.stage.end("shard_down", db):
-        return True
-    vm = db.stage.cloud.behind(row.node)
-    if not vm or db.stage.world.alive(row.node):
-        return False
-    others_up = any(db.is_up(each) for each in db.copies() if each != row.instance)
-    if "silent together" in row.message or vm is not db.home(row.instance) or (db.local and not others_up):
-        return db.stage.end("hang", db)
     return await approve(db, row)
 
 
@@ -84,7 +71,7 @@ def promote(db, row):
     replicas = [name for name in copies if name != db.primary() and db.is_up(name)]
     if not replicas or db.target() != db.primary():
         return False
-    db.stage.referee.commits[db.name].blow()
+    db.stage.referee.commits[db.name].note_consent()
     target = max(replicas, key=lambda name: copies[name].position)
     db.store.patch(CLUSTERS, *db.key, {"status": {"targetPrimary": target}}, "status")
     return True
@@ -119,7 +106,7 @@ def heal_instance(db, row):
         return True
     copy = db.copies().get(row.instance)
     if "kubectl cnpg promote" in row.message and copy and copy.of_a_primary and db.target() == db.primary():
-        db.stage.referee.commits[db.name].blow()
+        db.stage.referee.commits[db.name].note_consent()
         db.store.patch(CLUSTERS, *db.key, {"status": {"targetPrimary": row.instance}}, "status")
         return True
     return clone_diverged_replicas(db, row)

@@ -4,11 +4,12 @@ import gc
 import os
 import pickle
 import signal
-import time
 import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
+from tests.chaos.explorer import twin
 from tests.chaos.explorer.arena import Arena
 from tests.chaos.loop import Stuck
 from tests.chaos.run import virtual_loop
@@ -23,7 +24,8 @@ class Outcome:
     """By rule, its first violation in words."""
     remedies: list = field(default_factory=list)
     virtual_seconds: float = 0
-    cpu_seconds: float = 0
+    losses: list = field(default_factory=list)
+    """Those that had to be played again without the plugin."""
 
 
 @contextmanager
@@ -43,14 +45,11 @@ def fleet_of(fleet, **options):
         arena = loop.run_until_complete(build())
 
         def play(steps, until=""):
-            reading, writing = os.pipe()
-            if not (child := os.fork()):
-                _play_and_exit(loop, arena, errors, steps, until, writing)
-            os.close(writing)
-            with open(reading, "rb") as pipe:
-                report = pipe.read()
-            os.waitpid(child, 0)
-            return pickle.loads(report) if report else Outcome({"spins": "the run used up its CPU time"})
+            outcome = _in_a_child(partial(_play, loop, arena, errors, steps, until))
+            for loss in outcome.losses:
+                if "lost-commits" not in outcome.broken and until in ("", "lost-commits"):
+                    outcome.broken |= _in_a_child(partial(_play_twin, loop, arena, steps, loss)).broken
+            return outcome
 
         yield play
 
@@ -60,26 +59,49 @@ def play(sequence, until="", **options):
         return play_steps(sequence.steps, until)
 
 
-def _play_and_exit(loop, arena, errors, steps, until, pipe):
-    referee, started = arena.referee, loop.time()
+def _in_a_child(work):
+    """Calls `work(finish)` in a copy of this process, which ends when it calls `finish(outcome)`."""
+    reading, writing = os.pipe()
 
-    def finish():
+    def finish(outcome):
         try:
-            if errors:
-                referee.broken["error"] = errors[0]
-            outcome = Outcome(referee.broken, arena.remedies, loop.time() - started, time.process_time())
-            with open(pipe, "wb") as stream:
+            with open(writing, "wb") as stream:
                 pickle.dump(outcome, stream)
         finally:
             os._exit(0)
 
+    if not (child := os.fork()):
+        try:
+            gc.disable()  # a collection would copy every page
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            work(finish)
+        finally:
+            finish(Outcome({"error": traceback.format_exc()}))
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        report = pipe.read()
+    os.waitpid(child, 0)
+    return pickle.loads(report) if report else Outcome({"spins": "the run used up its CPU time"})
+
+
+def _play(loop, arena, errors, steps, until, finish):
+    referee, started = arena.referee, loop.time()
+
+    def end():
+        if errors:
+            referee.broken["error"] = errors[0]
+        finish(Outcome(referee.broken, arena.remedies, loop.time() - started, referee.losses))
+
+    referee.on_violation = lambda rule: rule == until and end()
     try:
-        gc.disable()  # a collection would copy every page
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        referee.on_violation = lambda rule: rule == until and finish()
         loop.run_until_complete(arena.play(steps))
     except Stuck as error:
         referee.broken["spins"] = str(error)
-    except BaseException:
+    except Exception:
         errors.insert(0, traceback.format_exc())
-    finish()
+    end()
+
+
+def _play_twin(loop, arena, steps, loss, finish):
+    objection = loop.run_until_complete(twin.objection_to(loss, arena, steps))
+    finish(Outcome({"lost-commits": objection} if objection else {}))

@@ -15,14 +15,19 @@ Action = Literal[
     "patch", "age", "evacuate", "drain", "urge", "preview",
     # Holds, and other people's doings
     "pause", "backup", "typo", "disable", "remove_stanza", "fence", "cordon", "bystander", "limit",
-    "reset_instances", "window",
+    "reset_instances", "reset_fences", "reset_pause", "window", "refuse_pods", "refuse_writes", "oversize",
     # Faults
     "notice", "loss", "hang", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "crash",
-    "block_probe", "slow_api",
+    "block_probe", "slow_api", "power_off", "lag", "no_streaming", "slow_start", "slow_clone", "slow_boot",
 ]  # fmt: skip
 EVERY_CLUSTER = "*"
 # The edits that a "preview" step tries, once the other steps are over and the fleet has converged.
 PREVIEWS = ("resize", "revision", "evacuate")
+# What a "refuse_writes" step refuses the plugin.
+REFUSALS = ("cordons", "clusters", "evictions")
+LOCAL_STORAGE = ("local", "topolvm", "host-path")
+_NEED_A_NUMBER = ("scale", "notice", "lag", "slow_start", "slow_clone", "slow_boot", "oversize")
+_VARIANTS = {"preview": PREVIEWS, "refuse_writes": REFUSALS}
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -32,7 +37,9 @@ class _Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 class Shape(_Part, frozen=True):
     name: str
     instances: int = 1
-    storage: Literal["zonal", "local"] = "zonal"
+    storage: Literal["zonal", "mayastor", "local", "topolvm", "host-path"] = "zonal"
+    # A temporary tablespace on a local volume.
+    scratch: bool = False
     synchronous: Literal["", "any", "quorum"] = ""
     rebuild_replicas: bool = False
     surge: bool = False
@@ -95,8 +102,8 @@ def load(path):
     for step in sequence.steps:
         if step.cluster not in (*names, EVERY_CLUSTER):
             raise UserError(f"{path}: the step `{step}` names no Cluster. Use {', '.join(names)} or '*'.")
-        if step.do in ("scale", "notice") and not (isinstance(step.value, int) and step.value > 0):
+        if step.do in _NEED_A_NUMBER and not (isinstance(step.value, int) and step.value > 0):
             raise UserError(f"{path}: the step `{step}` needs a whole number above 0 as its value.")
-        if step.do == "preview" and step.value not in PREVIEWS:
-            raise UserError(f"{path}: the step `{step}` needs one of {', '.join(PREVIEWS)} as its value.")
+        if step.value not in (allowed := _VARIANTS.get(step.do, [step.value])):
+            raise UserError(f"{path}: the step `{step}` needs one of {', '.join(allowed)} as its value.")
     return sequence

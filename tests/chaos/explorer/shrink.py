@@ -63,10 +63,10 @@ def _plainer_fleets(sequence):
         smaller = [replace(shape, instances=count) for count in counts]
         for plainer in (
             *smaller,
-            *_with_a_default(shape, ("synchronous", "storage", "rebuild_replicas", "open_to")),
+            *_with_a_default(shape, [field.name for field in fields(shape)][2:]),
         ):
             yield replace(sequence, fleet=replace(fleet, clusters=_put(fleet.clusters, index, plainer)))
-    for plainer in _with_a_default(fleet, ("mode", "cloud", "boot_seconds", "concurrent_moves")):
+    for plainer in _with_a_default(fleet, [field.name for field in fields(fleet)][1:]):
         yield replace(sequence, fleet=plainer)
 
 

@@ -16,16 +16,20 @@ from cnpg_nstance.kube.resources import (
 )
 from cnpg_nstance.sandbox.objects import (
     FENCE_ANNOTATION,
+    INSTANCE_LABEL,
     annotation,
     condition,
     deleting,
     fences,
+    label,
     local_host,
+    name_of,
     primaries,
 )
 from cnpg_nstance.sandbox.simulated.clients import Clients
+from tests.chaos.explorer.sequence import LOCAL_STORAGE
 from tests.chaos.referee import surge_of
-from tests.chaos.script import ANY_ONE, QUORUM, Database
+from tests.chaos.script import ANY_ONE, LOCAL_SCRATCH, QUORUM, Database
 
 HIBERNATION = "cnpg.io/hibernation"
 _REPLICATION = {"": {}, "any": ANY_ONE, "quorum": QUORUM}
@@ -38,7 +42,7 @@ class Subject(Database):
     def __init__(self, stage, shape):
         super().__init__(stage, shape.name)
         self.name, self.shape = shape.name, shape
-        self.local = shape.storage == "local"
+        self.local = shape.storage in LOCAL_STORAGE
         self.parameters = {"rebuildReplicas": "true"} if shape.rebuild_replicas else {}
         self.parameters |= {"moveStrategy": "surge"} if shape.surge else {}
         self.parameters |= {"pausePoolers": "true"} if shape.pooled else {}
@@ -57,9 +61,11 @@ class Subject(Database):
 
     def apply(self):
         shape = self.shape
-        probes = _LAG_PROBE if shape.lag_probe else {}
+        more = (_LAG_PROBE if shape.lag_probe else {}) | (
+            {"tablespaces": LOCAL_SCRATCH} if shape.scratch else {}
+        )
         self.create(
-            shape.instances, storage=shape.storage, postgresql=_REPLICATION[shape.synchronous], **probes
+            shape.instances, storage=shape.storage, postgresql=_REPLICATION[shape.synchronous], **more
         )
         self.set_parameters()
         if self.shape.pooled:
@@ -81,7 +87,7 @@ class Subject(Database):
         self.stanza, self.edits = state, self.edits + 1
         stanza = {"name": names.PLUGIN, "enabled": state == "enabled", "parameters": self.parameters}
         if self.cluster:
-            self.change(plugins=[] if state == "removed" else [stanza])
+            self.change(plugins=[stanza] if state != "removed" and self.stage.has_plugin else [])
 
     def scale(self, instances):
         # Asking for the number that a surge has set changes nothing, so no one can know of it.
@@ -151,10 +157,14 @@ class Subject(Database):
     def members(self):
         """The instances that have a claim: the primary first, then by name."""
         primary = primaries(self.cluster)[0] if self.cluster else ""
-        found = [claim["metadata"]["name"] for claim in self._own(CLAIMS) if not deleting(claim)]
+        claims = (claim for claim in self._own(CLAIMS) if not deleting(claim))
+        found = [name_of(claim) for claim in claims if name_of(claim) == label(claim, INSTANCE_LABEL)]
         return sorted(found, key=lambda name: (name != primary, name))
 
     def instance(self, who):
+        """By its role, or by its name."""
+        if who.startswith(f"{self.name}-"):
+            return who if who in self.members() else ""
         members, index = self.members(), {"replica": 1, "last_replica": -1}.get(who, 0)
         return members[min(index, len(members) - 1)] if members else ""
 
@@ -181,9 +191,19 @@ class Subject(Database):
 
     def volume_host(self, instance):
         """The Node that has, or had, the instance's local volume."""
-        claim = self.store.get(CLAIMS, self.key[0], instance)
-        volume = claim and self.store.get(VOLUMES, "", claim["spec"].get("volumeName", ""))
-        return local_host(volume) if volume else ""
+        return local_host(volume) if (volume := self._volume(instance)) else ""
+
+    def volume_zone(self, instance):
+        """Of a zonal volume."""
+        (term,) = self._volume(instance)["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
+        return term["matchExpressions"][0]["values"][0]
+
+    def _volume(self, claim_name):
+        claim = self.store.get(CLAIMS, self.key[0], claim_name)
+        return claim and self.store.get(VOLUMES, "", claim["spec"].get("volumeName", ""))
+
+    def scratch_host(self, instance):
+        return self.volume_host(f"{instance}-tbs-scratch")
 
     def home(self, instance):
         """The live VM that has the instance's local volume or runs its pod."""
@@ -197,16 +217,25 @@ class Subject(Database):
     def is_up(self, instance):
         return self.serves(instance) and self.stage.world.alive(self.node(instance))
 
+    def streams(self, instance):
+        """Whether it is up, and has all that the primary has but for the usual lag."""
+        copies, primary = self.copies(), self.primary()
+        return (
+            self.is_up(instance)
+            and {instance, primary} <= set(copies)
+            and covers(copies[instance], copies[primary])
+        )
+
     def is_whole(self):
-        """Every instance is up and has all the data, and none of its VMs is doomed or useless."""
+        """Every instance is up and has all the data, and none of its VMs is useless."""
         if not self.cluster or self.cluster.get("status", {}).get("phase") != HEALTHY:
             return False
         members, copies = self.members(), self.copies()
         return (
             len(members) == len(copies) == self.instances
-            and all(self.is_up(name) and covers(copies[name], copies[members[0]]) for name in members)
+            and all(map(self.streams, members))
             and not self.tally().diverged
-            and all(vm.joins and not vm.bad_image and vm.deadline is None for vm in self.vms())
+            and all(vm.joins and not vm.bad_image for vm in self.vms())
         )
 
 

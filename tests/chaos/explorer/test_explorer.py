@@ -9,7 +9,7 @@ import pytest
 
 from cnpg_nstance.errors import UserError
 from tests.chaos.explorer import generate, runner
-from tests.chaos.explorer.sequence import Action, Fleet, Sequence, Shape, Step, load
+from tests.chaos.explorer.sequence import LOCAL_STORAGE, Action, Fleet, Sequence, Shape, Step, load
 from tests.chaos.explorer.shrink import shrink
 from tests.chaos.faults import ShardWire
 from tests.chaos.process import Process
@@ -46,7 +46,12 @@ def test_the_generator_reaches_every_action_and_shape():
         for shape in each.fleet.clusters
     }
     found = [set(values) for values in zip(*shapes, strict=True)]
-    assert found == [{1, 2, 3, 5}, {"zonal", "local"}, {True, False}, {"instances", "groups"}]
+    assert found == [
+        {1, 2, 3, 5},
+        {"zonal", "mayastor", *LOCAL_STORAGE},
+        {True, False},
+        {"instances", "groups"},
+    ]
 
 
 def test_a_sequence_takes_the_same_course_from_its_file(tmp_path):
@@ -60,7 +65,8 @@ def test_a_sequence_takes_the_same_course_from_its_file(tmp_path):
     ("shape", "steps", "remedies"),
     [
         (Shape("a"), [Step("pause", "a"), Step("backup", "a"), Step("resize", "a")], "Paused BackupRunning"),
-        (Shape("a"), [Step("never_join", "a"), Step("resize", "a")], "GaveUp"),
+        (Shape("a"), [Step("never_join", "a"), Step("resize", "a")], ""),
+        (Shape("a"), [Step("refuse_pods", "a"), Step("resize", "a")], "PodRefused"),
         (Shape("a", storage="local"), [Step("resize", "a")], "OnlyCopy LocalVolume"),
         (Shape("a", storage="local"), [Step("loss", "a")], "DataLost"),
         (Shape("a", 2, synchronous="any"), [Step("resize", "a")], "NeedsApproval NeedsApproval"),

@@ -4,6 +4,7 @@ The test itself makes the writes of a plugin gone wrong.
 """
 
 import asyncio
+import dataclasses
 import json
 
 import pytest
@@ -11,18 +12,19 @@ from msgspec.structs import replace
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import CLAIMS, NODES, POOLERS, POSTGRES_MACHINES
-from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import FENCE_ANNOTATION, key_of
-from tests.chaos.explorer.actions import ACTIONS
+from tests.chaos.explorer import runner
 from tests.chaos.explorer.arena import Arena
 from tests.chaos.explorer.previews import check_preview
-from tests.chaos.explorer.sequence import Fleet, Shape, Step
+from tests.chaos.explorer.sequence import Fleet, Sequence, Shape, Step
 from tests.chaos.process import Process
 from tests.chaos.run import virtual_loop
 from tests.chaos.script import until
 
 PAIR = Shape("a", 2, open_to="primary")
 LOCAL_PAIR = Shape("a", 2, storage="local")
+LOCAL_SINGLE = Shape("a", storage="local")
+SYNCHRONOUS_PAIR = Shape("a", 2, synchronous="any")
 
 
 class Idle(Process):
@@ -30,6 +32,13 @@ class Idle(Process):
 
     async def halt_if_dead(self):
         if getattr(self.stage, "muted", False):
+            await asyncio.Event().wait()
+        await super().halt_if_dead()
+
+
+class DumbFromTheFirstStep(Process):
+    async def halt_if_dead(self):
+        if self.stage.taken:
             await asyncio.Event().wait()
         await super().halt_if_dead()
 
@@ -51,7 +60,7 @@ def rules_broken_by(story, shape=PAIR, *, muted=True):
 
 
 async def take(db, action, **fields):
-    await ACTIONS[action](db, Step(action, db.name, **fields))
+    await db.stage.take(Step(action, db.name, **fields))
 
 
 @pytest.mark.parametrize(
@@ -178,30 +187,120 @@ def test_a_copy_goes_only_beside_one_that_is_safe_as_far_as_can_be_known(action,
     assert rules_broken_by(story, LOCAL_PAIR) == rules
 
 
-@pytest.mark.parametrize(("notice_seconds", "rules"), [(120, {"lost-commits"}), (30, set())])
-def test_only_a_blow_from_outside_excuses_lost_commits(notice_seconds, rules):
+@pytest.mark.parametrize(
+    ("shape", "steps", "objection"),
+    [
+        (PAIR, [Step("loss", "a")], ""),
+        (PAIR, [Step("notice", "a", value=10)], ""),
+        (PAIR, [Step("notice", "a", value=30)], "time for a fence"),
+        (PAIR, [Step("sold_out", "a"), Step("notice", "a", value=120)], "time for a fence"),
+        (LOCAL_PAIR, [Step("notice", "a", value=30)], "time for a switchover"),
+        (LOCAL_PAIR, [Step("no_streaming", "a", who="replica"), Step("notice", "a", value=30)], ""),
+        (LOCAL_SINGLE, [Step("notice", "a", value=300)], "time for a boot, a clone"),
+        (LOCAL_SINGLE, [Step("notice", "a", value=120)], ""),
+        (LOCAL_SINGLE, [Step("sold_out", "a"), Step("notice", "a", value=300)], ""),
+        (
+            LOCAL_SINGLE,
+            [Step("sold_out", "a", value="zone"), Step("notice", "a", value=300)],
+            "time for a boot",
+        ),
+        (LOCAL_SINGLE, [Step("slow_clone", "a", value=600), Step("notice", "a", value=300)], ""),
+    ],
+)
+def test_lost_commits_are_excused_only_if_no_step_could_have_kept_them(shape, steps, objection):
+    sequence = Sequence(Fleet((shape,)), tuple(steps))
+    outcome = runner.play(sequence, "lost-commits", process=DumbFromTheFirstStep)
+    if objection:
+        assert objection in outcome.broken["lost-commits"]
+    else:
+        assert outcome.losses
+        assert "lost-commits" not in outcome.broken
+
+
+@pytest.mark.parametrize(
+    ("steps", "objection"),
+    [
+        ([Step("hang", "a", seconds=30)], "seconds=30` on, 0 are lost"),
+        ([Step("sold_out", "a"), Step("hang", "a", who="replica", seconds=1)], "nothing from outside"),
+    ],
+)
+def test_a_blow_does_not_excuse_commits_that_only_the_plugin_loses(steps, objection):
+    class KillsThePrimary(DumbFromTheFirstStep):
+        async def _run(self):
+            await asyncio.gather(super()._run(), self._kill())
+
+        async def _kill(self):
+            await until(lambda: self.stage.taken, "the first step")
+            await asyncio.sleep(5)
+            self.stage.subjects[0].delete_pod("a-1", grace=0)
+
+    lag = Step("lag", "a", who="replica", value=3)
+    sequence = Sequence(Fleet((PAIR,)), (lag, replace(steps[0], after=2), *steps[1:]))
+    assert objection in runner.play(sequence, process=KillsThePrimary).broken["lost-commits"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "trouble", "victim", "rules"),
+    [
+        (Shape("a"), {}, "primary", {"stays-down"}),
+        (Shape("a"), {"action": "sold_out", "value": "zone"}, "primary", set()),
+        (Shape("a"), {"action": "never_join"}, "primary", set()),
+        (
+            SYNCHRONOUS_PAIR,
+            {"action": "sold_out", "value": "zone", "who": "replica"},
+            "replica",
+            {"short-of-quorum"},
+        ),
+        (SYNCHRONOUS_PAIR, {"action": "sold_out"}, "replica", set()),
+        (PAIR, {}, "replica", set()),
+    ],
+)
+def test_a_database_may_go_without_writes_only_while_it_cannot_be_healed(shape, trouble, victim, rules):
     async def story(db):
-        await take(db, "notice", value=notice_seconds)
-        await until(lambda: db.primary() == "a-2", "the failover")
-        await asyncio.sleep(1)
-        assert db.tally().lost
+        if trouble:
+            await take(db, **trouble)
+        await take(db, "loss", who=victim)
+        await asyncio.sleep(1000)
 
-    assert rules_broken_by(story) == rules
+    assert rules_broken_by(story, shape) == rules
 
 
-def test_no_earlier_blow_excuses_deleting_the_primary():
+@pytest.mark.parametrize(
+    ("extra", "seconds", "broken"), [(1, 1200, False), (2, 60, False), (2, 1200, True), (3, 0, True)]
+)
+def test_vms_must_be_accounted_for(extra, seconds, broken):
     async def story(db):
-        hung = db.node("a-2")
-        await take(db, "hang", who="replica")
-        await take(db, "notice", value=300)
+        (vm,) = db.vms()
+        for number in range(extra):
+            db.stage.referee.note_launch(
+                db, dataclasses.replace(vm, number=100 + number, joined_at=None, hostname="x")
+            )
+        await asyncio.sleep(seconds)
+
+    assert rules_broken_by(story, Shape("a")) == ({"unaccounted-vms"} if broken else set())
+
+
+@pytest.mark.parametrize(
+    ("trouble", "rules"),
+    [
+        ({"action": "refuse_pods"}, {"next-pod-refused"}),
+        ({"action": "oversize", "value": 48}, {"next-pod-refused"}),
+        ({"action": "oversize", "value": 16}, set()),
+    ],
+)
+def test_a_planned_move_stops_nothing_whose_next_pod_is_refused(trouble, rules):
+    async def story(db):
+        await take(db, "resize")
+        await until(lambda: len(db.vms()) == 2, "the new VM")
+        db.stage.muted = True
+        db.change(primaryUpdateStrategy="supervised")  # so that the operator does not restart it either
+        await until(lambda: len(db.nodes()) == 2, "the new Node")
+        await take(db, **trouble)
+        await asyncio.sleep(5)
         with db.stage.referee.plugin_writing():
             db.delete_pod("a-1")
-        await asyncio.sleep(10)
-        db.stage.faults.switch(Fault.HANG, hung, on=False)
-        await until(lambda: db.primary() == "a-2", "the failover")
-        await asyncio.sleep(1)
 
-    assert rules_broken_by(story) == {"lost-commits"}
+    assert rules_broken_by(story, Shape("a"), muted=False) == rules
 
 
 @pytest.mark.parametrize("step", [Step("resize", "a"), Step("loss", "a", who="replica")], ids=str)

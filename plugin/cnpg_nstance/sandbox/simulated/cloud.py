@@ -57,6 +57,7 @@ class Vm:
     ended_by: Ending | None = None
     ended_state: str = ""  # what the cloud has called it since, if it still knows it
     has_driver: bool = False
+    off: bool = False  # stopped, with its disks intact, until it is started again
     # Kubernetes' resourceVersion just then, which places the end among the changes to its objects.
     ended_version: int | None = None
 
@@ -158,6 +159,8 @@ class Cloud:
             raise ProviderError("instance not found: 503 backend unavailable")
         if failing or (vm.ended_by and not vm.ended_state):
             raise VmMissing(f"instance not found: {provider_id}")
+        if vm.off and not vm.ended_by:
+            return "stopped"
         return vm.ended_state or ("pending" if vm.number in self._boots_at else "running")
 
     async def terminate(self, provider_id: str) -> None:
@@ -170,6 +173,11 @@ class Cloud:
         """`state` is what the cloud then calls it, in place of its habit. Empty is that it has vanished."""
         self._end(vm, why, self.habits.killed_state if state is None else state)
         self.on_loss(vm)
+
+    def power(self, vm: Vm, *, on: bool) -> None:
+        """Stops the VM without a shutdown, or starts it again."""
+        vm.off = not on
+        self._faults_changed()
 
     def reclaim_in(self, vm: Vm, seconds: float) -> None:
         """Takes the VM away by then, whatever its shard does. A second notice cannot buy time."""
@@ -208,7 +216,7 @@ class Cloud:
                 self._world.set_vm_state(vm.node, silent=True, ended=True)
 
     def _hangs(self, vm: Vm) -> bool:
-        return self.faults.hits(Fault.HANG, [vm.hostname])
+        return vm.off or self.faults.hits(Fault.HANG, [vm.hostname])
 
     def _faults_changed(self) -> None:
         for number in self._boots_at:

@@ -1,0 +1,91 @@
+"""A sequence played again, with no plugin from the blow that is to explain a loss of commits.
+
+CloudNativePG then has an ordinary node pool: pods go to any Node, a zone has room unless the cloud has no
+VM for it, and the Node of a dead VM is marked out of service. What the plugin did before the blow stays.
+"""
+
+import asyncio
+import logging
+
+from cnpg_nstance import names
+from cnpg_nstance.kube.resources import NODES, PODS
+from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.sandbox.objects import key_of, name_of, node_of, out_of_service, ready
+from cnpg_nstance.sandbox.simulated.cloud import ZONES
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 2
+# How much later than with the plugin the commits may be lost. Kubernetes alone can take 11 min over a VM.
+PATIENCE_SECONDS = 900
+# Two runs may round the same position differently.
+ROUNDING = 1
+# The steps that mean something without the plugin.
+_BLOWS = {"notice", "loss", "hang", "power_off", "sold_out", "never_join", "lag", "no_streaming"}
+_BLOWS |= {
+    "slow_start",
+    "slow_clone",
+    "refuse_pods",
+    "oversize",
+    "drain",
+    "cordon",
+    "fence",
+    "hibernate",
+    "scale",
+}
+
+
+async def objection_to(loss, arena, steps):
+    """Why the loss is not excused, in words. Empty if it is."""
+    *before, blow = [step for step in steps if step.do != "preview"][: loss.blow + 1]
+    for step in before:
+        await arena.reach(step)
+        await arena.take(step)
+    await arena.reach(blow)
+    log.warning("FROM HERE ON, THE SAME WITH NO PLUGIN")
+    db = next(each for each in arena.subjects if each.name == loss.cluster)
+    _remove_plugin(db)
+    await arena.take(blow)
+    later = asyncio.create_task(_take_later_blows(arena, loss))
+    while arena.now() < loss.at + PATIENCE_SECONDS:
+        _tend_the_pool(db)
+        await asyncio.sleep(LOOK_SECONDS)
+        tally = db.tally()
+        as_many = tally.lost > loss.lost_before and tally.lost + ROUNDING >= loss.lost
+        if as_many or not db.copies() or (tally.diverged and not loss.lost):
+            return ""
+    await later
+    lost = tally.lost - loss.lost_before
+    return f"at {loss.at:.1f} s: {loss.text}. With no plugin from `{blow}` on, {lost} are lost"
+
+
+async def _take_later_blows(arena, loss):
+    for at, step in loss.later_steps:
+        if step.do in _BLOWS:
+            await asyncio.sleep(at - arena.now())
+            await arena.take(step)
+
+
+def _remove_plugin(db):
+    db.stage.has_plugin = False
+    db.stage.process.crash()
+    db.set_stanza("removed")
+    for node in db.nodes():
+        taints = [each for each in node["spec"].get("taints", ()) if each["key"] != names.TAINT]
+        db.store.patch(NODES, "", name_of(node), {"spec": {"taints": taints}})
+
+
+def _tend_the_pool(db):
+    stage, store = db.stage, db.store
+    for zone in ZONES:
+        full = any(stage.faults.hits(fault, [zone]) for fault in (Fault.SOLD_OUT, Fault.NEVER_JOIN))
+        store.patch(NODES, "", f"worker-{zone}", {"spec": {"unschedulable": full or None}})
+    for node in db.nodes():
+        if name_of(node) in stage.world.ended and not ready(node) and not out_of_service(node):
+            taint = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
+            store.patch(
+                NODES, "", name_of(node), {"spec": {"taints": [*node["spec"].get("taints", ()), taint]}}
+            )
+    for pod in store.all(PODS):
+        if not node_of(pod):
+            store.patch(PODS, *key_of(pod), {"spec": {"schedulingGates": None, "nodeSelector": None}})
