@@ -10,8 +10,8 @@ from heapq import heapify, heappop, heappush
 
 EPOCH = 1_800_000_000
 _SPIN_LIMIT = 20_000
-# A shorter wait is a request on its way, which is never held up.
-_LATENCY_LIMIT = 0.01
+# A shorter wait is a request on its way, or a pause within a survey, and is never held up.
+_LATENCY_LIMIT = 0.51
 # Timers that are this close fire together.
 _RESOLUTION = 1e-7
 # Above this many timers, the cancelled ones are swept out once they are the greater half.

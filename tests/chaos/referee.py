@@ -207,7 +207,8 @@ def is_surging(old, new):
     own = surge_of(old).get("instances")
     if not (new and own) or {old["spec"]["instances"], new["spec"]["instances"]} != {own, own + 1}:
         return False
-    ignored = {"metadata": {"resourceVersion": None, "generation": None}, "spec": {"instances": None}}
+    by_the_server = dict.fromkeys(("resourceVersion", "generation", "managedFields"))
+    ignored = {"metadata": by_the_server, "spec": {"instances": None}}
     return merged(old, ignored) == merged(new, ignored)
 
 

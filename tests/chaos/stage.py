@@ -16,6 +16,7 @@ from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.timings import Timings
 from cnpg_nstance.sandbox.world import World
 from cnpg_nstance.shardserver.core import ShardCore
+from cnpg_nstance.shardserver.provider import NOT_RUNNING
 from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
 from tests.chaos.apiserver import ApiServer
 from tests.chaos.builtin import BuiltinControllers
@@ -137,10 +138,19 @@ class Stage:
             await self.cores[vm.shard].spot_notice(vm.instance_id, seconds)
 
     def stop_vm(self, vm):
-        """Powers it off, and returns the function that starts it again. Its shard may delete it first."""
+        """Powers it off, and returns the function that starts it again.
+
+        Once its shard has found it stopped it stays off, since the shard then deletes it even if it runs.
+        """
+
+        def start():
+            row = self.cores[vm.shard].store.instance(vm.instance_id)
+            if row is None or row.state not in NOT_RUNNING:
+                self.cloud.power(vm, on=True)
+
         self.cloud.power(vm, on=False)
         self._start(self._miss_agent(vm))
-        return lambda: self.cloud.power(vm, on=True)
+        return start
 
     def _settings(self, zone):
         return ShardSettings(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from cnpg_nstance.kube.errors import KubeError
+from cnpg_nstance.kube.ownership import OUR_MANAGER
 from cnpg_nstance.kube.resources import CLAIMS, DISRUPTION_BUDGETS, NODES, PODS, STORAGE_CLASSES, VOLUMES
 from cnpg_nstance.sandbox.objects import (
     annotation,
@@ -112,9 +113,8 @@ class Store:
             raise KubeError("denied by a policy", 403)
         replicas = changes["spec"]["replicas"]
         metadata = {"resourceVersion": changes.get("metadata", {}).get("resourceVersion")}
-        scaled = self.patch(
-            resource, namespace, name, {"metadata": metadata, "spec": {"instances": replicas}}
-        )
+        changed = {"metadata": metadata, "spec": {"instances": replicas}}
+        scaled = self.patch(resource, namespace, name, changed, "scale")
         metadata = {key: scaled["metadata"][key] for key in ("namespace", "name", "uid", "resourceVersion")}
         return {
             "apiVersion": "autoscaling/v1",
@@ -141,6 +141,8 @@ class Store:
             raise KubeError("no new finalizers can be added if the object is being deleted", 422)
         if _tidy(new).get("spec") != old.get("spec"):
             new["metadata"]["generation"] += 1
+            if new.get("spec", {}).get("instances") != old.get("spec", {}).get("instances"):
+                new["metadata"]["managedFields"] = [_owner_of_instances(subresource)]
         return new if self._admit("update", resource, old, new) else self._commit(resource, old, new)
 
     def delete(self, resource, namespace, name, options=None):
@@ -284,4 +286,14 @@ def _tidy(obj):
         section: {key: value for key, value in obj[section].items() if value not in (None, [], {})}
         for section in sections
         if section in obj
+    }
+
+
+def _owner_of_instances(subresource):
+    """Whoever changes a field owns it. Only this one is tracked, and only the plugin uses the subresource."""
+    return {
+        "manager": OUR_MANAGER if subresource else "kubectl-edit",
+        "operation": "Update",
+        "subresource": subresource,
+        "fieldsV1": {"f:spec": {"f:instances": {}}},
     }

@@ -277,7 +277,7 @@ async def notice(db, step):
     for vm in _vms(db, step):
         heard = vm.shard not in stage.shards_down and vm.number not in stage.referee.forgotten
         if vm.deadline is None:
-            stage.referee.strike(vm, warned=heard)
+            stage.referee.strike(vm, warned=heard and stage.world.alive(vm.node))
         elif stage.clock() + step.value < vm.deadline:
             stage.referee.strike(vm)  # a shard passes on only a VM's first notice
         if heard and not stage.process.dead:

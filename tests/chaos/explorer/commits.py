@@ -27,6 +27,8 @@ class Loss:
     blow: int
     """The index of the step from which the twin has no plugin."""
     later_steps: list
+    deaths: dict
+    """By VM number, when the referee killed it."""
     at: float
 
 
@@ -35,7 +37,8 @@ class _Blow:
     index: int
     at: float
     lost_before: int
-    # Whether it is a notice that the plugin could hear, and whether the Cluster was whole just then.
+    # Whether it is a notice that the plugin could hear, for a VM that would heed a fence. And whether the
+    # Cluster was whole just then.
     warned: bool = False
     whole: bool = False
 
@@ -91,8 +94,9 @@ class Commits:
         else:
             later = self._stage.taken[blow.index + 1 :]
             total = tally.lost if lost > 0 else 0
+            deaths, now = dict(referee.killed_at), self._stage.now()
             referee.losses.append(
-                Loss(db.name, text, total, blow.lost_before, blow.index, later, self._stage.now())
+                Loss(db.name, text, total, blow.lost_before, blow.index, later, deaths, now)
             )
 
     def _blow(self, **facts):

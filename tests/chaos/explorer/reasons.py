@@ -71,8 +71,17 @@ def _had_a_bad_image(db, row):
     return any(vm.bad_image or vm.number in referee.hung | died_unseen for vm in db.launched)
 
 
+def _never_got_going(db, row):
+    cut_off = any(step.do == "no_streaming" for step in db.stage.troubles(db, since=0))
+    return cut_off or _had_a_bad_image(db, row)
+
+
+def _has_no_pod(db, row):
+    return not db.pod(row.instance) and not db.is_up(row.instance)
+
+
 def _anyone_failed(db, row):
-    return any(_had_a_bad_image(each, row) or _wasted_a_vm(each, row) for each in db.stage.subjects)
+    return any(_never_got_going(each, row) or _wasted_a_vm(each, row) for each in db.stage.subjects)
 
 
 def _cannot_be_sure(db, row):
@@ -112,7 +121,8 @@ REASONS = {
     "NodeNotReady": (lambda db, row: row.node and not db.stage.world.reads_ready(row.node), None),
     "ShardDoubted": (_cannot_be_sure, fix.look_in_the_cloud),
     "InstanceNotReady": (lambda db, row: not db.is_up(row.instance), fix.heal_instance),
-    "NeverReady": (_had_a_bad_image, fix.leave_bad_image),
+    "NoPod": (_has_no_pod, lambda db, row: db.stage.end("refuse_pods", db)),
+    "NeverReady": (_never_got_going, fix.leave_bad_image),
     # A planned move is held
     "RolloutStopped": (_anyone_failed, fix.mend_every_template),
     "ClusterUnhealthy": (_down, None),

@@ -64,6 +64,7 @@ class StrictReferee(Referee):
         self.persons_cordons = set()
         # By VM number: when the plugin could first have heard of its notice, and whether a shard forgot it.
         self.noticed_at, self.forgotten = {}, set()
+        self.killed_at = {}  # by number, the VMs that were made to die as the plugin believed
         self.hung = set()  # by number, every VM that ever did
         self.resets = {}  # by Cluster, the wish whose surge someone has undone
         self.pauses = {}  # by Pooler that is paused, the timer of its limit
@@ -352,6 +353,7 @@ class StrictReferee(Referee):
         if any(world.reads_ready(each.node) for each in denied) or len(missed) >= MANY:
             return False
         asyncio.get_running_loop().call_soon(self._stage.cloud.kill, vm, context=Context())
+        self.killed_at.setdefault(vm.number, _now())
         return True
 
     def _judge_discard(self, subject, instance, what):

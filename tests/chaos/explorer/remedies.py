@@ -11,8 +11,9 @@ from tests.chaos.script import QUORUM
 
 
 def mend_template(db, row):
-    """The image is fixed, and the Failed records are deleted."""
-    causes = ["never_join", "bad_image", *["sold_out"] * db.stage.cloud.habits.sold_out_leaves_a_vm]
+    """The image or the network is fixed, and the Failed records are deleted."""
+    causes = ["never_join", "bad_image", "no_streaming"]
+    causes += ["sold_out"] * db.stage.cloud.habits.sold_out_leaves_a_vm
     mended = [db.stage.end(action, db) for action in causes]
     failed = [each for each in db.records() if each.get("status", {}).get("phase") == "Failed"]
     for record in failed:

@@ -6,6 +6,7 @@ VM for it, and the Node of a dead VM is marked out of service. What the plugin d
 
 import asyncio
 import logging
+from math import inf
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import NODES, PODS
@@ -49,6 +50,9 @@ async def objection_to(loss, arena, steps):
     later = asyncio.create_task(_take_later_blows(arena, loss))
     while arena.now() < loss.at + PATIENCE_SECONDS:
         _tend_the_pool(db)
+        for vm in db.vms():
+            if arena.now() >= loss.deaths.get(vm.number, inf):
+                arena.cloud.kill(vm)
         await asyncio.sleep(LOOK_SECONDS)
         tally = db.tally()
         as_many = tally.lost > loss.lost_before and tally.lost + ROUNDING >= loss.lost

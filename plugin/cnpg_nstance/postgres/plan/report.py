@@ -107,6 +107,8 @@ def _wait_of(
         return at_risk
     if instance.name in cluster.diverged:
         return holds.divergence(view, instance)
+    if not no_vm and (missing := starts.missing_pod(view, instance)):
+        return missing
     if late and of_move and of_move.reason in _FOR_OTHERS:
         of_move = None  # it is what the moves wait for
     headless = _probe_blocks(view, instance) or _no_primary(view)

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     DOES_NOT_FIT = "DoesNotFit"
     UNSCHEDULABLE = "Unschedulable"
     POD_REFUSED = "PodRefused"
+    NO_POD = "NoPod"
     RESTORING = "Restoring"
     NODE_CORDONED = "NodeCordoned"
     NODE_NOT_READY = "NodeNotReady"
@@ -109,6 +110,7 @@ WARNINGS = frozenset(
         Reason.TOO_MANY_VMS,
         Reason.NOT_RECONCILED,
         Reason.POD_REFUSED,
+        Reason.NO_POD,
         Reason.REPLICA_BEHIND,
         Reason.WAL_UNKNOWN,
         Reason.COMMITS_AT_RISK,

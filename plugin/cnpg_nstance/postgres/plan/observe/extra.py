@@ -63,8 +63,8 @@ def raised(view: View) -> Surge | None:
     surge = view.cluster.surge
     if surge is None or surge.progress is Progress.RESET or view.cluster.instances != surge.instances + 1:
         return None
-    if surge.progress is Progress.RAISING and view.cluster.instances_edited:
-        return None  # someone asked for that number before our write went through
+    if view.cluster.instances_edited:
+        return None  # someone asked for that number before we raised it, or after we lowered it
     # A quorum that was raised since needs the extra replica for good.
     return surge if view.cluster.fewest_instances <= surge.instances else None
 

@@ -1,5 +1,6 @@
 """An instance's first start on a VM: whether it is under way, and whether it has taken too long."""
 
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE, View
@@ -9,6 +10,8 @@ UNSCHEDULABLE_SECONDS = 30
 # A container that has crashed before, but has now run for this long, is not in a crash loop.
 STEADY_SECONDS = 60
 LONGEST_RETRY_SECONDS = 1800
+# Far more than CloudNativePG takes to create a pod.
+NO_POD_SECONDS = 60
 
 
 def is_arriving(view: View, instance: Instance) -> bool:
@@ -46,6 +49,35 @@ def is_late(view: View, instance: Instance) -> bool:
     limit = min(UNSCHEDULABLE_SECONDS, view.config.timeouts.instance_start)
     refused = pod is not None and pod.unschedulable and view.clock.waited(vm, "unschedulable", limit)
     return view.clock.waited(vm, "start", time_to_start(view, instance)) or refused
+
+
+def missing_pod(view: View, instance: Instance) -> Wait | None:
+    """For the instance whose pod should have come by now. Only its creator is told why one is refused."""
+    cluster, anchor = view.cluster, instance.vm or instance.stranded_on
+    busy = cluster.switching or cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled
+    if anchor is None or busy or instance is not _next_to_get_a_pod(view):
+        return None
+    if not view.clock.waited(anchor, "no-pod", NO_POD_SECONDS):
+        return None
+    where = "CloudNativePG's log"
+    if jobs := instance.unfinished_jobs:
+        where = f"`kubectl describe job {jobs[0].meta.name} -n {cluster.meta.namespace}`"
+    message = (
+        f"No pod is being created for {instance.name}. See {where} for a quota or policy that refuses it"
+    )
+    return Wait(Reason.NO_POD, message)
+
+
+def _next_to_get_a_pod(view: View) -> Instance | None:
+    """Kubernetes creates a Job's pod at once. CloudNativePG creates one only while all the others run."""
+    if jobs := [each for each in view.instances if each.unfinished_jobs]:
+        return next((each for each in jobs if not each.job_pods), None)
+    if any(
+        each.pod and not each.ready and (each.pending or each.pod.meta.deleting) for each in view.instances
+    ):
+        return None
+    lacking = (each for each in view.instances if each.lacks_a_pod)
+    return min(lacking, key=lambda each: not view.is_primary(each), default=None)
 
 
 def watch_for_a_bad_vm(view: View, instance: Instance) -> None:
