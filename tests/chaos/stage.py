@@ -70,10 +70,10 @@ class Stage:
         self.store.listeners.append(self._note_change)
         self.server = ApiServer(self.store)
         BuiltinControllers(self.store)
-        hooks = {names.PLUGIN: GrpcPlugin(HookChannel(self))}
+        self.hooks = {names.PLUGIN: GrpcPlugin(HookChannel(self))}
         self.api = KubeApi(self.server)
         world = self.world = World(self.api, self.clock, Timings(realistic=True), workers=1)
-        self._simulation = Simulation(world, boot_seconds, hooks, cloud)
+        self._simulation = Simulation(world, boot_seconds, self.hooks, cloud)
         self.timings, self.faults, self.postgres = world.timings, world.faults, self._simulation.postgres
         self.cloud, self.kubelet = self._simulation.cloud, self._simulation.kubelet
         self.cloud.on_loss = lambda vm: self._start(self._miss_agent(vm))

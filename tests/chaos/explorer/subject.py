@@ -87,7 +87,7 @@ class Subject(Database):
         self.stanza, self.edits = state, self.edits + 1
         stanza = {"name": names.PLUGIN, "enabled": state == "enabled", "parameters": self.parameters}
         if self.cluster:
-            self.change(plugins=[stanza] if state != "removed" and self.stage.has_plugin else [])
+            self.change(plugins=[stanza] if state != "removed" else [])
 
     def scale(self, instances):
         # Asking for the number that a surge has set changes nothing, so no one can know of it.

@@ -13,6 +13,7 @@ from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of, name_of, node_of, out_of_service, ready
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
+from cnpg_nstance.sandbox.standin.plugins import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,23 @@ async def _take_later_blows(arena, loss):
             await arena.take(step)
 
 
+class _NoPlugin:
+    """In the plugin's place. To remove the stanza would be a write, which can upset the operator's own."""
+
+    async def probe(self):
+        pass
+
+    async def reconcile(self, stage, cluster):
+        return Verdict()
+
+    async def lifecycle(self, verb, cluster, obj):
+        return []
+
+
 def _remove_plugin(db):
     db.stage.has_plugin = False
     db.stage.process.crash()
-    db.set_stanza("removed")
+    db.stage.hooks[names.PLUGIN] = _NoPlugin()
     for node in db.nodes():
         taints = [each for each in node["spec"].get("taints", ()) if each["key"] != names.TAINT]
         db.store.patch(NODES, "", name_of(node), {"spec": {"taints": taints}})

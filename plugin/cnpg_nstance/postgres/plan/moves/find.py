@@ -14,6 +14,7 @@ from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE, View
 
 
 def find_moves(view: View) -> list[Move]:
+    starts.remember_bad_vms(view)
     due = [
         move for instance in view.instances if not instance.departing and (move := _move_of(view, instance))
     ]

@@ -152,12 +152,12 @@ def _fail_if_cut_off(view: View) -> tuple[Edit, ...]:
     One that catches up from the archive does not stream either, so each advance starts its time again.
     """
     new = extra.replica(view)
-    said = wal.answer(view, new) if new else None
-    if not (new and said and new.vm and new.ready and wal.gets_no_wal(view, new)):
+    said = wal.answer(view, new) if new and new.complete else None
+    if not (new and said and new.vm and wal.gets_no_wal(view, new)):
         return ()
     if not view.clock.waited(new.vm, f"extra-stream/{said.lsn}", holds.CATCH_UP_SECONDS):
         return ()
-    message = f"The extra replica, {new.name}, is Ready on {new.vm.name}, but gets no WAL from the primary"
+    message = f"The extra replica, {new.name}, runs on {new.vm.name}, but gets no WAL from the primary"
     return (_failure(view, new.vm, message, blameless=True),)
 
 

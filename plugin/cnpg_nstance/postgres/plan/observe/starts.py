@@ -98,6 +98,14 @@ def watch_for_a_bad_vm(view: View, instance: Instance) -> None:
         view.clock.started(vm, UNSTARTABLE)
 
 
+def remember_bad_vms(view: View) -> None:
+    """Keeps the mark once its instance is discarded, so that the next one of that name goes elsewhere."""
+    in_use = {each.vm.name for each in view.instances if each.vm and each.complete}
+    for machine in view.usable:
+        if UNSTARTABLE in machine.notes.timers and machine.name not in in_use:
+            view.clock.started(machine, UNSTARTABLE)
+
+
 def time_to_start(view: View, instance: Instance | None) -> float:
     """PostgreSQL that runs without crashing is replaying its WAL, and gets the Cluster's `startDelay`."""
     limit, pod = view.config.timeouts.instance_start, instance.pod if instance else None
