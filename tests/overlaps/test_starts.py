@@ -76,6 +76,18 @@ async def test_a_pod_that_never_appears_goes_back_and_brakes_the_fleet(stage):
     assert (hit.types(), len(stage.cloud.live())) == (["small"], 3)
 
 
+@pytest.mark.parametrize("instances", [1, 3])
+@story()
+async def test_a_pod_that_is_refused_after_a_loss_is_named_until_it_comes(stage, instances):
+    db = await Database(stage).start(instances)
+    end = refuse_pods(stage, "denied by a policy")
+    stage.cloud.kill(db.vm(lost := f"db-{instances}"))
+    assert f"No pod is being created for {lost}" in await db.shows("NoPod")
+    end()
+    await db.settled()
+    assert (await db.reasons(), len(stage.cloud.live())) == ({}, instances)
+
+
 @pytest.mark.parametrize("strategy", ["restart", "surge"])
 @story()
 async def test_a_slow_start_gets_the_clusters_start_delay(stage, strategy):

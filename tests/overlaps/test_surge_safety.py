@@ -20,13 +20,15 @@ async def beside_a_stale_replica(stage):
     db = await Surging(stage).start(1, WRITERS)
     db.fault(Fault.NO_STREAMING, "db-2")
     db.ask_for("large")
-    await db.shows("ReplicaBehind")
+    await until(lambda: db.serves("db-2"), "the extra replica")
+    assert await holds_for(15, lambda: db.primary() == "db-1")
     return db
 
 
 @story()
 async def test_an_extra_replica_that_does_not_stream_is_removed_and_stops_the_rollout(stage):
     db = await beside_a_stale_replica(stage)
+    assert await within(30, lambda: "db-2" not in db.pods())  # a failover would promote it
     await db.shows("RolloutStopped")
     await db.ends_with("small")
     assert (db.sizes, db.bought(), stage.referee.promotions) == ([1, 2, 1], ["small", "large"], 0)
