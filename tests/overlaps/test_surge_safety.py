@@ -158,8 +158,22 @@ async def test_a_lowering_that_is_refused_for_a_while_makes_no_replica(stage):
     assert db.bought() == ["small", "large"]
 
 
+@story()
+async def test_a_sync_that_restores_the_raised_number_has_the_last_word(stage):
+    def sync(kind, old, new):
+        if kind == kind_of(CLUSTERS) and new["spec"]["instances"] == 1 and len(db.sizes) < 10:
+            asyncio.get_running_loop().call_soon(lambda: db.change(instances=2))
+
+    db = await Surging(stage).start(1)
+    db.ask_for("large")
+    await db.cloning()
+    stage.store.listeners.append(sync)
+    await db.ends_with("large", "large")
+    assert db.sizes == [1, 2, 1, 2]
+
+
 def owner(manager, **more):
-    """An entry of `managedFields`, which the store does not keep by itself."""
+    """An entry of `managedFields`."""
     return {"manager": manager, "fieldsV1": {"f:spec": {"f:instances": {}}}, **more}
 
 
