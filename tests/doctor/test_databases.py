@@ -157,6 +157,7 @@ LOST = new_instance_id("pgm", NOW)
         (node(LOST, "aws:///a/i-lost"), "FAIL", "aws:///a/i-lost"),
         (node(LOST), "FAIL", LOST),
     ],
+    ids=["a replacement", "a group member", "dead", "lost", "lost with no provider id"],
 )
 def test_only_a_vm_that_the_plugin_will_not_release_is_called_so(found, level, words):
     failed = sealed("here", "shop", "db", "db-vm1", Spec("a", LOST, failure=Failure("", "CreateFailed")))
