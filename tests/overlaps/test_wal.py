@@ -1,10 +1,12 @@
 """Ready is not taken for "has every commit": the instances are asked where their WAL is."""
 
 import asyncio
+import json
 
 import pytest
 
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES
+from cnpg_nstance.cnpg.status import read_answer
 from cnpg_nstance.kube.resources import CLUSTERS, NODES
 from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
@@ -50,11 +52,140 @@ async def test_a_replica_that_cannot_be_asked_is_not_taken_to_have_the_last_comm
 
 
 @story(process=Blocked)
-async def test_a_notice_still_gets_its_switchover_where_no_instance_can_be_asked(stage):
+async def test_a_primary_under_notice_moves_itself_where_no_instance_can_be_asked(stage):
     db = await Database(stage).start(2, WRITERS)
-    await db.leaves([await db.give_notice("db-1")])
-    assert (db.primary(), db.tally().fresh_gap < 15) == ("db-2", True)
+    vm = await db.give_notice("db-1")
+    assert "port 8000" in await db.shows("WALUnknown")
+    await db.leaves([vm])
+    assert (stage.referee.promotions, db.tally().fresh_gap < 40) == (0, True)
     db.assert_unharmed()
+
+
+@story()
+async def test_a_primary_that_is_ready_but_gives_no_status_is_fenced_like_any_other(stage):
+    db = await beside_a_stale_replica(stage)
+    stage.cloud.boot_seconds = 150
+    db.fault(Fault.NO_STATUS, "db-1")
+    vm = await db.give_notice("db-1")
+    await until(lambda: not db.serves("db-1"), "its stop")
+    db.fault(Fault.NO_STATUS, "db-1", on=False)
+    await db.leaves([vm])
+    db.assert_unharmed()
+
+
+class Deaf(Process):
+    deaf_to = None
+
+    async def fetch_status(self, address):
+        if address == self.deaf_to:
+            raise TimeoutError
+        return await super().fetch_status(address)
+
+
+@story(process=Deaf)
+async def test_a_stale_replica_is_no_standby_for_a_primary_that_only_we_cannot_ask(stage):
+    db = await beside_a_stale_replica(stage)
+    stage.process.deaf_to = db.pod("db-1")["status"]["podIP"]
+    db.fault(Fault.HOLD_SHUTDOWN, "db-1")
+    vm = await db.give_notice("db-1")
+    await until(lambda: vm.ended_by, "its deadline")
+    db.fault(Fault.HOLD_SHUTDOWN, "db-1", on=False)
+    await db.settled()
+    assert (db.primary(), db.tally().lost) == ("db-1", 0)
+
+
+def stall_the_operator(stage):
+    """It can write no Cluster's status. Returns the function that ends this."""
+
+    def rule(write):
+        return write.plural == "clusters" and not write.by_plugin and (500, "etcd is slow")
+
+    stage.store.admission.append(rule)
+    return lambda: stage.store.admission.remove(rule)
+
+
+@story()
+async def test_asking_for_hibernation_does_not_lift_the_fence(stage):
+    db = await beside_a_stale_replica(stage)
+    stage.faults.switch(Fault.SOLD_OUT, "*", on=True)
+    await db.give_notice("db-1")
+    await db.shows("CommitsAtRisk")
+    db.annotate("cnpg.io/hibernation", "on")
+    resume = stall_the_operator(stage)
+    await asyncio.sleep(2)
+    resume()
+    assert await holds_for(300, lambda: db.fences() and db.target() == "db-1")
+
+
+@story()
+async def test_a_refused_cordon_does_not_cut_a_rescue_short(stage):
+    def refuse_cordons(write):
+        cordons = write.plural == "nodes" and write.new and write.new["spec"].get("unschedulable")
+        return cordons and (403, "denied")
+
+    db = await beside_a_stale_replica(stage, storage="local")
+    stage.store.admission.append(refuse_cordons)
+    await db.give_notice("db-1", 600)
+    await until(lambda: db.primary() != "db-1", "the handover")
+    assert (db.primary(), db.tally().lost) == ("db-3", 0)
+
+
+async def with_every_vm_reclaimed_and_the_primarys_zone_sold_out(db):
+    db.stage.cloud.boot_seconds = 150
+    db.stage.faults.switch(Fault.SOLD_OUT, db.vm("db-1").shard, on=True)
+    for name in sorted(db.pods(), reverse=True):
+        await db.give_notice(name)
+
+
+@pytest.mark.parametrize(("instances", "spec"), [(2, {}), (3, {"postgresql": ANY_ONE})])
+@story()
+async def test_a_replica_that_stopped_after_its_primary_takes_over_on_its_next_vm(stage, instances, spec):
+    db = await Database(stage).start(instances, WRITERS, **spec)
+    await with_every_vm_reclaimed_and_the_primarys_zone_sold_out(db)
+    assert await until(lambda: db.primary() != "db-1", "the failover") < 400
+    db.assert_unharmed()
+
+
+@story()
+async def test_a_stale_replica_gets_its_pod_before_a_fenced_primary_but_does_not_take_over(stage):
+    db = await beside_a_stale_replica(stage)
+    zone = db.vm("db-1").shard
+    await with_every_vm_reclaimed_and_the_primarys_zone_sold_out(db)
+    await until(lambda: not db.serves("db-2"), "the replica's stop")
+    await until(lambda: db.serves("db-2"), "its return")
+    await db.shows("CommitsAtRisk")
+    assert await holds_for(600, lambda: db.target() == "db-1")
+    stage.faults.switch(Fault.SOLD_OUT, zone, on=False)
+    await db.settled()
+    db.assert_unharmed()
+
+
+@story(probes=True)
+async def test_no_replica_is_discarded_while_the_primary_is_only_suspected(stage):
+    db = await Database(stage).start(2, WRITERS)
+    vm, claims = db.vm("db-2"), db.claims()
+    stage.faults.switch(Fault.SOLD_OUT, vm.shard, on=True)
+    stage.cloud.kill(vm)
+    await until(lambda: len(bought(stage)) == 3, "a VM in another zone")
+    await asyncio.sleep(5)
+    stall_the_operator(stage)
+    stage.faults.switch(Fault.HANG, db.node("db-1"), on=True)
+    assert await holds_for(60, lambda: db.claims() == claims)
+
+
+@pytest.mark.parametrize(
+    ("said", "lsn"),
+    [
+        ({"isPrimary": True, "currentLsn": "1/A0"}, 0x1000000A0),
+        ({"isWalReceiverActive": True, "receivedLsn": "0/30", "replayLsn": "0/20"}, 0x30),
+        ({"receivedLsn": "0/5000000", "replayLsn": "0/50000A0"}, 0x50000A0),
+        ({"replayLsn": "0/50000A0"}, 0x50000A0),
+        ({}, 0),
+    ],
+    ids=["a primary", "streaming", "restarted", "fed by the archive", "not running"],
+)
+def test_an_answer_has_all_the_wal_that_the_instance_holds(said, lsn):
+    assert read_answer(json.dumps({"isPrimary": False, **said}).encode(), "db-1", "uid").lsn == lsn
 
 
 @story()

@@ -6,6 +6,7 @@ import subprocess
 import jsonpatch
 import pytest
 
+from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.patch import build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
@@ -53,3 +54,9 @@ def test_it_creates_the_versions_directory_only_where_the_tablespace_has_gone(tm
     for pgdata in ("missing", "pgdata"):
         subprocess.run([*command, tmp_path / pgdata], env={"PATH": f"{tmp_path}:{os.defpath}"}, check=True)
     assert [os.listdir(links / name) for name in "12"] == [["PG_15_202209061"], []]
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("Big_Sorts", "-tbs-big-sorts"), ("_t$1", "-tbs-1t-1")])
+def test_its_claim_is_known_by_the_name_that_cloudnativepg_gives_it(name, suffix):
+    spec = {"tablespaces": [{"name": name, "temporary": True}]}
+    assert read_cluster({"metadata": {"name": "db"}, "spec": spec}).scratch_suffixes == (suffix,)

@@ -171,6 +171,7 @@ def fault(root: Path, name: str, scope: str | None, off: bool) -> None:
       hold_shutdown  A deleted pod stays
       postgres_down  An instance is not Ready and does not answer
       no_streaming   A replica is Ready, but receives no WAL
+      no_status      An instance is Ready, but does not answer for its status
     For NAMESPACE, NAMESPACE/CLAIM or a Node:
       hold_detach    A volume stays attached
     For a Node:

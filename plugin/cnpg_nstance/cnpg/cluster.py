@@ -149,7 +149,7 @@ def read_cluster(obj: Json) -> Cluster:
         ),
         pod_rules=_pod_rules(obj),
         scratch_suffixes=tuple(
-            f"-tbs-{re.sub(r'[_$]', '-', re.sub(r'^_', '1_', each['name'])).lower()}"
+            f"-tbs-{re.sub(r'[_$]', '-', re.sub(r'^_', '1', each['name'])).lower()}"
             for each in spec.get("tablespaces") or ()
             if each.get("temporary")
         ),

@@ -52,6 +52,7 @@ class _Status(Struct, rename="camel"):
     is_wal_receiver_active: bool = False
     current_lsn: str = "0/0"
     received_lsn: str = "0/0"
+    replay_lsn: str = "0/0"
     pod: _Pod | None = None
 
 
@@ -60,5 +61,13 @@ def read_answer(body: bytes, instance: str, pod: str) -> Answer:
     status = msgspec.json.decode(body, type=_Status)
     if status.pod and status.pod.metadata.name not in ("", instance):
         raise ValueError("another pod has answered")
-    high, _, low = (status.current_lsn if status.is_primary else status.received_lsn).partition("/")
-    return Answer(pod, int(high, 16) << 32 | int(low, 16), status.is_primary, status.is_wal_receiver_active)
+    lsn = _read_lsn(status.current_lsn if status.is_primary else status.received_lsn)
+    if not (status.is_primary or status.is_wal_receiver_active):
+        # WAL from the archive, or from before a restart, does not count as received.
+        lsn = max(lsn, _read_lsn(status.replay_lsn))
+    return Answer(pod, lsn, status.is_primary, status.is_wal_receiver_active)
+
+
+def _read_lsn(text: str) -> int:
+    high, _, low = text.partition("/")
+    return int(high, 16) << 32 | int(low, 16)

@@ -27,6 +27,7 @@ class Fault(StrEnum):
     HOLD_DETACH = "hold_detach"  # a volume stays attached
     POSTGRES_DOWN = "postgres_down"  # an instance's pod runs, but is not Ready and does not answer
     NO_STREAMING = "no_streaming"  # a replica runs and is Ready, but receives no WAL
+    NO_STATUS = "no_status"  # an instance runs and is Ready, but does not answer for its status
     HANG = "hang"  # the cloud calls a VM running, but its kubelet and its pods are silent
     SHARD_AMNESIA = "shard_amnesia"  # a shard knows none of the VMs that it had, until this is off
 

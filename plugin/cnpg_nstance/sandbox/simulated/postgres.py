@@ -139,6 +139,8 @@ class Postgres:
         cluster, managed, name = self.cluster_of(pod), self._managed_for(pod), name_of(pod)
         if not cluster or not managed or not (active(pod) and self._answers(pod)):
             return None
+        if self._world.faults.hits_pod(Fault.NO_STATUS, pod):
+            return None
         current, target = primaries(cluster)
         leads, follows_source = name == (current or target), is_replica_cluster(cluster)
         is_primary = leads and not follows_source

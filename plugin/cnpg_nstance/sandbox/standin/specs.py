@@ -1,5 +1,7 @@
 """The pods, Jobs, claims and disruption budgets that a Cluster calls for."""
 
+import re
+
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,
@@ -127,7 +129,7 @@ def _storage(cluster: Json) -> list[tuple[str, Json, Json]]:
     if "walStorage" in spec:
         found.append(("-wal", {_CLAIM_ROLE: "PG_WAL"}, spec["walStorage"]))
     for tablespace in spec.get("tablespaces", ()):
-        suffix = "-tbs-" + tablespace["name"].lower().replace("_", "-")
+        suffix = "-tbs-" + re.sub("[_$]", "-", re.sub("^_", "1", tablespace["name"].lower()))
         labels = {_CLAIM_ROLE: "PG_TABLESPACE", TABLESPACE_LABEL: tablespace["name"]}
         found.append((suffix, labels, tablespace["storage"]))
     return found

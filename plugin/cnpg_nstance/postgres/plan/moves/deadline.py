@@ -19,6 +19,8 @@ from cnpg_nstance.values import parse_time
 
 # For a fast shutdown, and for the volumes to detach.
 MARGIN_SECONDS = 30
+# For a replica that first receives the last WAL of a primary with the same deadline.
+HEIR_MARGIN_SECONDS = 20
 # For the fast shutdown alone.
 RESCUE_MARGIN_SECONDS = 10
 # What is left to a replica whose smart shutdown is in the way of a deadline.
@@ -61,7 +63,7 @@ def advance(view: View, move: Move, before: list[Step]) -> Step:
 
 
 def _why_no_switchover(view: View, move: Move) -> Wait | None:
-    """A switchover to a replica that is far behind may not end before the primary's VM does.
+    """A switchover to a replica that is not known to be near may not end before the primary's VM does.
 
     CloudNativePG would then promote it without the last commits. The primary keeps those if it moves itself.
     """
@@ -72,7 +74,7 @@ def _why_no_switchover(view: View, move: Move) -> Wait | None:
     if not wal.have_answered(view):
         cordoned = move.source is not None and move.source.cordoned_by_us
         return None if cordoned else Wait(Reason.STOPPING, "Asking the replicas where their WAL is")
-    if not all(wal.is_far_behind(view, each) for each in copies.takers(view) or ready):
+    if any(wal.is_near(view, each) for each in copies.takers(view) or ready):
         return None
     wal.survey(view, wal.HURRIED_SECONDS)
     return wal.why_others_are_behind(view, instance)
@@ -110,7 +112,9 @@ def _drain(view: View, step: Step, no_vm: Wait | None, before: list[Step]) -> St
         return step
     if view.is_primary(instance) and others:
         # With no cordon there is no switchover. A replica then takes over once it has the last WAL.
-        if steps.is_cordoned(step) or no_vm or view.cluster.switching:
+        # A primary on a local volume cannot return, so it stops only for a replica that has caught up.
+        stays = instance.hosts and not any(wal.has_caught_up(view, each) for each in copies.takers(view))
+        if steps.is_cordoned(step) or no_vm or view.cluster.switching or stays:
             return steps.await_switchover(view, step)
         return stop.fence_and_delete(view, step)
     if wait := no_vm or _turn(view, step.move, before):
@@ -167,9 +171,10 @@ def _discard(view: View, step: Step) -> Step:
 
 
 def _stop_now(view: View, step: Step) -> Step:
-    if _awaits_cordon(view, step):
-        return step
     instance = step.move.instance
+    # A fence that is not asked for again would be lifted.
+    if _awaits_cordon(view, step) and not stop.own_fence(view, instance):
+        return step
     why = Why("Deadline", f"Stopping {instance.name}: {step.move.why}", warning=True)
     jobs = [
         StopPod(pod, Stop.DELETE, why=why) for pod in instance.job_pods if pod.node and not pod.meta.deleting
@@ -193,10 +198,16 @@ def _is_being_promoted(view: View, instance: Instance) -> bool:
 
 
 def _margin(view: View, instance: Instance) -> float:
-    """Stopping the only copy ends the clone that could save it, and it has no volume to detach."""
-    new = extra.replica(view)
-    is_cloned = extra.is_rescue(view) and instance is view.primary and new is not None and not new.ready
-    return RESCUE_MARGIN_SECONDS if is_cloned else MARGIN_SECONDS
+    """How long before its deadline the instance is stopped."""
+    primary, new = view.primary, extra.replica(view)
+    if instance is primary:
+        # Stopping the only copy ends the clone that could save it, and it has no volume to detach.
+        is_cloned = extra.is_rescue(view) and new is not None and not new.ready
+        return RESCUE_MARGIN_SECONDS if is_cloned else MARGIN_SECONDS
+    # A replica that outlives the primary's shutdown has its last WAL, and can take over on its next VM.
+    ends, own_end = copies.deadline(primary) if primary and primary.ready else None, copies.deadline(instance)
+    stop_together = ends and own_end and ends - own_end < MARGIN_SECONDS - HEIR_MARGIN_SECONDS
+    return HEIR_MARGIN_SECONDS if stop_together else MARGIN_SECONDS
 
 
 def _last_moment(notice: StoredNotice, margin: float) -> float:

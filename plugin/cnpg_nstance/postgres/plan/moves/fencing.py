@@ -46,10 +46,14 @@ def _new_fence(view: View, instance: Instance, pod: str) -> OwnFence:
     lsn = said.lsn if said else 0
 
     def could_take_over(replica: Instance) -> bool:
+        if lsn:
+            return wal.has_caught_up(view, replica)
+        # No replica gets WAL from a primary that has hung, so then that says nothing against it.
         heard = wal.answer(view, replica)
-        return replica.ready and (wal.has_caught_up(view, replica) if lsn else bool(heard and heard.lsn))
+        return bool(heard and heard.lsn and (heard.receiving or not copies.answers(view, instance)))
 
-    return OwnFence(pod, now, tuple(r.pod.meta.uid for r in others if r.pod and could_take_over(r)), lsn)
+    standbys = (each.pod.meta.uid for each in others if each.pod and each.ready and could_take_over(each))
+    return OwnFence(pod, now, tuple(standbys), lsn)
 
 
 def _is_needed(view: View, instance: Instance, fence: OwnFence) -> bool:
@@ -64,7 +68,7 @@ def _guards_commits(view: View, instance: Instance) -> bool:
     """It is the primary, it can return with its volumes, and a replica could be promoted in its place."""
     cluster = view.cluster
     returns = instance.name == cluster.current_primary and instance.complete and not instance.hosts
-    return returns and bool(view.others(instance)) and not (cluster.switching or cluster.hibernating)
+    return returns and bool(view.others(instance)) and not (cluster.switching or cluster.hibernated)
 
 
 def _why_lift(view: View, instance: Instance, fence: OwnFence) -> Why | None:

@@ -2,8 +2,9 @@
 
 CloudNativePG creates missing pods one at a time, in the order of their names, and no more while one is
 Pending. But it passes over a claim whose status it does not know. So a replica without a VM has its claims
-*parked*, and its Pending pod deleted, until the other instance has a pod. The primary is never parked: its
-pod must come first, or a replica that lacks its last commits could be promoted.
+*parked*, and its Pending pod deleted, until the other instance has a pod. The primary is parked only
+while our fence stands. Otherwise its pod must come first, or a replica that lacks its last commits could be
+promoted.
 """
 
 from cnpg_nstance.cnpg.cluster import Stanza
@@ -13,6 +14,8 @@ from cnpg_nstance.postgres.plan.observe.view import View
 
 # VMs that were created together join within this time of each other, which is not worth parking for.
 PATIENCE_SECONDS = 5
+# The primary's pod ends an outage, so its VM gets longer.
+PRIMARY_PATIENCE_SECONDS = 60
 # How long a parked instance whose own VM has come still lets the other go first.
 YIELD_SECONDS = 30
 
@@ -23,7 +26,7 @@ def shut_out(view: View, instance: Instance) -> Instance | None:
     if cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled:
         return None
     lacking = [other for other in view.others(instance) if other.lacks_a_pod]
-    if any(map(view.is_primary, (instance, *lacking))):
+    if any(view.is_primary(each) and not _is_fenced(view, each) for each in (instance, *lacking)):
         return None
     able = [o for o in lacking if o.vm and o.vm.ready and not (o.vm.cordoned or o.vm.spec.notice)]
     return min((each for each in able if not _is_parked(each)), key=_turn, default=None)
@@ -52,9 +55,13 @@ def _should_yield(view: View, instance: Instance, other: Instance, *, has_a_plac
     if _is_parked(instance):
         # Without a pod to measure, a VM that is too small looks like a place. So that alone ends nothing.
         return not (has_a_place and instance.vm and view.clock.waited(instance.vm, "yield", YIELD_SECONDS))
-    return not (has_a_place or instance.elsewhere) and view.clock.waited(
-        other.vm, "shut-out", PATIENCE_SECONDS
-    )
+    patience = PRIMARY_PATIENCE_SECONDS if view.is_primary(instance) else PATIENCE_SECONDS
+    return not (has_a_place or instance.elsewhere) and view.clock.waited(other.vm, "shut-out", patience)
+
+
+def _is_fenced(view: View, instance: Instance) -> bool:
+    fences = view.cluster.fences
+    return instance.name in fences.own and instance.name in fences.instances
 
 
 def _is_parked(instance: Instance) -> bool:

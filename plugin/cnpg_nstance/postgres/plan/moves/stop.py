@@ -11,7 +11,7 @@ from cnpg_nstance.cnpg.fences import OwnFence
 from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
-from cnpg_nstance.postgres.plan.observe import copies, wal
+from cnpg_nstance.postgres.plan.observe import wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -85,11 +85,12 @@ def _awaits_survey(view: View, move: Move) -> bool:
 
 
 def _is_failing_over(view: View, instance: Instance) -> bool:
-    """Or about to be. A fence would hold that up, and stops no PostgreSQL that cannot be reached."""
+    """Or about to be. A fence would hold that up, and stops no PostgreSQL that cannot be reached.
+
+    A primary that only gives CloudNativePG no status does not count: none is replaced while it is Ready.
+    """
     cluster = view.cluster
     if instance.name != cluster.current_primary:
         return False
     silent = instance.home is not None and not instance.home.ready
-    # A fenced primary is out of touch for a moment by our own doing.
-    unheard = not own_fence(view, instance) and instance.ready and not copies.answers(view, instance)
-    return cluster.switching or ((silent or unheard) and any(each.ready for each in view.others(instance)))
+    return cluster.switching or (silent and any(each.ready for each in view.others(instance)))

@@ -52,6 +52,8 @@ def have_answered(view: View, *, within: float = KNOWN_SECONDS, since: float = 0
 def answer(view: View, instance: Instance) -> Answer | None:
     """None if its present pod has not been asked, or only before it became Ready."""
     found, pod = survey(view).answers.get(instance.name), instance.pod
+    if pod and _is_out_of_reach(instance) and not is_preview(view):
+        return Answer(pod.meta.uid, error="its VM is silent")
     if found is None or pod is None or found.pod != pod.meta.uid or pod.ready > found.was_ready:
         return None
     return found
@@ -77,8 +79,13 @@ def _to_ask(view: View) -> list[Instance]:
         each
         for each in view.instances
         if view.others(each) and each.pod and each.pod.ip and not each.pod.finished
-        if not each.home or (each.home.ready and not each.home.contact.suspected_at)
+        if not _is_out_of_reach(each)
     ]
+
+
+def _is_out_of_reach(instance: Instance) -> bool:
+    home = instance.home
+    return home is not None and (not home.ready or bool(home.contact.suspected_at))
 
 
 def why_behind(view: View, replica: Instance) -> Wait | None:
@@ -142,11 +149,12 @@ def gets_no_wal(view: View, replica: Instance) -> bool:
     return bool(written and written.lsn and received and received.lsn and not received.receiving)
 
 
-def is_far_behind(view: View, replica: Instance) -> bool:
-    """By its own word. A switchover to it would not begin, or might not end before a deadline."""
+def is_near(view: View, replica: Instance) -> bool:
+    """It is known to stream, and to lack so little that a switchover to it ends in a moment."""
     written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
-    lacks = written.lsn - received.lsn if written and received and received.lsn else 0
-    return gets_no_wal(view, replica) or lacks > NEAR_BYTES
+    if not (written and written.lsn and received and received.receiving):
+        return is_preview(view)
+    return written.lsn - received.lsn <= NEAR_BYTES
 
 
 def has_last_wal(view: View, replica: Instance, fence: OwnFence) -> bool:
