@@ -222,9 +222,10 @@ async def test_a_replica_with_a_vm_gets_its_pod_beside_one_that_has_none(stage, 
     await db.gone(noticed)
     assert await until(lambda: db.serves(noticed) and db.vm(noticed) is not old, "its return") < 90
     assert not db.serves(lost)
-    assert statuses(stage) == {"ready"}
+    assert statuses(stage) <= {"ready", "initializing"}  # none is parked, and it may be rebuilt elsewhere
     stage.faults.switch(Fault.SOLD_OUT, zone, on=False)
     await db.settled()
+    assert statuses(stage) == {"ready"}
     db.assert_unharmed()
 
 

@@ -181,7 +181,7 @@ async def test_a_long_crash_recovery_on_a_stopgap_vm_is_not_cut_short(stage):
     db.resize()
     old = db.vm("db-1")
     stage.cloud.kill(old)
-    db.fault(Fault.POSTGRES_DOWN, "db-1")  # it replays WAL
+    db.slow_start(3000)  # it replays WAL
     await until(lambda: db.vm("db-1") not in (None, old), "the new VM")
     uid = db.pod("db-1")["metadata"]["uid"]
     db.annotate(names.PAUSE_ANNOTATION, None)
@@ -214,7 +214,7 @@ async def test_a_node_that_falters_is_still_the_way_back(stage, everywhere, seco
 async def test_a_way_back_that_stays_silent_is_given_up(stage):
     db, old, _ = await silence_the_way_back(stage)
     await until(lambda: old.ended_by, "the old VM to go")
-    assert "replace" in await db.shows("NeverReady")
+    assert "it gets another" in await db.shows("NeverReady")
 
 
 @story()

@@ -253,7 +253,7 @@ def test_not_founds_from_an_earlier_scare_prove_nothing():
     earlier = Sighting(Seen.ABSENT, at=NOW - 600, since=NOW - 620, count=5)
     assert not earlier.then(Sighting(Seen.ABSENT), NOW).proves_gone
     scene = Scene().with_("nodes", 2, ready=False).seen(2, earlier)
-    assert (amended(scene, 2), calls(scene)) == (None, [("db-vm2", do.Call.OBSERVE)])
+    assert (amended(scene, 2), calls(scene)) == (scene.records[2].spec, [("db-vm2", do.Call.OBSERVE)])
 
 
 def test_assume_lost_is_spent_once_the_node_returns():
@@ -296,7 +296,8 @@ def test_a_volume_label_that_all_nodes_share_moves_no_instance():
     scene = Scene(local=True)
     for n in (1, 2, 3):
         scene.with_spec(n, node_aliases=("nvme",)).with_("volumes", n, hosts=frozenset(["nvme"]))
-    assert scene.without("pods", 2).actions(do.Amend | do.Release | do.Buy) == []
+    assert scene.without("pods", 2).actions(do.Release | do.Buy) == []
+    assert all(each.spec == each.record.spec for each in scene.actions(do.Amend))
 
 
 def test_a_vm_that_keeps_a_set_aside_volume_is_no_spare():

@@ -9,7 +9,16 @@ from cnpg_nstance.config import ShardConfig
 from cnpg_nstance.kube.nodes import DEDICATED
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, Taint, Toleration
 from cnpg_nstance.kube.volumes import read_volume
-from cnpg_nstance.postgres.plan.model.actions import Buy, DeleteClaim, EditNode, LiftGate, Report, StopPod
+from cnpg_nstance.postgres.plan.model.actions import (
+    Amend,
+    Buy,
+    DeleteClaim,
+    EditNode,
+    LiftGate,
+    Report,
+    StopPod,
+)
+from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE
 from cnpg_nstance.postgres.record import Notes
 from cnpg_nstance.values import format_time
 from tests.support.snapshots import CONFIG, GIB, NOW, Scene, pinned_to
@@ -162,4 +171,4 @@ def test_a_joining_pod_is_no_copy_of_the_data():
 def test_a_long_clone_in_a_pod_is_no_failure_to_start(cloned):
     scene = joining().with_("records", 2, notes=Notes(untried=True, timers={"start": NOW - 7200}))
     scene.claims[2] = replace(scene.claims[2], initialised=cloned)
-    assert ("NeverReady" in said(scene)) == cloned
+    assert any(UNSTARTABLE in each.notes.timers for each in scene.actions(Amend)) == cloned

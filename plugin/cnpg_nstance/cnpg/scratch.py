@@ -28,6 +28,10 @@ def scratch_claim(cluster: Json, pgdata: Json, name: str) -> Json | None:
         "namespace": pgdata["metadata"]["namespace"],
         "labels": labels_of(pgdata) | role,
         "annotations": {_SERIAL: annotations_of(pgdata).get(_SERIAL, ""), CLAIM_STATUS: "ready"},
-        "ownerReferences": pgdata["metadata"].get("ownerReferences", []),
+        "ownerReferences": [
+            # To block the Cluster's deletion would take a right on its finalizers.
+            owner | {"blockOwnerDeletion": False}
+            for owner in pgdata["metadata"].get("ownerReferences", ())
+        ],
     }
     return {"metadata": metadata, "spec": spec}

@@ -23,6 +23,8 @@ MARGIN_SECONDS = 30
 HEIR_MARGIN_SECONDS = 20
 # For the fast shutdown alone.
 RESCUE_MARGIN_SECONDS = 10
+# For a fence to be seen.
+LAST_MARGIN_SECONDS = 3
 # What is left to a replica whose smart shutdown is in the way of a deadline.
 HURRY_SECONDS = 5
 
@@ -202,8 +204,12 @@ def _margin(view: View, instance: Instance) -> float:
     primary, new = view.primary, extra.replica(view)
     if instance is primary:
         # Stopping the only copy ends the clone that could save it, and it has no volume to detach.
-        is_cloned = extra.is_rescue(view) and new is not None and not new.ready
-        return RESCUE_MARGIN_SECONDS if is_cloned else MARGIN_SECONDS
+        if extra.is_rescue(view) and new is not None and not new.ready:
+            return RESCUE_MARGIN_SECONDS
+        # Nor could a replica that is starting get any commit afterwards.
+        others = copies.intact_others(view, instance)
+        is_awaited = any(each.running for each in others) and not any(each.ready for each in others)
+        return LAST_MARGIN_SECONDS if instance.hosts and is_awaited else MARGIN_SECONDS
     # A replica that outlives the primary's shutdown has its last WAL, and can take over on its next VM.
     ends, own_end = copies.deadline(primary) if primary and primary.ready else None, copies.deadline(instance)
     stop_together = ends and own_end and ends - own_end < MARGIN_SECONDS - HEIR_MARGIN_SECONDS

@@ -72,6 +72,9 @@ def _can_fence(view: View, move: Move) -> bool:
     name, pod = move.instance.name, move.instance.pod
     if not view.snapshot.can_fence or pod is None or pod.finished or view.cluster.fences.cover(name):
         return False
+    # One that has never started on its VM has no commit to finish, and a new fence would hold up a failover.
+    if not move.instance.ready and move.instance.vm and move.instance.vm.notes.untried:
+        return False
     # A write that fails is tried again for as long as a fence could still be seen in time.
     return move.deadline is None or not view.clock.reached(move.deadline - FENCE_LEAD_SECONDS)
 

@@ -44,7 +44,9 @@ def is_late(view: View, instance: Instance) -> bool:
         or cluster.fences.by_others
     ):
         return False
-    if not view.is_primary(instance) and not copies.healthy_primary(view, instance):
+    # A replica may only be waiting for its primary, but not one that crashes and has a way back.
+    crashes = arriving and pod is not None and pod.restarts > 0
+    if not (view.is_primary(instance) or copies.healthy_primary(view, instance) or crashes):
         return False
     limit = min(UNSCHEDULABLE_SECONDS, view.config.timeouts.instance_start)
     refused = pod is not None and pod.unschedulable and view.clock.waited(vm, "unschedulable", limit)

@@ -145,6 +145,8 @@ def has_caught_up(view: View, instance: Instance) -> bool:
 
 def gets_no_wal(view: View, replica: Instance) -> bool:
     """By its own word, while the primary runs."""
+    if view.is_primary(replica):
+        return False
     written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
     return bool(written and written.lsn and received and received.lsn and not received.receiving)
 
