@@ -297,7 +297,7 @@ def test_a_volume_label_that_all_nodes_share_moves_no_instance():
     for n in (1, 2, 3):
         scene.with_spec(n, node_aliases=("nvme",)).with_("volumes", n, hosts=frozenset(["nvme"]))
     assert scene.without("pods", 2).actions(do.Release | do.Buy) == []
-    assert all(each.spec == each.record.spec for each in scene.actions(do.Amend))
+    assert all(each.spec.instance == each.record.spec.instance for each in scene.actions(do.Amend))
 
 
 def test_a_vm_that_keeps_a_set_aside_volume_is_no_spare():

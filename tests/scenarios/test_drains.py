@@ -148,7 +148,7 @@ def test_the_only_local_copy_is_never_given_up(db, sandbox):
     db.moved_from([node])
 
 
-def test_beside_the_stock_operator_its_cordon_is_the_notice(db, sandbox):
+def test_beside_the_stock_operator_a_cordon_that_the_shard_confirms_is_the_notice(db, sandbox):
     nodes = db.create(2).settled().nodes()
     renewed = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     spec = {"holderIdentity": "stock", "leaseDurationSeconds": 3600, "renewTime": renewed}
@@ -158,11 +158,11 @@ def test_beside_the_stock_operator_its_cordon_is_the_notice(db, sandbox):
         sandbox.stop_plugin()
         calls = len(sandbox.shard_calls())
         sandbox.start_plugin()
-        with sandbox.fault("hold_boot"):
-            db.cordon(nodes["db-2"])
-            db.wait(lambda: len(db.vms()) == 3, "a new VM")
-            db.cordon(nodes["db-2"], False)
-            assert db.settled().nodes() == nodes
+        db.cordon(nodes["db-2"])
+        db.wait(lambda: "NodeCordoned" in dict(db.events()), "it to count as a person's")
+        db.cordon(nodes["db-2"], False)
+        assert (db.settled().nodes(), "DrainNotice" in dict(db.events())) == (nodes, False)
+        sandbox.drain(nodes["db-2"], deadline=AMPLE)
         db.cordon(nodes["db-2"])
         db.moved_from([nodes["db-2"]])
         assert not [call for call in sandbox.shard_calls()[calls:] if call["rpc"].startswith("Watch")]
