@@ -5,6 +5,7 @@ kept the commits. Even then it is excused only once twin.py has lost as many wit
 """
 
 from dataclasses import dataclass
+from math import inf
 
 from tests.chaos.explorer.capacity import can_run_a_new_instance, seconds_for
 
@@ -109,7 +110,7 @@ class Commits:
         troubles = stage.troubles(db, since=notice.at)
         kinds = {step.do for step in troubles}
         refused = {step.value for step in troubles if step.do == "refuse_writes"}
-        if seconds < STOP_SECONDS:
+        if seconds < STOP_SECONDS or self._is_switched_off(notice.at + seconds - STOP_SECONDS):
             return ""
         if not db.local and "clusters" not in refused and "reset_fences" not in kinds:
             return "a fence until the primary was back"
@@ -129,3 +130,11 @@ class Commits:
         if can_scale and undisturbed and seconds > RESCUE_SECONDS + seconds_for(db, troubles):
             return "a boot, a clone and a switchover"
         return ""
+
+    def _is_switched_off(self, at):
+        """Whether the stanza had `enabled: false` at that moment."""
+        return any(
+            (step.do, step.cluster) in (("disable", self._db.name), ("disable", "*"))
+            and began <= at < began + (step.seconds or inf)
+            for began, step in self._stage.taken
+        )

@@ -38,6 +38,10 @@ class Lookout:
         """Whether it takes no writes, could be healed, and still has time for that."""
         return db in self._healable_since and db not in self._reported
 
+    def start_again(self, db):
+        """A person has told the plugin what no witness could, so only now can it heal."""
+        self._healable_since.pop(db, None)
+
     def count_vms(self, db):
         """At each launch. An instance accounts for its VM and its next one. One more may be leaving."""
         most = self._note_size(db)

@@ -310,7 +310,10 @@ class StrictReferee(Referee):
                 last = max(replicas, key=lambda name: (len(name), name))
                 self._judge_discard(subject, last, f"{subject.name} was scaled down")
             return
-        if self.resets.get(subject.name) == _wish(subject):
+        # To save the only copy outranks what a sync wants.
+        vm = subject.home(subject.primary())
+        is_rescue = subject.local and vm and vm.deadline is not None
+        if self.resets.get(subject.name) == _wish(subject) and not is_rescue:
             self.report("undid-a-person", f"{subject.name} was scaled up again after a reset")
         busy = set(map(subject.node, subject.members()))
         if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):

@@ -33,6 +33,7 @@ async def look_in_the_cloud(db, row):
     if not record or record["spec"].get("assumeLost"):
         return False
     await ask_for_replacement(db.stage.api, db.key[0], row.machine, assume_lost=True)
+    db.stage.lookout.start_again(db)
     return True
 
 

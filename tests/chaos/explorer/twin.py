@@ -1,17 +1,20 @@
 """A sequence played again, with no plugin from the blow that is to explain a loss of commits.
 
 CloudNativePG then has an ordinary node pool: pods go to any Node, a zone has room unless the cloud has no
-VM for it, and the Node of a dead VM is marked out of service. What the plugin did before the blow stays.
+VM for it, a replica is drained from a VM under notice, and the Node of a dead VM is marked out of service.
+What the plugin did before the blow stays.
 """
 
 import asyncio
+import json
 import logging
 from math import inf
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.fences import FENCED_INSTANCES, read_fences
 from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import key_of, name_of, node_of, out_of_service, ready
+from cnpg_nstance.sandbox.objects import deleting, fences, key_of, name_of, node_of, out_of_service, ready
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.standin.plugins import Verdict
 
@@ -20,6 +23,7 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 2
 # How much later than with the plugin the commits may be lost. Kubernetes alone can take 11 min over a VM.
 PATIENCE_SECONDS = 900
+DRAIN_GRACE_SECONDS = 5
 # Two runs may round the same position differently.
 ROUNDING = 1
 # The steps that mean something without the plugin.
@@ -91,6 +95,19 @@ def _remove_plugin(db):
     for node in db.nodes():
         taints = [each for each in node["spec"].get("taints", ()) if each["key"] != names.TAINT]
         db.store.patch(NODES, "", name_of(node), {"spec": {"taints": taints}})
+    _let_replicas_return(db)
+
+
+def _let_replicas_return(db):
+    """A replica that the plugin has stopped would stay down, and with it the failover that loses commits."""
+    ours = read_fences(db.cluster["metadata"].get("annotations", {})).own.keys() - {db.primary()}
+    if ours & fences(db.cluster):
+        db.annotate(FENCED_INSTANCES, json.dumps(sorted(fences(db.cluster) - ours)))
+    for name in set(db.members()) - {db.primary()}:
+        vm = db.home(name)
+        node = db.store.get(NODES, "", vm.node) if vm and vm.deadline is None else None
+        if node and names.NODE_CORDON_ANNOTATION in node["metadata"].get("annotations", {}):
+            db.store.patch(NODES, "", vm.node, {"spec": {"unschedulable": None}})
 
 
 def _tend_the_pool(db):
@@ -104,6 +121,11 @@ def _tend_the_pool(db):
             store.patch(
                 NODES, "", name_of(node), {"spec": {"taints": [*node["spec"].get("taints", ()), taint]}}
             )
+    for name in set(db.pods()) - {db.primary(), db.target()}:
+        vm = stage.cloud.behind(db.node(name))
+        if vm and vm.deadline is not None and not (db.local or deleting(db.pod(name))):
+            store.patch(NODES, "", vm.node, {"spec": {"unschedulable": True}})
+            db.delete_pod(name, DRAIN_GRACE_SECONDS)
     for pod in store.all(PODS):
         if not node_of(pod):
             store.patch(PODS, *key_of(pod), {"spec": {"schedulingGates": None, "nodeSelector": None}})

@@ -152,7 +152,9 @@ def _turn(view: View, move: Move, before: list[Step]) -> Wait | None:
         return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stops once {down[0]} is Ready")
     if not wal.is_cleared_to_go(view, instance, within=wal.KNOWN_SECONDS):
         return Wait(Reason.NOT_ITS_TURN, f"Checking that {instance.name} can be stopped")
-    if behind := wal.why_others_are_behind(view, instance):
+    # A primary that does not answer may be dead, and then this replica is wanted for the failover.
+    silent = wal.why_primary_is_silent(view) if wal.tells_its_position(view, instance) else None
+    if behind := silent or wal.why_others_are_behind(view, instance):
         wal.survey(view, wal.HURRIED_SECONDS)
         return Wait(Reason.NOT_ITS_TURN, f"{instance.name} stays as long as it can. {behind.message}")
     return None if move.discards else wal.refusal(view, instance)

@@ -30,6 +30,9 @@ from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
 from cnpg_nstance.values import format_time
 
+# Between the tries of a rescue, so that a sync which reverts each at once does not flood the API server.
+RAISE_AGAIN_SECONDS = 1
+
 
 class Scaling(Struct, frozen=True):
     """What becomes of the Cluster's number of instances."""
@@ -58,6 +61,8 @@ def settle(view: View, taken: list[Step]) -> Scaling:
 
     if extra.was_reset(view):
         if ready and ready.cause is Cause.NOTICE:  # a rescue begins again, whoever keeps undoing it
+            if ready.source and not view.clock.waited(ready.source, "raise-again", RAISE_AGAIN_SECONDS):
+                return Scaling(surge.instances + 1)
             staying = surge.staying if surge.leaving == ready.instance.name else None
             return Scaling(surge.instances + 1, (_begin(view, ready, staying),))
         due = any(s.move.strategy is Strategy.SURGE or s.move.instance.name == surge.leaving for s in taken)

@@ -113,6 +113,10 @@ def why_primary_is_silent(view: View) -> Wait | None:
     return _why_unknown(view.primary, said) if view.primary and said else None
 
 
+def tells_its_position(view: View, instance: Instance) -> bool:
+    return bool((said := answer(view, instance)) and said.lsn)
+
+
 def _why_unknown(instance: Instance, said: Answer) -> Wait | None:
     if said.lsn:
         return None
