@@ -176,3 +176,12 @@ async def test_a_notice_is_met_although_a_webhook_refuses_the_cordon(stage, inst
     assert await until(lambda: db.vm("db-1") not in (None, vm) and db.serves("db-1"), "the move") < 90
     await db.leaves([vm])
     db.assert_unharmed()
+
+
+@story()
+async def test_a_sync_that_reverts_at_once_gets_about_one_raise_a_second(stage):
+    db = await Database(stage).start(1, storage="local")
+    keep_resetting(db, 1, 0)
+    await db.give_notice("db-1", 300)
+    await asyncio.sleep(60)
+    assert 20 < len(db.events("SurgeStarted")) <= 40

@@ -358,3 +358,13 @@ async def test_a_replica_that_cloudnativepg_has_found_diverged_is_no_copy(stage)
     assert "kubectl cnpg destroy db db-2 -n default" in await db.shows("ReplicaBehind")
     await db.give_notice("db-1", 600)
     assert "only complete copy" in await db.shows("OnlyCopy")
+
+
+@story()
+async def test_a_replica_under_notice_stays_for_the_failover_from_a_silent_primary(stage):
+    db = await Database(stage).start(2, WRITERS)
+    old = await db.give_notice("db-2", 300)
+    await asyncio.sleep(15)
+    stage.faults.switch(Fault.HANG, db.node("db-1"), on=True)
+    await until(lambda: db.primary() == "db-2", "the failover")
+    assert db.vm("db-2") is old

@@ -48,7 +48,9 @@ def fleet_of(fleet, **options):
             outcome = _in_a_child(partial(_play, loop, arena, errors, steps, until))
             for loss in outcome.losses:
                 if "lost-commits" not in outcome.broken and until in ("", "lost-commits"):
-                    outcome.broken |= _in_a_child(partial(_play_twin, loop, arena, steps, loss)).broken
+                    twins = partial(_play_twin, loop, arena, steps, loss)
+                    if _in_a_child(partial(twins, True)).broken:
+                        outcome.broken |= _in_a_child(partial(twins, False)).broken
             return outcome
 
         yield play
@@ -102,6 +104,8 @@ def _play(loop, arena, errors, steps, until, finish):
     end()
 
 
-def _play_twin(loop, arena, steps, loss, finish):
-    objection = loop.run_until_complete(twin.objection_to(loss, arena, steps))
+def _play_twin(loop, arena, steps, loss, has_spare_nodes, finish):
+    objection = loop.run_until_complete(
+        twin.objection_to(loss, arena, steps, has_spare_nodes=has_spare_nodes)
+    )
     finish(Outcome({"lost-commits": objection} if objection else {}))

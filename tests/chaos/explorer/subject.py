@@ -202,6 +202,9 @@ class Subject(Database):
         claim = self.store.get(CLAIMS, self.key[0], claim_name)
         return claim and self.store.get(VOLUMES, "", claim["spec"].get("volumeName", ""))
 
+    def scratch_volume(self, instance):
+        return self._volume(f"{instance}-tbs-scratch")
+
     def scratch_host(self, instance):
         return self.volume_host(f"{instance}-tbs-scratch")
 

@@ -1,8 +1,8 @@
 """A sequence played again, with no plugin from the blow that is to explain a loss of commits.
 
-CloudNativePG then has an ordinary node pool: pods go to any Node, a zone has room unless the cloud has no
-VM for it, a replica is drained from a VM under notice, and the Node of a dead VM is marked out of service.
-What the plugin did before the blow stays.
+CloudNativePG then has an ordinary node pool, which either has spare Nodes or boots one for a waiting pod.
+A zone has room unless the cloud has no VM for it, a replica is drained from a VM under notice, and the Node
+of a dead VM is marked out of service. What the plugin did before the blow stays.
 """
 
 import asyncio
@@ -12,11 +12,12 @@ from math import inf
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES, read_fences
-from cnpg_nstance.kube.resources import NODES, PODS
+from cnpg_nstance.kube.resources import NODES, PODS, VOLUMES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import deleting, fences, key_of, name_of, node_of, out_of_service, ready
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.standin.plugins import Verdict
+from cnpg_nstance.values import parse_time
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ ROUNDING = 1
 # The steps that mean something without the plugin.
 _BLOWS = {"notice", "loss", "hang", "power_off", "sold_out", "never_join", "lag", "no_streaming"}
 _BLOWS |= {
+    "slow_boot",
     "slow_start",
     "slow_clone",
     "refuse_pods",
@@ -41,7 +43,7 @@ _BLOWS |= {
 }
 
 
-async def objection_to(loss, arena, steps):
+async def objection_to(loss, arena, steps, *, has_spare_nodes):
     """Why the loss is not excused, in words. Empty if it is."""
     *before, blow = [step for step in steps if step.do != "preview"][: loss.blow + 1]
     for step in before:
@@ -54,7 +56,7 @@ async def objection_to(loss, arena, steps):
     await arena.take(blow)
     later = asyncio.create_task(_take_later_blows(arena, loss))
     while arena.now() < loss.at + PATIENCE_SECONDS:
-        _tend_the_pool(db)
+        _tend_the_pool(db, has_spare_nodes or _has_booted_a_node(db))
         for vm in db.vms():
             if arena.now() >= loss.deaths.get(vm.number, inf):
                 arena.cloud.kill(vm)
@@ -110,11 +112,16 @@ def _let_replicas_return(db):
             db.store.patch(NODES, "", vm.node, {"spec": {"unschedulable": None}})
 
 
-def _tend_the_pool(db):
+def _has_booted_a_node(db):
+    waiting = (pod["metadata"]["creationTimestamp"] for pod in db.pods().values() if not node_of(pod))
+    return any(db.stage.clock() - parse_time(since) >= db.stage.cloud.boot_seconds for since in waiting)
+
+
+def _tend_the_pool(db, has_room):
     stage, store = db.stage, db.store
     for zone in ZONES:
         full = any(stage.faults.hits(fault, [zone]) for fault in (Fault.SOLD_OUT, Fault.NEVER_JOIN))
-        store.patch(NODES, "", f"worker-{zone}", {"spec": {"unschedulable": full or None}})
+        store.patch(NODES, "", f"worker-{zone}", {"spec": {"unschedulable": full or not has_room or None}})
     for node in db.nodes():
         if name_of(node) in stage.world.ended and not ready(node) and not out_of_service(node):
             taint = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
@@ -126,6 +133,10 @@ def _tend_the_pool(db):
         if vm and vm.deadline is not None and not (db.local or deleting(db.pod(name))):
             store.patch(NODES, "", vm.node, {"spec": {"unschedulable": True}})
             db.delete_pod(name, DRAIN_GRACE_SECONDS)
+    # A temporary tablespace would keep its instance down until a person replaces it.
+    for name in db.pods():
+        if not db.node(name) and (volume := db.scratch_volume(name)):
+            store.patch(VOLUMES, "", name_of(volume), {"spec": {"nodeAffinity": None}})
     for pod in store.all(PODS):
         if not node_of(pod):
             store.patch(PODS, *key_of(pod), {"spec": {"schedulingGates": None, "nodeSelector": None}})
