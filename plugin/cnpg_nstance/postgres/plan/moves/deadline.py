@@ -58,7 +58,9 @@ def advance(view: View, move: Move, before: list[Step]) -> Step:
     elif stop.is_stopping(view, instance):
         step = stop.fence_and_delete(view, step)
     elif no_heir:
-        step = replace(step, wait=no_heir)
+        # Whether CloudNativePG still reaches a silent primary tells its fence whether that has hung.
+        in_doubt = wal.why_primary_is_silent(view) and copies.answers(view, instance)
+        step = replace(steps.nudge(view, step) if in_doubt else step, wait=no_heir)
     elif not block:
         step = _drain(view, step, no_vm, before)
     return replace(step, wait=block or step.wait)

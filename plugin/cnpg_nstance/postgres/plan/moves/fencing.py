@@ -50,7 +50,8 @@ def _new_fence(view: View, instance: Instance, pod: str) -> OwnFence:
             return wal.has_caught_up(view, replica)
         # No replica gets WAL from a primary that has hung, so then that says nothing against it.
         heard = wal.answer(view, replica)
-        return bool(heard and heard.lsn and (heard.receiving or not copies.answers(view, instance)))
+        has_hung = wal.is_out_of_reach(instance) or not copies.answers(view, instance)
+        return bool(heard and heard.lsn and (heard.receiving or has_hung))
 
     standbys = (each.pod.meta.uid for each in others if each.pod and each.ready and could_take_over(each))
     return OwnFence(pod, now, tuple(standbys), lsn)

@@ -58,7 +58,7 @@ def is_cordoned(step: Step) -> bool:
 
 
 def await_switchover(view: View, step: Step) -> Step:
-    """CloudNativePG does not retry a refused switchover, but any change to a pod makes it look again."""
+    """CloudNativePG does not retry a refused switchover by itself."""
     instance, nodes = step.move.instance, view.snapshot.nodes
     wait = Wait(Reason.SWITCHOVER, f"Waiting for CloudNativePG to switch over from {instance.name}")
     if view.cluster.switching:
@@ -68,10 +68,16 @@ def await_switchover(view: View, step: Step) -> Step:
     ):
         message = f"No Ready replica on an uncordoned Node can take over from {instance.name}"
         return replace(step, wait=Wait(Reason.SWITCHOVER, message))
-    if instance.pod and view.clock.elapsed(NUDGE_SECONDS, instance.pod.nudged_at):
-        nudge = AnnotatePod(instance.pod, names.NUDGE_ANNOTATION, format_time(view.clock.now))
-        step = replace(step, effects=(*step.effects, nudge))
-    return replace(step, wait=wait)
+    return replace(nudge(view, step), wait=wait)
+
+
+def nudge(view: View, step: Step) -> Step:
+    """Any change to a pod makes CloudNativePG look at the instances again."""
+    pod = step.move.instance.pod
+    if pod is None or not view.clock.elapsed(NUDGE_SECONDS, pod.nudged_at):
+        return step
+    change = AnnotatePod(pod, names.NUDGE_ANNOTATION, format_time(view.clock.now))
+    return replace(step, effects=(*step.effects, change))
 
 
 def _held_switchover(view: View, move: Move) -> Wait | None:

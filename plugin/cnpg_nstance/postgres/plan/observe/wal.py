@@ -52,7 +52,7 @@ def have_answered(view: View, *, within: float = KNOWN_SECONDS, since: float = 0
 def answer(view: View, instance: Instance) -> Answer | None:
     """None if its present pod has not been asked, or only before it became Ready."""
     found, pod = survey(view).answers.get(instance.name), instance.pod
-    if pod and _is_out_of_reach(instance) and not is_preview(view):
+    if pod and is_out_of_reach(instance) and not is_preview(view):
         return Answer(pod.meta.uid, error="its VM is silent")
     if found is None or pod is None or found.pod != pod.meta.uid or pod.ready > found.was_ready:
         return None
@@ -79,11 +79,11 @@ def _to_ask(view: View) -> list[Instance]:
         each
         for each in view.instances
         if view.others(each) and each.pod and each.pod.ip and not each.pod.finished
-        if not _is_out_of_reach(each)
+        if not is_out_of_reach(each)
     ]
 
 
-def _is_out_of_reach(instance: Instance) -> bool:
+def is_out_of_reach(instance: Instance) -> bool:
     home = instance.home
     return home is not None and (not home.ready or bool(home.contact.suspected_at))
 
