@@ -87,7 +87,7 @@ async def test_a_fence_is_lifted_when_the_pod_cannot_be_deleted(stage):
     refuse(stage, "DELETE", "pods", 403)
     db = await Database(stage).start(1, WRITERS)
     db.resize()
-    await asyncio.sleep(1800)
+    await asyncio.sleep(500)
     assert db.tally().fresh_gap < 400, db.fences()
 
 

@@ -185,3 +185,24 @@ async def test_a_sync_that_reverts_at_once_gets_about_one_raise_a_second(stage):
     await db.give_notice("db-1", 300)
     await asyncio.sleep(60)
     assert 20 < len(db.events("SurgeStarted")) <= 40
+
+
+@story()
+async def test_a_rebuild_that_ends_just_before_the_deadline_saves_the_database(stage):
+    db = await Database(stage).start(2, WRITERS, storage="local")
+    db.fault(Fault.HOLD_JOB, "db-2")
+    stage.cloud.kill(db.vm("db-2"))
+    await asyncio.sleep(300)
+    await db.give_notice("db-1")
+    await asyncio.sleep(105)
+    db.fault(Fault.HOLD_JOB, "db-2", on=False)
+    await until(lambda: db.primary() == "db-2", "the failover")
+
+
+@story()
+async def test_local_copies_that_all_hang_ask_for_their_vms_back(stage):
+    db = await Database(stage).start(2, storage="local")
+    stage.faults.switch(Fault.HANG, "*", on=True)
+    await asyncio.sleep(600)
+    assert "nor does that of any other copy. Bring it back" in await db.shows("NodeNotReady")
+    assert len(stage.cloud.live()) == 2

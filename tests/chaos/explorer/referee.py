@@ -338,9 +338,11 @@ class StrictReferee(Referee):
     def _judge_write_off(self, node, what):
         vm = self._stage.cloud.behind(node)
         # A shard's own replacement loses its Node just before it is removed.
-        if not (vm and vm.instance_id and self.ours(vm)) or vm.off:
+        if not (vm and vm.instance_id and self.ours(vm)):
             return
-        if self._stage.world.reads_ready(node):
+        if vm.off:
+            self._is_unknowable(vm)  # so that it is not started again
+        elif self._stage.world.reads_ready(node):
             self.early_failover(f"{what} while its VM ran, and before Kubernetes had missed it")
         elif not self._is_unknowable(vm):
             self.report("live-vm-written-off", f"{what} while its VM ran")

@@ -14,7 +14,17 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES, read_fences
 from cnpg_nstance.kube.resources import NODES, PODS, VOLUMES
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import deleting, fences, key_of, name_of, node_of, out_of_service, ready
+from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
+    deleting,
+    fences,
+    key_of,
+    label,
+    name_of,
+    node_of,
+    out_of_service,
+    ready,
+)
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.standin.plugins import Verdict
 from cnpg_nstance.values import parse_time
@@ -113,7 +123,8 @@ def _let_replicas_return(db):
 
 
 def _has_booted_a_node(db):
-    waiting = (pod["metadata"]["creationTimestamp"] for pod in db.pods().values() if not node_of(pod))
+    pods = [pod for pod in db.store.all(PODS) if label(pod, CLUSTER_LABEL) == db.name]
+    waiting = (pod["metadata"]["creationTimestamp"] for pod in pods if not node_of(pod))
     return any(db.stage.clock() - parse_time(since) >= db.stage.cloud.boot_seconds for since in waiting)
 
 
@@ -138,5 +149,5 @@ def _tend_the_pool(db, has_room):
         if not db.node(name) and (volume := db.scratch_volume(name)):
             store.patch(VOLUMES, "", name_of(volume), {"spec": {"nodeAffinity": None}})
     for pod in store.all(PODS):
-        if not node_of(pod):
+        if has_room and not node_of(pod):
             store.patch(PODS, *key_of(pod), {"spec": {"schedulingGates": None, "nodeSelector": None}})

@@ -10,7 +10,7 @@ from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
-from cnpg_nstance.postgres.plan.observe import copies, extra, wal
+from cnpg_nstance.postgres.plan.observe import copies, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -21,8 +21,6 @@ from cnpg_nstance.values import parse_time
 MARGIN_SECONDS = 30
 # For a replica that first receives the last WAL of a primary with the same deadline.
 HEIR_MARGIN_SECONDS = 20
-# For the fast shutdown alone.
-RESCUE_MARGIN_SECONDS = 10
 # For a fence to be seen.
 LAST_MARGIN_SECONDS = 3
 # What is left to a replica whose smart shutdown is in the way of a deadline.
@@ -205,15 +203,12 @@ def _is_being_promoted(view: View, instance: Instance) -> bool:
 
 def _margin(view: View, instance: Instance) -> float:
     """How long before its deadline the instance is stopped."""
-    primary, new = view.primary, extra.replica(view)
+    primary = view.primary
     if instance is primary:
-        # Stopping the only copy ends the clone that could save it, and it has no volume to detach.
-        if extra.is_rescue(view) and new is not None and not new.ready:
-            return RESCUE_MARGIN_SECONDS
-        # Nor could a replica that is starting get any commit afterwards.
-        others = copies.intact_others(view, instance)
-        is_awaited = any(each.running for each in others) and not any(each.ready for each in others)
-        return LAST_MARGIN_SECONDS if instance.hosts and is_awaited else MARGIN_SECONDS
+        # Stopping it would end a clone or a start that could save its data, and it has no volume to detach.
+        coming = any(each.running and not each.ready for each in view.others(instance))
+        is_awaited = instance.hosts and coming and not copies.takers(view)
+        return LAST_MARGIN_SECONDS if is_awaited else MARGIN_SECONDS
     # A replica that outlives the primary's shutdown has its last WAL, and can take over on its next VM.
     ends, own_end = copies.deadline(primary) if primary and primary.ready else None, copies.deadline(instance)
     stop_together = ends and own_end and ends - own_end < MARGIN_SECONDS - HEIR_MARGIN_SECONDS

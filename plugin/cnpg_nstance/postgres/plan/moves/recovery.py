@@ -80,8 +80,10 @@ def end_hung_vm(view: View, move: Move) -> Step:
     assert source is not None
     if move.held:
         return Step(move, move.held.wait, keeps_target=not move.held.lasts)
-    if instance.hosts and not copies.intact_others(view, instance):
-        message = f"The VM of {instance.name} does not answer, and has the only complete copy. Bring it back"
+    others = copies.intact_others(view, instance)
+    if instance.hosts and all(each.hosts and each.home and each.home.silent for each in others):
+        copy = "nor does that of any other copy" if others else "and has the only complete copy"
+        message = f"The VM of {instance.name} does not answer, {copy}. Bring it back"
         return Step(move, Wait(Reason.NODE_NOT_READY, message), keeps_target=False)
     long_enough = view.clock.waited(source, "hung", HUNG_SECONDS)
     step = steps.prepare_target(view, Step(move, phase=Phase.MOVING))
