@@ -1,6 +1,7 @@
 import gc
 import os
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
@@ -13,6 +14,7 @@ USUAL_SECONDS = 20
 COMPUTING = ("chaos", "clouds")
 # Folders whose tests start control planes of their own. Those with the longest tests come first.
 WAITING = ("scenarios", "demo", "clusterapi", "sandbox", "monitoring", "install", "doctor")
+_SHARED_SANDBOX = ExitStack()
 
 
 @pytest.fixture(scope="session")
@@ -24,8 +26,8 @@ def control_plane(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
     """Shared, so undo what you change. No plugin runs until a test calls `ensure_plugin`."""
-    with Sandbox(tmp_path_factory.mktemp("sandbox")) as running:
-        yield running
+    with _SHARED_SANDBOX:
+        yield _SHARED_SANDBOX.enter_context(Sandbox(tmp_path_factory.mktemp("sandbox")))
 
 
 def pytest_collection_finish():
@@ -35,7 +37,30 @@ def pytest_collection_finish():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """A run that names no path leaves the `thorough` tests out, so that CI keeps to its time."""
+    if config.args_source is not config.ArgsSource.ARGS and not config.option.keyword:
+        left_out = {item for item in items if item.get_closest_marker("thorough")}
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
+    _deal(items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Ends a worker's shared sandbox with its last test there. An idle one takes a tenth of a core."""
+    try:
+        return (yield)
+    finally:
+        if _is_in_a_lane(item) and not (nextitem and _is_in_a_lane(nextitem)):
+            _SHARED_SANDBOX.close()
+
+
+def _is_in_a_lane(item):
+    return any(mark.args[0].startswith("sandbox-lane") for mark in item.iter_markers("xdist_group"))
+
+
+def _deal(items):
     """Forms the groups that each stay on one worker, and puts them in the order that they are dealt in.
 
     All that waits starts early, beside one worker that only computes. Short tests that only compute come
@@ -43,7 +68,7 @@ def pytest_collection_modifyitems(items):
     """
     if not (workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))):
         return
-    lanes = Counter({f"sandbox-{number}": 0 for number in range(max(workers - 2, 1))})
+    lanes = Counter({f"sandbox-lane-{number}": 0 for number in range(max(workers // 2, 1))})
     places = {item: _place(item, lanes) for item in items}
     sizes = Counter(group for _, group in places.values())
     for item, (_, group) in places.items():

@@ -1,9 +1,12 @@
 import signal
 
+import pytest
+
 from tests.chaos import sigkill
 from tests.support.database import watched_database
 
 
+@pytest.mark.thorough
 def test_a_plugin_killed_while_it_releases_vms_leaves_none(sandbox):
     # No kill while VMs are bought: one that cuts a create short makes the shard lose that VM.
     sandbox.ensure_plugin()

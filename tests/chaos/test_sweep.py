@@ -27,6 +27,7 @@ def swept():
     return result, dict(zip(heading, next(row for row in rows if row[:1] == ["all"]), strict=False))
 
 
+@pytest.mark.thorough
 def test_a_slice_of_the_sweep_finds_nothing(swept):
     result, totals = swept
     assert result.returncode == 0, result.stdout + result.stderr

@@ -44,6 +44,7 @@ def test_it_tells_the_whole_story_and_leaves_nothing(start, scratch):
     assert not list(scratch.glob("cnpg-nstance-demo-*"))
 
 
+@pytest.mark.thorough
 def test_ctrl_c_under_the_live_table_removes_the_sandbox(start, scratch):
     tools.fetch(*tools.KUBERNETES)
     demo = start(TTY_COMPATIBLE="1", TTY_INTERACTIVE="1", TERM="xterm")

@@ -216,6 +216,7 @@ async def test_a_primary_that_waits_for_approval_does_not_keep_the_replicas_from
     assert db.vm("db-1") is bought(stage)[0] or db.vm("db-1") is bought(stage)[1]
 
 
+@pytest.mark.thorough
 @story(boot_seconds=5)
 async def test_forty_clusters_in_three_namespaces_are_patched_in_their_windows(stage):
     async def outdated_rows():

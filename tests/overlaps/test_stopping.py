@@ -48,6 +48,7 @@ async def test_notices_that_are_shorter_than_a_boot(stage, order):
 
 @pytest.mark.parametrize("seconds_in", [5, 22, 60, 205, 215])
 @pytest.mark.parametrize("instances", [2, 3])
+@pytest.mark.thorough
 @story()
 async def test_a_notice_for_the_primary_at_any_moment_of_a_resize(stage, instances, seconds_in):
     """The first replica's readers keep it Terminating from the 20th second to the 200th."""

@@ -39,6 +39,7 @@ def running(pid):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds processes through /proc")
+@pytest.mark.thorough
 def test_nothing_outlives_a_sandbox_and_its_folder_can_be_used_again(tmp_path):
     root = tmp_path / ("a long name with spaces " * 4).strip()
     mine = root / "logs" / "mine.log"

@@ -8,6 +8,7 @@ from tests.support.sandbox import Sandbox
 
 
 @pytest.mark.parametrize("cloud", ["aws", "gcp", "proxmox"])
+@pytest.mark.thorough
 def test_an_instance_is_created_resized_drained_healed_and_deleted(tmp_path, cloud):
     with Sandbox(tmp_path, f"--cloud={cloud}") as sandbox:
         sandbox.start_plugin()

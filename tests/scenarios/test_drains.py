@@ -55,6 +55,7 @@ def test_the_primary_switches_over_at_once_and_the_drain_is_acknowledged_last(db
 
 
 @pytest.mark.seconds(110)
+@pytest.mark.thorough
 def test_a_two_minute_notice_still_gives_a_switchover(db, sandbox):
     node, mark = db.create(2).settled().nodes()["db-1"], db.watcher.mark()
     with sandbox.fault("hold_boot"):
@@ -67,6 +68,7 @@ def test_a_two_minute_notice_still_gives_a_switchover(db, sandbox):
 
 
 @pytest.mark.seconds(85)
+@pytest.mark.thorough
 def test_a_quota_that_refuses_the_new_record_does_not_starve_the_drain(db, sandbox):
     node = db.create(2).settled().nodes()["db-2"]
     # No quota controller runs here, so the usage is ours to state.
@@ -80,6 +82,7 @@ def test_a_quota_that_refuses_the_new_record_does_not_starve_the_drain(db, sandb
     db.moved_from([node])
 
 
+@pytest.mark.thorough
 def test_a_notice_for_the_primary_of_a_replica_cluster(db, sandbox):
     node, mark = db.create(2, **REPLICA_CLUSTER).settled().nodes()["db-1"], db.watcher.mark()
     sandbox.drain(node, deadline=AMPLE)
@@ -88,6 +91,7 @@ def test_a_notice_for_the_primary_of_a_replica_cluster(db, sandbox):
     assert (story.stopped, story.primaries) == (["db-1"], ["db-2"])
 
 
+@pytest.mark.thorough
 def test_notices_for_all_three_vms_at_once(db, sandbox):
     nodes, zones, mark = db.create().settled().nodes(), db.zones(), db.watcher.mark()
     # With the plugin down, so that it learns of all three together and from the shards' replay.
@@ -104,6 +108,7 @@ def test_notices_for_all_three_vms_at_once(db, sandbox):
 
 
 @pytest.mark.seconds(110)
+@pytest.mark.thorough
 def test_a_deadline_on_the_primary_during_a_join(db, sandbox):
     (node,) = db.create(1).settled().nodes().values()
     claim = db.uids(CLAIMS)["db-1"]
@@ -121,6 +126,7 @@ def test_a_deadline_on_the_primary_during_a_join(db, sandbox):
     assert (db.primary(), db.uids(CLAIMS)["db-1"], endings(db, [node])) == ("db-1", claim, {"terminated"})
 
 
+@pytest.mark.thorough
 def test_a_deadline_rebuilds_local_volumes_without_being_asked(db, sandbox):
     nodes, claims = db.create(2, storage=LOCAL).settled().nodes(), db.uids(CLAIMS)
     sandbox.drain(nodes["db-2"], deadline=AMPLE)
@@ -173,6 +179,7 @@ def test_beside_the_stock_operator_a_cordon_that_the_shard_confirms_is_the_notic
     )
 
 
+@pytest.mark.thorough
 def test_a_separate_cluster_api_process_passes_the_notice_on(db, sandbox, tmp_path):
     node = db.create(2).settled().nodes()["db-1"]
     command = sandbox.plugin_command

@@ -29,6 +29,7 @@ def finishes(db, drain):
     assert drain.process.returncode == 0, drain.output()
 
 
+@pytest.mark.thorough
 def test_a_patch_waits_for_its_window_and_keeps_the_size(db, sandbox):
     day = datetime.now(ZoneInfo("Asia/Tokyo")) + timedelta(days=3)
     db.create(2, {"maintenanceWindow": f"{day:%a} 02:00-06:00 Asia/Tokyo"}).settled()
@@ -61,6 +62,7 @@ def test_a_single_instance_blocks_a_drain_until_it_may_be_replaced(db, kubectl_d
     assert (len(db.watcher.ledger()), db.watcher.since(mark).stopped) == (2, ["db-1"])
 
 
+@pytest.mark.thorough
 def test_a_drained_replica_waits_for_its_node_or_is_replaced(db, kubectl_drain):
     node, zones, mark = db.create(2).settled().nodes()["db-2"], db.zones(), db.watcher.mark()
     finishes(db, kubectl_drain(node))
@@ -78,6 +80,7 @@ def test_a_drained_replica_waits_for_its_node_or_is_replaced(db, kubectl_drain):
     assert (len(db.watcher.ledger()), db.zones()) == (3, zones)
 
 
+@pytest.mark.thorough
 def test_a_fallback_type_serves_until_the_next_move(db, sandbox):
     with sandbox.fault("sold_out", "large"):
         db.create(1, {"instanceType": "large", "fallbackTypes": "small"}).settled()
@@ -96,6 +99,7 @@ def test_a_fallback_type_serves_until_the_next_move(db, sandbox):
     assert types(db) == {"db-1": "large", "db-2": "large"}
 
 
+@pytest.mark.thorough
 def test_a_team_has_its_own_defaults_and_rules(db, sandbox):
     glob = f"{db.namespace[:-1]}*"
     team = {"defaults": {"instanceType": "large"}, "allow": {"shards": ["zone-b"]}, "limits": {"machines": 1}}

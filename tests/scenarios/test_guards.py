@@ -7,6 +7,7 @@ from cnpg_nstance.kube.resources import POSTGRES_MACHINES
 from cnpg_nstance.nstance.ids import new_instance_id
 
 
+@pytest.mark.thorough
 def test_limits_and_allow_hold_under_concurrent_clusters(db, sandbox):
     sandbox.stop_plugin()
     clusters = [db.sibling(f"c{number}").create(1) for number in range(5)]
@@ -31,6 +32,7 @@ def test_limits_and_allow_hold_under_concurrent_clusters(db, sandbox):
     assert len(db.vms()) == 3
 
 
+@pytest.mark.thorough
 def test_a_vm_that_never_joins_is_replaced_ever_more_slowly(db, sandbox):
     sandbox.restart_plugin(config={"timeouts": {"node_join": 1}})
     with sandbox.fault("never_join"):

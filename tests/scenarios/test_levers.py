@@ -1,9 +1,12 @@
 """Steps that rest on how CloudNativePG or the API server really behave."""
 
+import pytest
+
 from cnpg_nstance.kube.resources import CLAIMS, PODS, VOLUMES
 from tests.support.database import LOCAL
 
 
+@pytest.mark.thorough
 def test_cloudnativepg_passes_over_a_parked_claim(db, sandbox):
     nodes, zones = db.create().settled().nodes(), db.zones()
     with sandbox.fault("sold_out", zones["db-2"]):

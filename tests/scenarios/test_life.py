@@ -1,5 +1,7 @@
 """From a Cluster's creation to its deletion."""
 
+import pytest
+
 from cnpg_nstance import names
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.resources import CLAIMS, JOBS, NODES, PODS, POSTGRES_MACHINES, VOLUMES
@@ -93,6 +95,7 @@ def test_a_bad_parameter_shows_in_the_phase_and_later_changes_nothing(db, sandbo
     assert db.record_on(db.nodes()["db-1"])["spec"]["settings"]["instanceType"] == "large"
 
 
+@pytest.mark.thorough
 def test_a_dead_and_a_sold_out_shard_are_passed_over(db, sandbox):
     with sandbox.shard("zone-a", "down"), sandbox.fault("sold_out", "zone-b"):
         sandbox.restart_plugin()
@@ -100,6 +103,7 @@ def test_a_dead_and_a_sold_out_shard_are_passed_over(db, sandbox):
     assert "InsufficientInstanceCapacity" in dict(db.events())["CreateFailed"]
 
 
+@pytest.mark.thorough
 def test_zone_selectors_and_required_anti_affinity_hold(db, sandbox):
     key = "topology.kubernetes.io/zone"
     term = {"matchExpressions": [{"key": key, "operator": "NotIn", "values": ["zone-a"]}]}
@@ -128,6 +132,7 @@ def test_a_pod_that_slipped_on_before_the_taint_is_evicted(db):
     assert db.node(node)["spec"]["taints"] == [{"key": names.TAINT, "effect": "NoSchedule"}]
 
 
+@pytest.mark.thorough
 def test_waking_in_the_middle_of_a_release(db, sandbox):
     zones = db.create(2).settled().zones()
     with sandbox.fault("hold_detach", db.namespace):
@@ -138,6 +143,7 @@ def test_waking_in_the_middle_of_a_release(db, sandbox):
     assert db.settled().zones() == zones
 
 
+@pytest.mark.thorough
 def test_a_volume_that_never_detaches_holds_the_vm_only_so_long(db, sandbox):
     sandbox.restart_plugin(config={"timeouts": {"volume_detach": 2}})
     db.watcher.allow_attached = True
@@ -148,6 +154,7 @@ def test_a_volume_that_never_detaches_holds_the_vm_only_so_long(db, sandbox):
         db.wait(lambda: not db.vms(), "the VM to go")
 
 
+@pytest.mark.thorough
 def test_a_cluster_made_again_under_its_name_gets_new_vms(db):
     nodes = db.create(2).settled().nodes()
     db.delete()
@@ -187,6 +194,7 @@ def test_a_retained_volume_keeps_its_vm_for_a_restored_cluster(db):
     assert len(db.watcher.ledger()) == 1
 
 
+@pytest.mark.thorough
 def test_a_volume_that_names_its_node_by_a_drivers_own_label_keeps_the_vm(db):
     (node,) = db.create(1).settled().nodes().values()
     db.kube.patch(NODES, "", node, {"metadata": {"labels": {"openebs.io/nodeid": db.namespace}}})
@@ -214,6 +222,7 @@ def test_hibernation_keeps_a_vm_that_holds_a_local_volume(db):
     assert db.settled().nodes() == nodes
 
 
+@pytest.mark.thorough
 def test_a_major_upgrade_reuses_the_replicas_vms(db):
     nodes = db.create(2, imageName="postgresql:17.2").settled(lambda: not db.all(JOBS)).nodes()
     claims = db.uids(CLAIMS)

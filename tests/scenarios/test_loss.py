@@ -1,5 +1,7 @@
 """VMs that die, and shards that only seem to say so."""
 
+import pytest
+
 from cnpg_nstance.kube.resources import CLAIMS, NODES
 from tests.support.database import LOCAL
 
@@ -49,6 +51,7 @@ def test_a_provider_error_or_a_silent_shard_proves_nothing(db, sandbox):
     assert len(db.watcher.ledger()) == 1
 
 
+@pytest.mark.thorough
 def test_a_dark_zone_needs_a_persons_word_and_the_record_stays(db, sandbox):
     node, zone = db.create(2, storage=LOCAL).settled().nodes()["db-2"], db.zones()["db-2"]
     refused = sandbox.run("replace", "db-2", "-n", db.namespace, "--assume-lost")
@@ -65,6 +68,7 @@ def test_a_dark_zone_needs_a_persons_word_and_the_record_stays(db, sandbox):
     db.settled()
 
 
+@pytest.mark.thorough
 def test_lost_local_volumes_are_rebuilt_from_the_primary(db, sandbox):
     nodes, claims = db.create(2, storage=LOCAL).settled().nodes(), db.uids(CLAIMS)
     sandbox.kill(nodes["db-2"])

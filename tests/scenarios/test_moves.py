@@ -1,5 +1,7 @@
 """Planned moves."""
 
+import pytest
+
 from cnpg_nstance import names
 from cnpg_nstance.kube.resources import BACKUPS, CLAIMS, JOBS, NAMESPACES, PODS, POSTGRES_MACHINES
 from tests.support.database import LOCAL, stanza
@@ -21,6 +23,7 @@ def test_a_resize_moves_the_replicas_first_with_one_switchover(db):
     assert (db.zones(), types(db)) == (zones, {"large"})
 
 
+@pytest.mark.thorough
 def test_a_new_revision_moves_and_new_defaults_do_not(db, sandbox):
     nodes = db.create(2).settled().nodes()
     sandbox.restart_plugin(config={"defaults": {"instanceType": "large"}})
@@ -36,6 +39,7 @@ def test_a_new_revision_moves_and_new_defaults_do_not(db, sandbox):
     assert db.zones() == zones
 
 
+@pytest.mark.thorough
 def test_a_single_instance_restarts_once_onto_a_vm_that_is_ready(db, sandbox):
     nodes, mark = db.create(1).settled().nodes(), db.watcher.mark()
     with sandbox.fault("hold_boot"):
@@ -52,6 +56,7 @@ def test_a_single_instance_restarts_once_onto_a_vm_that_is_ready(db, sandbox):
     assert db.watcher.since(mark).stopped == ["db-1", "db-1"]
 
 
+@pytest.mark.thorough
 def test_a_type_that_cannot_work_stops_no_pod_and_reverting_leaves_no_vm(db, sandbox):
     db.create(2, {"instanceType": "large"}, resources={"requests": {"memory": "16Gi"}}).settled()
     nodes, mark = db.nodes(), db.watcher.mark()
@@ -72,6 +77,7 @@ def test_a_type_that_cannot_work_stops_no_pod_and_reverting_leaves_no_vm(db, san
     assert db.watcher.since(mark).stopped == []
 
 
+@pytest.mark.thorough
 def test_a_new_vm_that_a_daemon_fills_is_not_used_until_there_is_room(db, sandbox):
     nodes = db.create(1, resources={"requests": {"memory": "4Gi"}}).settled().nodes()
     with sandbox.fault("hold_boot"):
@@ -95,6 +101,7 @@ def test_a_new_vm_that_a_daemon_fills_is_not_used_until_there_is_room(db, sandbo
     db.moved_from(nodes.values(), other_vms=1)
 
 
+@pytest.mark.thorough
 def test_raising_the_type_and_the_memory_in_one_edit_converges(db):
     nodes = db.create().settled().nodes()
     db.change(plugins=[stanza(instanceType="large")], resources={"requests": {"memory": "16Gi"}})
@@ -127,6 +134,7 @@ def test_a_running_cluster_adopts_the_plugin_and_drops_it(db):
     assert "Upgrading cluster" not in story.phases
 
 
+@pytest.mark.thorough
 def test_a_cluster_on_local_volumes_of_ordinary_nodes_keeps_running(db):
     nodes = db.create(2, storage=LOCAL, plugins=[]).healthy().nodes()
     db.change(plugins=[stanza()])
@@ -159,6 +167,7 @@ def test_a_disabled_stanza_releases_and_moves_nothing(db):
     assert {vm["node"] for vm in db.vms()} == set(nodes.values())
 
 
+@pytest.mark.thorough
 def test_local_volumes_block_a_move_until_replicas_may_be_rebuilt(db):
     nodes, claims = db.create(2, storage=LOCAL).settled().nodes(), db.uids(CLAIMS)
     db.ask_for(instanceType="large")
@@ -175,6 +184,7 @@ def test_local_volumes_block_a_move_until_replicas_may_be_rebuilt(db):
     assert len(db.watcher.ledger()) == 4
 
 
+@pytest.mark.thorough
 def test_a_failover_in_the_middle_of_a_move(db, sandbox):
     nodes = db.create().settled().nodes()
     with sandbox.fault("hold_boot"):
@@ -186,6 +196,7 @@ def test_a_failover_in_the_middle_of_a_move(db, sandbox):
     assert types(db) == {"large"}
 
 
+@pytest.mark.thorough
 def test_scaling_up_and_down_in_the_middle_of_a_move(db, sandbox):
     nodes = db.create(2).settled().nodes()
     with sandbox.fault("hold_boot"):
@@ -205,6 +216,7 @@ def test_scaling_up_and_down_in_the_middle_of_a_move(db, sandbox):
     assert types(db) == {"small"}
 
 
+@pytest.mark.thorough
 def test_each_hold_stops_a_planned_move_and_says_so(db, sandbox):
     nodes, mark = db.create(2, imageName="postgresql:17.2").settled().nodes(), db.watcher.mark()
 
@@ -239,6 +251,7 @@ def test_each_hold_stops_a_planned_move_and_says_so(db, sandbox):
     db.moved_from(nodes.values())
 
 
+@pytest.mark.thorough
 def test_a_job_and_a_backup_hold_a_planned_move(db, sandbox):
     nodes, mark = db.create(1).settled().nodes(), db.watcher.mark()
     with sandbox.fault("hold_job", db.namespace):
@@ -272,6 +285,7 @@ def test_deleting_the_namespace_deletes_the_records_but_starts_no_move(db, sandb
     assert len(db.watcher.ledger()) == 1
 
 
+@pytest.mark.thorough
 def test_moves_that_would_stop_writes_wait_for_approval(db):
     db.create(1, plugins=[]).healthy()
     db.change(plugins=[stanza()])
@@ -291,6 +305,7 @@ def test_moves_that_would_stop_writes_wait_for_approval(db):
     db.moved_from(nodes.values())
 
 
+@pytest.mark.thorough
 def test_a_replica_that_the_quorum_needs_waits_for_approval(db):
     nodes = db.create(2, postgresql={"synchronous": {"method": "any", "number": 1}}).settled().nodes()
     db.ask_for(revision="2")
@@ -301,6 +316,7 @@ def test_a_replica_that_the_quorum_needs_waits_for_approval(db):
     db.moved_from(nodes.values())
 
 
+@pytest.mark.thorough
 def test_only_so_many_clusters_move_at_once(db, sandbox):
     sandbox.restart_plugin(config={"limits": {"concurrent_moves": 1}})
     other = db.sibling("other").create(1)

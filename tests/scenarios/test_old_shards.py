@@ -12,6 +12,7 @@ def old(tmp_path):
         yield running
 
 
+@pytest.mark.thorough
 def test_a_cluster_is_created_resized_drained_healed_and_deleted(old):
     old.start_plugin(config={"shards": {f"zone-{letter}": {"mode": None} for letter in "abc"}})
     with watched_database(old) as db:

@@ -39,6 +39,7 @@ def surge_is_over(db, instance_type):
 
 
 @pytest.mark.seconds(40)
+@pytest.mark.thorough
 def test_helm_can_change_what_a_surge_has_changed_and_flux_can_let_go_of_it(db):
     apply(db, CLUSTERS, "helm", cluster("small", instances=1))
     apply(db, POOLERS, "helm", pooler(db, False))

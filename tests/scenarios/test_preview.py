@@ -4,6 +4,7 @@ import json
 import pty
 import subprocess
 
+import pytest
 import yaml
 from click.testing import CliRunner
 
@@ -89,6 +90,7 @@ def test_a_reader_sees_what_a_resize_then_does(db, tmp_path):
     assert [vm["shard"] for vm in db.watcher.ledger()[2:]] == [m["buys"]["shard"] for m in said["moves"]]
 
 
+@pytest.mark.thorough
 def test_a_zone_is_evacuated_where_that_is_safe(db):
     single = db.sibling("single")
     db.create(3).settled(other_vms=None)

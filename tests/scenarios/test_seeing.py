@@ -6,6 +6,8 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from cnpg_nstance import names
 from tests.support.database import PATIENCE
 from tests.support.sandbox import COMMAND
@@ -23,6 +25,7 @@ def watching(sandbox, *arguments):
             process.kill()
 
 
+@pytest.mark.thorough
 def test_a_pipeline_and_a_person_see_a_change_through(db, sandbox):
     def run(*arguments, code=0):
         result = sandbox.run(*arguments, "-n", db.namespace)

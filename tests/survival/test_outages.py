@@ -1,10 +1,13 @@
 """Whatever fails around the plugin: hooks and probes answer, nothing is deleted, and work resumes."""
 
+import pytest
+
 from cnpg_nstance.kube.resources import CLUSTERS, CRDS, POSTGRES_MACHINES
 from tests.support.database import Database, watched_database
 from tests.support.replica import operators_replica
 
 
+@pytest.mark.thorough
 def test_the_api_server_hangs_and_its_old_connections_stay_silent(sandbox, access):
     with (
         operators_replica(sandbox, "--leader-elect", access.flag) as plugin,
@@ -55,6 +58,7 @@ def test_the_api_server_is_down_and_returns_without_our_token_or_the_history_we_
         kept.wait(lambda: not kept.records(), "the other VM to go")
 
 
+@pytest.mark.thorough
 def test_shards_freeze_and_fail_over(sandbox):
     with operators_replica(sandbox) as plugin, plugin.always_answering(), watched_database(sandbox) as db:
         db.create(1, {"shards": "zone-a"}).settled()

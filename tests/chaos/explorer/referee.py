@@ -354,6 +354,9 @@ class StrictReferee(Referee):
             return False
         joined = [each for each in self._stage.cloud.live() if each.node and self.ours(each)]
         denied = [each for each in joined if each.shard == vm.shard and each.number in self.forgotten]
+        # A shard rightly denies a VM that it has been asked to delete.
+        released = [each for each in self._stage.store.all(POSTGRES_MACHINES) if deleting(each)]
+        denied = [each for each in denied if not any(names_vm(record, each) for record in released)]
         missed = [each for each in joined if not world.reads_ready(each.node)]
         if any(world.reads_ready(each.node) for each in denied) or len(missed) >= MANY:
             return False

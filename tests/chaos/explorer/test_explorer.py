@@ -31,6 +31,7 @@ def test_no_replay_breaks_any_rule():
     assert json.loads(result.stdout) == {str(path): {} for path in REPLAYS}
 
 
+@pytest.mark.thorough
 def test_a_slice_breaks_no_rule():
     result = chaos("explore", "--count", SLICE, "--jobs=1")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -54,6 +55,7 @@ def test_the_generator_reaches_every_action_and_shape():
     ]
 
 
+@pytest.mark.thorough
 def test_a_sequence_takes_the_same_course_from_its_file(tmp_path):
     generate.sequence(1, 2).save(file := tmp_path / "saved.json")
     by_number, from_file = (chaos("replay", "--trace", name).stdout.splitlines() for name in ("1:2", file))
