@@ -274,6 +274,16 @@ async def test_a_resize_is_held_before_the_cordon_by_a_replica_that_does_not_str
     db.assert_unharmed()
 
 
+@pytest.mark.parametrize("fraction", [0.0002, 0.0007])
+@story()
+async def test_the_first_answer_holds_a_move_whichever_way_the_time_is_rounded(stage, fraction):
+    db = await beside_a_stale_replica(stage, 3)
+    await asyncio.sleep(1 + fraction - asyncio.get_running_loop().time() % 1)
+    db.resize()
+    await db.shows("ReplicaBehind")
+    assert len(bought(stage)) == 3
+
+
 @story()
 async def test_a_replica_that_falls_behind_during_the_boot_holds_the_move_and_frees_its_vm(stage):
     db = await Database(stage).start(3, WRITERS)

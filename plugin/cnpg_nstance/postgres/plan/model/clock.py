@@ -45,4 +45,6 @@ class Clock:
         return since
 
     def waited(self, machine: Machine, timer: str, seconds: float) -> bool:
-        return self.reached(self.started(machine, timer) + seconds)
+        since = self.started(machine, timer)
+        # The start is rounded, so it can lie a moment ahead. A wait of no time is over all the same.
+        return seconds <= 0 or self.reached(since + seconds)
