@@ -46,7 +46,7 @@ def test_helm_can_change_what_a_surge_has_changed_and_flux_can_let_go_of_it(db):
     db.settled()
     apply(db, CLUSTERS, "helm", cluster("large", instances=1))
     db.wait(lambda: surge_is_over(db, "large"), "the surge")
-    assert "PoolerResumed" in str(db.events())
+    db.wait(lambda: "PoolerResumed" in dict(db.events()), "the end of the pause")
     assert managers(db.cluster(), "spec", "instances") == ["helm"]
     apply(db, POOLERS, "helm", pooler(db, True))
     apply(db, CLUSTERS, "helm", cluster("large", instances=2))
