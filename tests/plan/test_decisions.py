@@ -297,7 +297,10 @@ def test_a_volume_label_that_all_nodes_share_moves_no_instance():
     for n in (1, 2, 3):
         scene.with_spec(n, node_aliases=("nvme",)).with_("volumes", n, hosts=frozenset(["nvme"]))
     assert scene.without("pods", 2).actions(do.Release | do.Buy) == []
-    assert all(each.spec.instance == each.record.spec.instance for each in scene.actions(do.Amend))
+    # Only a timer is stored. The scene's own edits have outdated the seal.
+    (amend,) = scene.actions(do.Amend)
+    assert replace(amend.spec, seal="") == replace(amend.record.spec, seal="")
+    assert amend.notes == replace(amend.record.notes, timers={"no-pod": NOW})
 
 
 def test_a_vm_that_keeps_a_set_aside_volume_is_no_spare():
