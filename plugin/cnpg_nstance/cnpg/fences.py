@@ -33,6 +33,10 @@ class Fences(Struct, frozen=True, gc=False):
     def cover(self, instance: str) -> bool:
         return instance in self.instances or EVERY_INSTANCE in self.instances
 
+    def standing(self, instance: str) -> OwnFence | None:
+        """Our fence on this instance, unless someone has lifted it."""
+        return self.own.get(instance) if instance in self.instances else None
+
     def with_own(self, own: Mapping[str, OwnFence]) -> "Fences":
         """These in place of ours. Everyone else's stay."""
         theirs = [name for name in self.instances if name not in self.own]

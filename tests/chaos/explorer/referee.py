@@ -262,8 +262,8 @@ class StrictReferee(Referee):
                 if vm.number not in self._tried:  # one from before a new wish does not count again after it
                     self._tried.add(vm.number)
                     self._judge_retry(subject, vm, new)
-            elif not new and vm.on_demand and names_vm(old, vm) and not self._is_unknowable(vm):
-                self.report("leaked-vm", f"record {name_of(old)} went while its VM ran")
+            elif not new and vm.on_demand and names_vm(old, vm):
+                self._judge_belief(vm, "leaked-vm", f"record {name_of(old)} went while its VM ran")
         if new and new["spec"].get("nodeName") and not (old and old["spec"].get("nodeName")):
             self.forgive_failed_joins(subject)
         if not new and subject.hibernating:  # waking is a new wish, and this VM may not have had its time
@@ -341,14 +341,26 @@ class StrictReferee(Referee):
         if not (vm and vm.instance_id and self.ours(vm)):
             return
         if vm.off:
-            self._is_unknowable(vm)  # so that it is not started again
+            if self._is_unknowable(vm):
+                self._kill(vm)  # so that it is not started again
         elif self._stage.world.reads_ready(node):
             self.early_failover(f"{what} while its VM ran, and before Kubernetes had missed it")
-        elif not self._is_unknowable(vm):
-            self.report("live-vm-written-off", f"{what} while its VM ran")
+        else:
+            self._judge_belief(vm, "live-vm-written-off", f"{what} while its VM ran")
+
+    def _judge_belief(self, vm, rule, text):
+        """The plugin takes a VM that runs for dead. If it could not know better, the VM is made to die."""
+        if self._is_unknowable(vm):
+            self._kill(vm)
+        else:
+            self.report(rule, text)
+
+    def _kill(self, vm):
+        asyncio.get_running_loop().call_soon(self._stage.cloud.kill, vm, context=Context())
+        self.killed_at.setdefault(vm.number, _now())
 
     def _is_unknowable(self, vm):
-        """Whether its shard denied it with no cause for doubt. It is then made to die, as believed."""
+        """Whether its shard denied it with no cause for doubt."""
         world = self._stage.world
         if vm.number not in self.forgotten or world.alive(vm.node):
             return False
@@ -358,11 +370,7 @@ class StrictReferee(Referee):
         released = [each for each in self._stage.store.all(POSTGRES_MACHINES) if deleting(each)]
         denied = [each for each in denied if not any(names_vm(record, each) for record in released)]
         missed = [each for each in joined if not world.reads_ready(each.node)]
-        if any(world.reads_ready(each.node) for each in denied) or len(missed) >= MANY:
-            return False
-        asyncio.get_running_loop().call_soon(self._stage.cloud.kill, vm, context=Context())
-        self.killed_at.setdefault(vm.number, _now())
-        return True
+        return not any(world.reads_ready(each.node) for each in denied) and len(missed) < MANY
 
     def _judge_discard(self, subject, instance, what):
         copies = self._stage.postgres.copies(subject.key)

@@ -107,11 +107,14 @@ def _wait_of(
         return at_risk
     if instance.name in cluster.diverged:
         return holds.divergence(view, instance)
+    # What ends an outage outranks what a move waits for.
+    if obstacle := _probe_blocks(view, instance) or _awaits_promotion(view, instance):
+        return obstacle
     if not no_vm and (missing := starts.missing_pod(view, instance)):
         return missing
     if late and of_move and of_move.reason in _FOR_OTHERS:
         of_move = None  # it is what the moves wait for
-    headless = _probe_blocks(view, instance) or _no_primary(view)
+    headless = _no_primary(view)
     if headless and vm and (of_move is None or of_move.reason in _FOR_OTHERS):
         of_move = None if at_gate else headless
     if wait := no_vm or of_move or next(iter(at_gate), None):
@@ -134,15 +137,6 @@ def _wait_of(
         return _unmet_wish(view, instance, vm)
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
-    if instance.running and copies.has_no_one_to_follow(view, instance):
-        # Deleting the pod would not do: CloudNativePG then takes the promotion back.
-        where = f"{instance.name} -n {cluster.meta.namespace}"
-        return Wait(
-            Reason.INSTANCE_NOT_READY,
-            f"The primary's data is lost, and {instance.name} has not started. If its log keeps waiting for "
-            f"the new primary, run `kubectl cnpg promote {cluster.meta.name} {where}`, then restart its "
-            f"container: `kubectl exec {where} -c postgres -- sh -c 'kill 1'`",
-        )
     gated = [other.name for other in view.others(instance) if other.pod and other.pod.gated]
     if gated and instance.lacks_a_pod:
         return Wait(
@@ -177,6 +171,22 @@ def _why_outdated(view: View, machine: Machine) -> str:
     if not view.wants_vms or not (why := view.why_leave(machine)):
         return ""
     return in_words(view.wanted.changes(machine.spec)) or printable(why)
+
+
+def _awaits_promotion(view: View, instance: Instance) -> Wait | None:
+    """A former primary that has not been rewound waits for its successor, even if that one is lost."""
+    cluster = view.cluster
+    held = cluster.hibernating or cluster.fences.cover(instance.name)
+    if held or not (instance.running and copies.has_no_one_to_follow(view, instance)):
+        return None
+    # Deleting the pod would not do: CloudNativePG then takes the promotion back.
+    where = f"{instance.name} -n {cluster.meta.namespace}"
+    return Wait(
+        Reason.INSTANCE_NOT_READY,
+        f"The primary's data is lost, and {instance.name} has not started. If its log keeps waiting for "
+        f"the new primary, run `kubectl cnpg promote {cluster.meta.name} {where}`, then restart its "
+        f"container: `kubectl exec {where} -c postgres -- sh -c 'kill 1'`",
+    )
 
 
 def _probe_blocks(view: View, instance: Instance) -> Wait | None:

@@ -25,7 +25,7 @@ def settle(view: View, steps: list[Step]) -> list[SetFences]:
     own, why = {}, None
     for instance in view.instances:
         name, pod = instance.name, instance.pod
-        fence = fences.own.get(name) if name in fences.instances else None
+        fence = fences.standing(name)
         if name in asked and pod and not stop.own_fence(view, instance):
             own[name] = _new_fence(view, instance, pod.meta.uid)
         elif fence and (name in asked or _is_needed(view, instance, fence)):
@@ -113,8 +113,7 @@ def _heir(view: View, primary: Instance, fence: OwnFence) -> Instance | None:
 
 def commits_at_risk(view: View, instance: Instance) -> Wait | None:
     """For a primary that is not back in time, while a replica that may lack its commits could serve."""
-    fences, meta = view.cluster.fences, view.cluster.meta
-    fence = fences.own.get(instance.name) if instance.name in fences.instances else None
+    fence, meta = view.cluster.fences.standing(instance.name), view.cluster.meta
     ready = [each for each in view.others(instance) if each.ready]
     if not (fence and ready and _guards_commits(view, instance)):
         return None

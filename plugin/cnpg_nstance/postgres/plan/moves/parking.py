@@ -26,7 +26,7 @@ def shut_out(view: View, instance: Instance) -> Instance | None:
     if cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled:
         return None
     lacking = [other for other in view.others(instance) if other.lacks_a_pod]
-    if any(view.is_primary(each) and not _is_fenced(view, each) for each in (instance, *lacking)):
+    if any(view.is_primary(each) and not cluster.fences.standing(each.name) for each in (instance, *lacking)):
         return None
     able = [o for o in lacking if o.vm and o.vm.ready and not (o.vm.cordoned or o.vm.spec.notice)]
     return min((each for each in able if not _is_parked(each)), key=_turn, default=None)
@@ -57,11 +57,6 @@ def _should_yield(view: View, instance: Instance, other: Instance, *, has_a_plac
         return not (has_a_place and instance.vm and view.clock.waited(instance.vm, "yield", YIELD_SECONDS))
     patience = PRIMARY_PATIENCE_SECONDS if view.is_primary(instance) else PATIENCE_SECONDS
     return not (has_a_place or instance.elsewhere) and view.clock.waited(other.vm, "shut-out", patience)
-
-
-def _is_fenced(view: View, instance: Instance) -> bool:
-    fences = view.cluster.fences
-    return instance.name in fences.own and instance.name in fences.instances
 
 
 def _is_parked(instance: Instance) -> bool:

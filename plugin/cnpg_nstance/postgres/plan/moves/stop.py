@@ -62,8 +62,7 @@ def fence_and_delete(view: View, step: Step, *, overdue: bool = False) -> Step:
 
 def own_fence(view: View, instance: Instance) -> OwnFence | None:
     """On the instance's present pod."""
-    fences = view.cluster.fences
-    fence = fences.own.get(instance.name) if instance.name in fences.instances else None
+    fence = view.cluster.fences.standing(instance.name)
     return fence if fence and instance.pod and instance.pod.meta.uid == fence.pod else None
 
 
