@@ -117,3 +117,25 @@ async def test_a_replica_that_we_evicted_does_not_hold_up_a_failover(stage, resi
     stage.cloud.kill(db.vm("db-1"))
     await asyncio.sleep(900)
     assert db.tally().fresh_gap < 120
+
+
+@story()
+async def test_an_evicted_replica_is_not_hurried_past_a_primary_that_can_return(stage):
+    db = await Database(stage).start(2, EVERYONE)
+    db.set_lag("db-2", 0.5)
+    db.resize()
+    await until(lambda: deleting(db.pod("db-2")), "the eviction")
+    stage.cloud.kill(db.vm("db-1"))
+    await until(lambda: db.types() == ["large"] * 2, "the resize")
+    await db.settled()
+    db.assert_unharmed()
+    assert db.tally().fresh_gap < 120
+
+
+@story()
+async def test_an_evicted_replica_is_hurried_to_take_over_from_a_hung_primary(stage):
+    db = await Database(stage).start(2, EVERYONE)
+    db.resize()
+    await until(lambda: deleting(db.pod("db-2")), "the eviction")
+    stage.faults.switch(Fault.HANG, db.vm("db-1").hostname, on=True)
+    assert await until(lambda: db.primary() == "db-2", "the failover") < 120

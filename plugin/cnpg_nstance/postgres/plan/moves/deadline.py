@@ -6,6 +6,7 @@ before then. Shortly before its VM's deadline an instance is stopped whatever el
 
 from msgspec.structs import replace
 
+from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import steps, stop
@@ -98,9 +99,23 @@ def hurry_replicas(view: View) -> list[StopPod]:
         ours = home is not None and home.cordoned_by_us and instance.name not in view.cluster.fences.own
         if pod and pod.grace > HURRY_SECONDS and ours and not view.is_primary(instance):
             deadline = min(filter(None, (ends, copies.deadline(instance))), default=None)
-            if not (primary and primary.ready) or (deadline and view.clock.reached(deadline - lead)):
+            if _needs_a_failover(view) or (deadline and view.clock.reached(deadline - lead)):
                 hurried.append(StopPod(pod, Stop.DELETE, HURRY_SECONDS))
     return hurried
+
+
+def _needs_a_failover(view: View) -> bool:
+    """The primary is down. But one whose VM has died returns with the commits that a replica would lose."""
+    primary = view.primary
+    if primary is None or primary.ready:
+        return primary is None
+    home = primary.home
+    # Without a pod it is the first to get one, so no replica can overtake it.
+    if primary.hosts or primary.pod is None or view.cluster.synchronous_replicas or not home or home.ready:
+        return True
+    # No new VM is coming while the cloud calls the old one running, or cannot be asked.
+    sighting, silent_since = home.contact.sighting, view.clock.started(home, "silent")
+    return sighting.at >= silent_since and sighting.seen in (Seen.ALIVE, Seen.UNCLEAR, Seen.UNREACHABLE)
 
 
 def _drain(view: View, step: Step, no_vm: Wait | None, before: list[Step]) -> Step:
