@@ -275,7 +275,7 @@ async def limit(db, step):
 async def notice(db, step):
     stage = db.stage
     for vm in _vms(db, step):
-        heard = vm.shard not in stage.shards_down and vm.number not in stage.referee.forgotten
+        heard = stage.referee.can_be_warned(vm)
         if vm.deadline is None:
             stage.referee.strike(vm, warned=heard and stage.world.alive(vm.node))
         elif stage.clock() + step.value < vm.deadline:

@@ -87,6 +87,10 @@ class StrictReferee(Referee):
     def owner(self, vm):
         return self._owners.get(vm.number)
 
+    def can_be_warned(self, vm):
+        """Whether its shard would pass a notice on."""
+        return vm.shard not in self._stage.shards_down and vm.number not in self.forgotten
+
     def report(self, rule, text):
         if rule not in self.broken:
             self.broken[rule] = f"at {_now():.1f} s: {text}"

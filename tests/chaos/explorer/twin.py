@@ -141,7 +141,8 @@ def _tend_the_pool(db, has_room):
             )
     for name in set(db.pods()) - {db.primary(), db.target()}:
         vm = stage.cloud.behind(db.node(name))
-        if vm and vm.deadline is not None and not (db.local or deleting(db.pod(name))):
+        is_warned = vm and vm.deadline is not None and stage.referee.can_be_warned(vm)
+        if is_warned and not (db.local or deleting(db.pod(name))):
             store.patch(NODES, "", vm.node, {"spec": {"unschedulable": True}})
             db.delete_pod(name, DRAIN_GRACE_SECONDS)
     # A temporary tablespace would keep its instance down until a person replaces it.
