@@ -153,7 +153,7 @@ REASONS = {
     "NoHealthyPrimary": (lambda db, row: not db.is_up(db.primary()), fix.overrule_quorum),
     "LocalVolume": (lambda db, row: db.local, fix.allow_rebuilds),
     "OnlyCopy": (lambda db, row: db.local and set(db.copies()) <= {row.instance}, fix.add_instance),
-    "CommitsAtRisk": (_has_unshared_commits, None),
+    "CommitsAtRisk": (_has_unshared_commits, fix.stop_the_crashes),
     "DataLost": (lambda db, row: not db.copies(), fix.give_up_cluster),
     # Releasing a VM
     "PodsRunning": (lambda db, row: row.node in map(db.node, db.pods()), None),

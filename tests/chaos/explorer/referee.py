@@ -319,7 +319,9 @@ class StrictReferee(Referee):
         is_rescue = subject.local and vm and vm.deadline is not None
         if self.resets.get(subject.name) == _wish(subject) and not is_rescue:
             self.report("undid-a-person", f"{subject.name} was scaled up again after a reset")
-        busy = set(map(subject.node, subject.members()))
+        # After a reset, the replica that is asked for again may be on its VM already.
+        own = [subject.surge.get("leaving"), *subject.surge.get("staying", ())]
+        busy = set(map(subject.node, own if len(subject.members()) >= new else subject.members()))
         if not any(ready(node) and name_of(node) not in busy for node in subject.nodes()):
             self.report("scaled-before-new-vm", f"{subject.name} was scaled up with no VM for the replica")
 

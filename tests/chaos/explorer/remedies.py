@@ -46,6 +46,10 @@ async def leave_bad_image(db, row):
     return await approve(db, row)
 
 
+async def stop_the_crashes(db, row):
+    return "keeps crashing" in row.message and await leave_bad_image(db, row)
+
+
 def wake(db, row):
     return "Wake the Cluster" in row.message and db.stage.end("hibernate", db)
 

@@ -10,7 +10,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.moves import fencing, holds
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts
+from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -137,6 +137,8 @@ def _wait_of(
         return _unmet_wish(view, instance, vm)
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
+    if behind := _fails_its_probe(view, instance, vm):
+        return behind
     gated = [other.name for other in view.others(instance) if other.pod and other.pod.gated]
     if gated and instance.lacks_a_pod:
         return Wait(
@@ -202,6 +204,15 @@ def _probe_blocks(view: View, instance: Instance) -> Wait | None:
         f"The primary is down, and a streaming probe keeps {instance.name} from becoming Ready, which can "
         "hold CloudNativePG up. If this lasts, remove that from the Cluster's probes until a primary serves",
     )
+
+
+def _fails_its_probe(view: View, instance: Instance, vm: Machine) -> Wait | None:
+    """Under a streaming probe, a replica that is behind does not become Ready."""
+    if not (view.cluster.probes_lag and instance.running and copies.healthy_primary(view, instance)):
+        return None
+    is_slow = view.clock.waited(vm, "probe", holds.CATCH_UP_SECONDS)
+    behind = wal.why_behind(view, instance) if is_slow else None
+    return behind if behind and behind.reason == Reason.REPLICA_BEHIND else None
 
 
 def _no_primary(view: View) -> Wait | None:

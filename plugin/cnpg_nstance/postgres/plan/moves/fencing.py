@@ -121,12 +121,17 @@ def commits_at_risk(view: View, instance: Instance) -> Wait | None:
         return None
     best = max((said.lsn for each in ready if (said := wal.answer(view, each))), default=0)
     lost = f"at least {fence.lsn - best} bytes of WAL" if 0 < best < fence.lsn else "what the replicas lack"
-    failures = [m.spec.failure for m in view.machines if m.spec.failure and m.spec.instance == instance.name]
-    cause = f" (its last VM failed: {max(failures, key=lambda each: each.at).message})" if failures else ""
     return Wait(
         Reason.COMMITS_AT_RISK,
         f"The primary, {instance.name}, is stopped, and no replica is known to have its last commits. It "
-        f"stays fenced until it runs again{cause}. To give up {lost} and have a replica promoted, "
-        f"run `kubectl annotate clusters.postgresql.cnpg.io {meta.name} -n {meta.namespace} "
-        f"{FENCED_INSTANCES}-`",
+        f"stays fenced until it runs again{_why_not_back(view, instance)}. To give up {lost} and have a "
+        f"replica promoted, run `kubectl annotate clusters.postgresql.cnpg.io {meta.name} "
+        f"-n {meta.namespace} {FENCED_INSTANCES}-`",
     )
+
+
+def _why_not_back(view: View, instance: Instance) -> str:
+    if instance.pod and instance.pod.restarts and instance.vm and instance.vm.notes.untried:
+        return " (it keeps crashing on its new VM: see its pod's Events and log)"
+    failures = [m.spec.failure for m in view.machines if m.spec.failure and m.spec.instance == instance.name]
+    return f" (its last VM failed: {max(failures, key=lambda each: each.at).message})" if failures else ""

@@ -113,9 +113,10 @@ def rescue(view: View, step: Step) -> Step:
         return step
     if not view.wants_vms or cluster.hibernating or cluster.reconciliation_disabled:
         return step
-    # After someone has set `instances` back, the extra replica may still be there.
+    # After someone has set `instances` back, the extra replica may still be there, and the old instance then
+    # needs no VM. Once that one is down there is nothing to clone, and CloudNativePG removes no replica.
     if (new := extra.replica(view)) and extra.is_rescue(view):
-        return replace(step, surges=bool(new.vm))
+        return replace(step, surges=bool(new.vm) and instance.ready, demand=None)
     # CloudNativePG adds an instance only while all the others are up.
     present = extra.members(view)
     if copies.takers(view) or len(present) != cluster.instances or not all(each.ready for each in present):

@@ -100,7 +100,8 @@ def why_behind(view: View, replica: Instance) -> Wait | None:
         return unknown
     if received.receiving and received.lsn >= written.lsn:
         return None
-    trouble = "stays more than a second behind" if received.receiving else "is Ready, but gets no WAL from"
+    cut_off = "is Ready, but gets no WAL from" if replica.ready else "gets no WAL from"
+    trouble = "stays more than a second behind" if received.receiving else cut_off
     return Wait(
         Reason.REPLICA_BEHIND,
         f"{replica.name} {trouble} the primary, {primary.name}. See its log, or have it cloned again with "
