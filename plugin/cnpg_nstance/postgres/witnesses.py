@@ -5,11 +5,12 @@ from collections.abc import Callable
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.caches import Caches
 from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine, Witness
+from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
 from cnpg_nstance.postgres.record import Record
 
 
 def witness_of(shard: str, caches: Caches, contact_of: Callable[[Record], Contact], now: float) -> Witness:
-    canary, denied, since, recanted_at = None, "", 0.0, 0.0
+    canary, denied, since, recanted_at, denies_a_suspect = None, "", 0.0, 0.0, False
     for record in caches.records.by("shard", shard):
         node = caches.nodes.get("", record.spec.node_name)
         sighting = contact_of(record).sighting
@@ -18,14 +19,16 @@ def witness_of(shard: str, caches: Caches, contact_of: Callable[[Record], Contac
         # The note is not sealed, so for other Clusters it counts only while we hear the same.
         if record.notes.disowned and absent:
             denied, since = record.spec.provider_id, max(since, record.notes.disowned)
-        # A suspect's Ready Node proves nothing.
-        elif node and node.ready and not _is_ending(record) and not contact_of(record).suspected_at:
+        elif node and node.ready and _should_run(record, contact_of(record), now):
             # A VM that is being released still runs until we have asked for its end.
             if absent and not (record.meta.deleting and contact_of(record).disposal_began):
                 denied, since = record.spec.provider_id, max(since, sighting.since)
             if not record.meta.deleting and (canary is None or record.meta.created < canary.meta.created):
                 canary = record
-    return Witness(Machine(canary, contact_of(canary)) if canary else None, denied, since, recanted_at)
+        elif node and node.ready and absent and contact_of(record).suspected_at:
+            denies_a_suspect = True
+    oldest = Machine(canary, contact_of(canary)) if canary else None
+    return Witness(oldest, denied, since, recanted_at, denies_a_suspect)
 
 
 def silences(caches: Caches) -> tuple[float, ...]:
@@ -39,10 +42,17 @@ def silences(caches: Caches) -> tuple[float, ...]:
     )
 
 
+def _should_run(record: Record, contact: Contact, now: float) -> bool:
+    """Whether its Ready Node shows that it runs. One under notice does until it is drained or due."""
+    notice = record.spec.notice
+    may_be_taken = notice and (record.meta.deleting or is_guess(notice) or deadline_of(notice) <= now)
+    return not (may_be_taken or contact.suspected_at or _is_given_up(record))
+
+
 def _is_leaving(record: Record) -> bool:
-    return record.meta.deleting or _is_ending(record)
+    return bool(record.meta.deleting or record.spec.notice) or _is_given_up(record)
 
 
-def _is_ending(record: Record) -> bool:
+def _is_given_up(record: Record) -> bool:
     spec = record.spec
-    return bool(spec.gone or spec.notice or spec.failure or spec.assume_lost or record.notes.halted)
+    return bool(spec.gone or spec.failure or spec.assume_lost or record.notes.halted)

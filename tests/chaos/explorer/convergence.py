@@ -35,6 +35,8 @@ class _Progress:
     since: float = 0
     # Reasons at the last look. Only one that stays is acted on.
     shown: set = field(default_factory=set)
+    # Whether it has shown `GaveUp` since its last progress. After that hour it may have to queue for a slot.
+    is_slowed: bool = False
 
 
 async def converge(stage):
@@ -57,8 +59,9 @@ async def converge(stage):
                 progress.seen.clear()
             if tuple(found) not in progress.seen:
                 progress.seen.add(tuple(found))
-                progress.since = stage.now()
-            if stage.now() - progress.since >= _patience(db, shown) or stage.now() > limit:
+                progress.since, progress.is_slowed = stage.now(), False
+            progress.is_slowed |= any(row.reason == "GaveUp" for row in shown)
+            if stage.now() - progress.since >= _patience(db, progress) or stage.now() > limit:
                 stage.referee.report(*_verdict(db, found, shown))
     for vm in stage.cloud.live():
         if not stage.referee.owner(vm):
@@ -67,8 +70,8 @@ async def converge(stage):
         stage.referee.report("never-settles", "every Cluster is as wanted, and the writing goes on")
 
 
-def _patience(db, shown):
-    is_slowed = all(map(db.is_up, db.members())) and any(row.reason == "GaveUp" for row in shown)
+def _patience(db, progress):
+    is_slowed = progress.is_slowed and all(map(db.is_up, db.members()))
     return PATIENCE_SECONDS + slowness(db) + SLOWED_RETRY_SECONDS * is_slowed
 
 

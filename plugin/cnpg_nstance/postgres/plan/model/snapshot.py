@@ -126,6 +126,7 @@ class Witness(Struct, frozen=True):
     denied: str = ""  # a VM with a Ready Node that it says it does not have
     denied_since: float = 0
     recanted_at: float = 0  # when it last took a not-found back, which voids all its earlier ones
+    denies_a_suspect: bool = False  # a VM that is out of reach, while its Node is still Ready
 
 
 class Brake(Struct, frozen=True):

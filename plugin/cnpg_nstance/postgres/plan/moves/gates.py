@@ -67,6 +67,9 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
     if own and _outstays_its_claims(view, instance, own):
         message = f"Stopping {instance.name}: its claims are deleted, and its VM is under notice"
         yield StopPod(own, Stop.DELETE, why=Why("Unblocking", message))
+    if own and place and _is_away_from_its_data(view, instance, own, place):
+        message = f"Deleting pod {own.meta.name}: its data is on Node {place.node_name}, not on {own.node}"
+        yield StopPod(own, Stop.DELETE, why=Why("Unblocking", message))
     awaits_drain = _awaits_drain(view, instance, machine)
     for pod in (*instance.pending, *abandoned):
         if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
@@ -92,6 +95,13 @@ def _outstays_its_claims(view: View, instance: Instance, pod: Pod) -> bool:
         return False
     primary = copies.healthy_primary(view, instance)
     return primary is not None and copies.is_safe(primary) and not pod.meta.deleting
+
+
+def _is_away_from_its_data(view: View, instance: Instance, pod: Pod, place: Machine) -> bool:
+    """Without our pin, a pod whose `hostPath` volume names no Node can land anywhere, and finds it empty."""
+    astray = bool(instance.hosts) and place is instance.home and pod.node not in ("", place.node_name)
+    crashes = pod.restarts > 0 and not (pod.ready or pod.meta.deleting)
+    return astray and crashes and not pod.pinned_to and view.cluster.stanza is Stanza.ENABLED
 
 
 def _await_restore(

@@ -140,6 +140,8 @@ def _fail_if_late(view: View) -> tuple[Edit, ...]:
         return ()
     if new and new.vm and any(pod.gated for pod in new.pending) and not fit.obstacle(view, new, vm):
         return ()  # it waits for us
+    if new and new.pending and fit.is_too_small(new, vm):
+        return ()  # its requests have been raised since, and it starts once they or the type are corrected
     failed = new is not None and extra.has_failed_to_join(new)
     if not failed and not view.clock.waited(vm, "extra-start", starts.time_to_start(view, new)):
         return ()
@@ -148,7 +150,8 @@ def _fail_if_late(view: View) -> tuple[Edit, ...]:
         f": {job} failed" if failed else " in time"
     )
     # If nothing ever came to run there, other Clusters have no reason to avoid such a VM.
-    return (_failure(view, vm, message, blameless=not (new and new.vm)),)
+    blameless = not (new and new.vm) or fit.misfits(view, new, vm)
+    return (_failure(view, vm, message, blameless=blameless),)
 
 
 def _fail_if_cut_off(view: View) -> tuple[Edit, ...]:

@@ -104,8 +104,11 @@ def is_proved_gone(snapshot: Snapshot, machine: Machine) -> bool:
         return False
     if not spec.provider_id:
         return spec.mode == "groups" or machine.contact.launched or not sighting.may_yet_start
-    if sighting.at - witness_for(snapshot, machine).recanted_at < PROOF_SECONDS:
+    witness = witness_for(snapshot, machine)
+    if sighting.at - witness.recanted_at < PROOF_SECONDS:
         return False  # the shard has got its rows back, so it has to say it again
+    if witness.denies_a_suspect and machine.deleting and not machine.joined:
+        return False  # that one may yet prove the shard wrong, and nothing waits for this one
     return not doubt(snapshot, machine) and not canary_to_ask(snapshot, machine)
 
 
