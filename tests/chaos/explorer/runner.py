@@ -48,9 +48,7 @@ def fleet_of(fleet, **options):
             outcome = _in_a_child(partial(_play, loop, arena, errors, steps, until))
             for loss in outcome.losses:
                 if "lost-commits" not in outcome.broken and until in ("", "lost-commits"):
-                    twins = partial(_play_twin, loop, arena, steps, loss)
-                    if _in_a_child(partial(twins, True)).broken:
-                        outcome.broken |= _in_a_child(partial(twins, False)).broken
+                    outcome.broken |= _judge_loss(loop, arena, steps, loss)
             return outcome
 
         yield play
@@ -59,6 +57,14 @@ def fleet_of(fleet, **options):
 def play(sequence, until="", **options):
     with fleet_of(sequence.fleet, **options) as play_steps:
         return play_steps(sequence.steps, until)
+
+
+def _judge_loss(loop, arena, steps, loss):
+    """The rule that it breaks, unless some pool with no plugin loses as much."""
+    for pool in twin.POOLS:
+        if not (broken := _in_a_child(partial(_play_twin, loop, arena, steps, loss, pool)).broken):
+            break
+    return broken
 
 
 def _in_a_child(work):
@@ -104,8 +110,6 @@ def _play(loop, arena, errors, steps, until, finish):
     end()
 
 
-def _play_twin(loop, arena, steps, loss, has_spare_nodes, finish):
-    objection = loop.run_until_complete(
-        twin.objection_to(loss, arena, steps, has_spare_nodes=has_spare_nodes)
-    )
+def _play_twin(loop, arena, steps, loss, pool, finish):
+    objection = loop.run_until_complete(twin.objection_to(loss, arena, steps, pool))
     finish(Outcome({"lost-commits": objection} if objection else {}))

@@ -1,14 +1,14 @@
 """A sequence played again, with no plugin from the blow that is to explain a loss of commits.
 
-CloudNativePG then has an ordinary node pool, which either has spare Nodes or boots one for a waiting pod.
-A zone has room unless the cloud has no VM for it, a replica is drained from a VM under notice, and the Node
-of a dead VM is marked out of service. What the plugin did before the blow stays.
+CloudNativePG then has one of the ordinary node pools in POOLS. A zone has room unless the cloud has no VM
+for it, and the Node of a dead VM is marked out of service. What the plugin did before the blow stays.
 """
 
 import asyncio
 import json
 import logging
 from math import inf
+from typing import NamedTuple
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES, read_fences
@@ -53,7 +53,15 @@ _BLOWS |= {
 }
 
 
-async def objection_to(loss, arena, steps, *, has_spare_nodes):
+class Pool(NamedTuple):
+    has_spare_nodes: bool  # or it boots one for a waiting pod
+    drains: bool  # a replica from a VM under notice
+
+
+POOLS = (Pool(True, drains=True), Pool(False, drains=True), Pool(False, drains=False))
+
+
+async def objection_to(loss, arena, steps, pool):
     """Why the loss is not excused, in words. Empty if it is."""
     *before, blow = [step for step in steps if step.do != "preview"][: loss.blow + 1]
     for step in before:
@@ -66,7 +74,9 @@ async def objection_to(loss, arena, steps, *, has_spare_nodes):
     await arena.take(blow)
     later = asyncio.create_task(_take_later_blows(arena, loss))
     while arena.now() < loss.at + PATIENCE_SECONDS:
-        _tend_the_pool(db, has_spare_nodes or _has_booted_a_node(db))
+        if pool.drains:
+            _drain_replicas(db)
+        _tend_the_pool(db, pool.has_spare_nodes or _has_booted_a_node(db))
         for vm in db.vms():
             if arena.now() >= loss.deaths.get(vm.number, inf):
                 arena.cloud.kill(vm)
@@ -128,6 +138,16 @@ def _has_booted_a_node(db):
     return any(db.stage.clock() - parse_time(since) >= db.stage.cloud.boot_seconds for since in waiting)
 
 
+def _drain_replicas(db):
+    stage, store = db.stage, db.store
+    for name in set(db.pods()) - {db.primary(), db.target()}:
+        vm = stage.cloud.behind(db.node(name))
+        is_warned = vm and vm.deadline is not None and stage.referee.can_be_warned(vm)
+        if is_warned and not (db.local or deleting(db.pod(name))):
+            store.patch(NODES, "", vm.node, {"spec": {"unschedulable": True}})
+            db.delete_pod(name, DRAIN_GRACE_SECONDS)
+
+
 def _tend_the_pool(db, has_room):
     stage, store = db.stage, db.store
     for zone in ZONES:
@@ -139,12 +159,6 @@ def _tend_the_pool(db, has_room):
             store.patch(
                 NODES, "", name_of(node), {"spec": {"taints": [*node["spec"].get("taints", ()), taint]}}
             )
-    for name in set(db.pods()) - {db.primary(), db.target()}:
-        vm = stage.cloud.behind(db.node(name))
-        is_warned = vm and vm.deadline is not None and stage.referee.can_be_warned(vm)
-        if is_warned and not (db.local or deleting(db.pod(name))):
-            store.patch(NODES, "", vm.node, {"spec": {"unschedulable": True}})
-            db.delete_pod(name, DRAIN_GRACE_SECONDS)
     # A temporary tablespace would keep its instance down until a person replaces it.
     for name in db.pods():
         if not db.node(name) and (volume := db.scratch_volume(name)):
