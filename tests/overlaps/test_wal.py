@@ -42,6 +42,36 @@ async def test_a_primary_under_notice_returns_before_a_stale_replica_is_promoted
     db.assert_unharmed()
 
 
+@pytest.mark.parametrize("seconds", [0.2, 2, 4])
+@pytest.mark.parametrize("resizing", [False, True])
+@story()
+async def test_a_replica_that_has_yet_to_notice_that_it_is_cut_off_does_not_take_over(
+    stage, resizing, seconds
+):
+    """Its WAL receiver counts as connected for five seconds more. A resize leaves older answers at hand."""
+    db = await Database(stage).start(2, WRITERS)
+    stage.cloud.boot_seconds = 150
+    if resizing:
+        db.resize()
+        await asyncio.sleep(31)
+    db.fault(Fault.NO_STREAMING, "db-2")
+    await asyncio.sleep(seconds)
+    await db.give_notice("db-1")
+    assert await holds_for(400, lambda: db.primary() == "db-1")
+    db.assert_unharmed()
+
+
+@story()
+async def test_a_local_primary_is_rescued_beside_a_replica_that_has_just_been_cut_off(stage):
+    db = await Database(stage).start(2, WRITERS, storage="local")
+    db.fault(Fault.NO_STREAMING, "db-2")
+    await asyncio.sleep(2)
+    await db.give_notice("db-1", 300)
+    await until(lambda: db.primary() != "db-1", "the switchover")
+    await asyncio.sleep(30)
+    assert (db.primary(), db.tally().lost) == ("db-3", 0)
+
+
 @story(process=Blocked)
 async def test_a_replica_that_cannot_be_asked_is_not_taken_to_have_the_last_commits(stage):
     db = await beside_a_stale_replica(stage)

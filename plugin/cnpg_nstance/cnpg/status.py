@@ -21,6 +21,7 @@ class Answer(Struct, frozen=True, gc=False):
     receiving: bool = False  # a replica's WAL receiver is connected
     error: str = ""  # why the instance manager gave no answer
     was_ready: bool = False  # its pod, when it was asked
+    advancing: bool = False  # a replica that had to be asked again has received more since the last time
 
     @property
     def ends_with_a_shutdown(self) -> bool:

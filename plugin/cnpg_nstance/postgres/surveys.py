@@ -90,7 +90,8 @@ class Surveys:
             if answer.lsn >= written or not answer.receiving:
                 break
             await asyncio.sleep(pause)
-            answer = await self._ask(replica)
+            later = await self._ask(replica)
+            answer = replace(later, advancing=later.lsn > answer.lsn)
         return answer
 
     async def _ask(self, pod: Pod) -> Answer:

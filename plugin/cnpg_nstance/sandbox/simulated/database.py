@@ -46,7 +46,7 @@ class _Server:
     copy: Copy
     streaming: bool = False
     started: bool = False
-    # A replica takes a while to miss a primary that died.
+    # A replica takes a while to miss a primary that has died, or whose packets are dropped.
     receiving_until: float = 0
     deleted_at: float | None = None
     stops_at: float | None = None
@@ -197,7 +197,8 @@ class Database:
     def _run(self, name: str, member: Member, facts: Facts) -> None:
         server = self._servers.get(name) or _Server(member.uid, member.copy)
         copy, primary = server.copy, self.open_primary()
-        server.streaming &= member.can_stream
+        if server.streaming and not member.can_stream:
+            server.streaming, server.receiving_until = False, self._now + self._timings.wal_receiver_timeout
         if name == facts.leader and self._primary in ("", name):
             self._lead(name, copy)
             self.standbys = facts.standbys

@@ -6,6 +6,8 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 
 # A stored time that is further ahead than this was written under another clock.
 SKEW_SECONDS = 5
+# A timer's start is stored to the nearest millisecond.
+ROUNDING_SECONDS = 0.001
 
 
 class Clock:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Stop, StopPod, Why
+from cnpg_nstance.postgres.plan.model.clock import ROUNDING_SECONDS
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import steps, stop
 from cnpg_nstance.postgres.plan.moves.move import Move, Step
@@ -38,7 +39,7 @@ def advance(view: View, move: Move, before: list[Step]) -> Step:
     block = copies.only_copy(view, instance) if local else None
     # The cordon starts a primary's switchover, and keeps a replica from being chosen for one.
     takes_over = any(each.name == instance.name for each in copies.takers(view))
-    no_heir = None if local else _why_no_switchover(view, move)
+    no_heir = _why_no_switchover(view, move)
     cordons = not (takes_over or no_heir)
     step = Step(move, cordons_source=cordons, phase=Phase.BLOCKED if block else Phase.DRAINING)
     needs_vm = view.wants_vms and (not block or bool(copies.intact_others(view, instance)))
@@ -69,15 +70,20 @@ def _why_no_switchover(view: View, move: Move) -> Wait | None:
     """A switchover to a replica that is not known to be near may not end before the primary's VM does.
 
     CloudNativePG would then promote it without the last commits. The primary keeps those if it moves itself.
+    One that cannot take its volumes along passes over only a replica that has just been cut off.
     """
     instance = move.instance
     ready = [each for each in view.others(instance) if each.ready]
     if instance is not view.primary or not (instance.ready and ready) or stop.is_stopping(view, instance):
         return None
-    if not wal.have_answered(view):
-        cordoned = move.source is not None and move.source.cordoned_by_us
+    assert move.source is not None
+    cordoned = move.source.cordoned_by_us
+    # Answers from before the notice may also be from before a replica was cut off.
+    since = 0 if cordoned else view.clock.started(move.source, "heir") - ROUNDING_SECONDS
+    if not wal.have_answered(view, since=since):
         return None if cordoned else Wait(Reason.STOPPING, "Asking the replicas where their WAL is")
-    if any(wal.is_near(view, each) for each in copies.takers(view) or ready):
+    heirs = copies.takers(view) or ready
+    if any(not wal.has_stalled(view, each) if move.discards else wal.is_near(view, each) for each in heirs):
         return None
     wal.survey(view, wal.HURRIED_SECONDS)
     return wal.why_others_are_behind(view, instance)

@@ -161,7 +161,15 @@ def is_near(view: View, replica: Instance) -> bool:
     written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
     if not (written and written.lsn and received and received.receiving):
         return is_preview(view)
-    return written.lsn - received.lsn <= NEAR_BYTES
+    return written.lsn - received.lsn <= NEAR_BYTES and not has_stalled(view, replica)
+
+
+def has_stalled(view: View, replica: Instance) -> bool:
+    """It is behind and gets no further, but counts as connected until `wal_receiver_timeout` has passed."""
+    written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
+    if not (written and received and received.receiving):
+        return False
+    return received.lsn < written.lsn and not received.advancing
 
 
 def has_last_wal(view: View, replica: Instance, fence: OwnFence) -> bool:
