@@ -145,12 +145,13 @@ def test_the_only_local_copy_is_never_given_up(db, sandbox):
     mark = db.watcher.mark()
     db.ask_for(instanceType="large", rebuildReplicas="true")
     assert "Add an instance" in db.waits_for("OnlyCopy")
-    sandbox.drain(node, deadline=AMPLE)
-    db.wait(lambda: "notice" in db.record_on(node)["spec"] and db.phases() == ["Blocked"], "the notice")
-    assert not acknowledged(db, node)
-    assert db.watcher.since(mark).stopped == []
-
-    db.change(instances=2)
+    with sandbox.fault("hold_boot"):
+        sandbox.drain(node, deadline=AMPLE)
+        db.wait(lambda: db.phases() == ["Blocked", "Joining"], "the VM for its rescue")
+        assert "notice" in db.record_on(node)["spec"]
+        assert not acknowledged(db, node)
+        assert db.watcher.since(mark).stopped == []
+        db.change(instances=2)
     db.moved_from([node])
 
 
