@@ -12,7 +12,7 @@ import msgspec
 
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import Resource
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.chaos.store import kind_of, selector
 
 LATENCY = 0.001

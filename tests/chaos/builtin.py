@@ -19,7 +19,7 @@ from cnpg_nstance.sandbox.objects import (
     taint_keys,
 )
 from cnpg_nstance.sandbox.world import claim_keys
-from cnpg_nstance.values import parse_quantity
+from cnpg_nstance.text.values import parse_quantity
 from tests.chaos.store import CLAIM_PROTECTION, finalizers, kind_of, labels
 
 REACTION_SECONDS = 0.02

@@ -11,7 +11,7 @@ from cnpg_nstance.kube.keepalive import CONNECT_SECONDS
 from cnpg_nstance.kube.nodes import LEASE_NAMESPACE
 from cnpg_nstance.kube.resources import CLUSTERS, LEASES, NAMESPACES, NODES, PODS
 from cnpg_nstance.sandbox.objects import key_of, node_of
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.chaos.store import kind_of
 
 KEEPALIVE_SECONDS = 2

@@ -12,9 +12,9 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import PODS
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
-from cnpg_nstance.postgres.caches import Caches
-from cnpg_nstance.postgres.controller import Controller
-from cnpg_nstance.postgres.surveys import TIMEOUT
+from cnpg_nstance.postgres.controller.caches import Caches
+from cnpg_nstance.postgres.controller.loop import Controller
+from cnpg_nstance.postgres.controller.surveys import TIMEOUT
 from cnpg_nstance.sandbox.objects import node_of
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from tests.chaos.apiserver import LATENCY

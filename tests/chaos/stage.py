@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Config, Defaults, ShardConfig
+from cnpg_nstance.config.model import Config, Defaults, ShardConfig
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, SERVICE_ACCOUNTS
 from cnpg_nstance.sandbox.hookclient import GrpcPlugin

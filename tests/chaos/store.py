@@ -23,7 +23,7 @@ from cnpg_nstance.sandbox.objects import (
     phase,
     ready,
 )
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 CLAIM_PROTECTION = "kubernetes.io/pvc-protection"
 _FINALIZER_FOR = {"Foreground": ["foregroundDeletion"], "Orphan": ["orphan"]}

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import CLUSTERS, NODES, POSTGRES_MACHINES
 from cnpg_nstance.nstance.ids import new_instance_id
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.shardserver.provider import ProviderError

@@ -1,7 +1,7 @@
 """The groups that our VMs are in, and what each VM is told."""
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Defaults
+from cnpg_nstance.config.model import Defaults
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.shardserver.settings import Template
 from tests.chaos.script import until

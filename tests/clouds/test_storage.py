@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Storage
+from cnpg_nstance.commands.replace import ask_for_replacement
+from cnpg_nstance.config.model import Storage
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, CSI_NODES, EVENTS, NODES, VOLUMES
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import name_of
 from cnpg_nstance.sandbox.simulated.cloud import ZONAL_DRIVER

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from cnpg_nstance.clusterapi.manager import Manager
-from cnpg_nstance.config import Config, Environment, ShardConfig
+from cnpg_nstance.config.model import Config, Environment, ShardConfig
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.shard import Shard

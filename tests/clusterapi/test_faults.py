@@ -12,12 +12,12 @@ import yaml
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.kinds import MACHINE_POOLS, MACHINES, NSTANCE_MACHINES, POOLS, SHARD_GROUPS
 from cnpg_nstance.clusterapi.objects import reference_to
-from cnpg_nstance.config import Allow
+from cnpg_nstance.config.model import Allow
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.meta import condition
 from cnpg_nstance.kube.resources import CRDS, EVENTS, NODES, PODS, SECRETS, VOLUMES
 from cnpg_nstance.shardserver.settings import StaticGroup
-from cnpg_nstance.values import format_time, parse_time
+from cnpg_nstance.text.values import format_time, parse_time
 from tests.clusterapi.rig import Rig
 from tests.clusterapi.user import CLUSTER, HOME, A, B, drop_the_plugins_role
 from tests.support.kube import new_plane

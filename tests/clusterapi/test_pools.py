@@ -9,7 +9,7 @@ from cnpg_nstance.clusterapi.kinds import MACHINE_POOLS, NSTANCE_CLUSTERS, POOLS
 from cnpg_nstance.clusterapi.sync import SETTLE
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.resources import LEASES, NODES
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.clusterapi.user import CLUSTER, ZONES, A, B, C, User
 from tests.support.wait import wait_for
 

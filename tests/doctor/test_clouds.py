@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from cnpg_nstance.config import Storage
-from cnpg_nstance.doctor import clouds, shards
-from cnpg_nstance.doctor.facts import Facts, NstanceFacts, ShardFacts
+from cnpg_nstance.commands.doctor import clouds, shards
+from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, ShardFacts
+from cnpg_nstance.config.model import Storage
 from cnpg_nstance.kube.scheduling import ZONE_LABEL
 from cnpg_nstance.postgres.record import Notes, Settings, Spec, manifest, notes_annotation
 from tests.support.snapshots import CONFIG

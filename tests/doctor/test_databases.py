@@ -9,13 +9,13 @@ import pytest
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import instance_labels
 from cnpg_nstance.cnpg.objects import PARKED
-from cnpg_nstance.config import Defaults, Template
-from cnpg_nstance.doctor import leftovers, machines, network, setup
-from cnpg_nstance.doctor.facts import Facts, NstanceFacts, Right, ShardFacts
+from cnpg_nstance.commands.doctor import leftovers, machines, network, setup
+from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, Right, ShardFacts
+from cnpg_nstance.commands.plugin_state import Report
+from cnpg_nstance.config.model import Defaults, Template
 from cnpg_nstance.nstance.ids import new_instance_id
-from cnpg_nstance.postgres.leader import Report
 from cnpg_nstance.postgres.record import Failure, Spec, manifest, sealed
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.chaos.store import merged
 from tests.support.snapshots import CONFIG
 

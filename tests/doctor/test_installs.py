@@ -15,14 +15,14 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from cnpg_nstance import names
 from cnpg_nstance.certificates import generate_certificates
-from cnpg_nstance.config import Config, ShardConfig
-from cnpg_nstance.doctor import service, shards
-from cnpg_nstance.doctor.facts import Facts, NstanceFacts, ShardFacts
-from cnpg_nstance.doctor.reading import BINDINGS, DEPLOYMENTS
+from cnpg_nstance.commands.doctor import service, shards
+from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, ShardFacts
+from cnpg_nstance.commands.doctor.reading import BINDINGS, DEPLOYMENTS
+from cnpg_nstance.config.model import Config, ShardConfig
 from cnpg_nstance.kube.lease import new_identity
 from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, DAEMON_SETS, LEASES, SECRETS, SERVICES, Resource
 from cnpg_nstance.shardserver.pki import Authority
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.support.doctor import doctor
 from tests.support.kube import new_plane
 from tests.support.sandbox import COMMAND

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cnpg_nstance.kube.resources import CLUSTERS, PODS
 from cnpg_nstance.sandbox.objects import deleting, node_of, ready
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.e2e import referee
 from tests.e2e.application import EVERY_CLIENT
 from tests.e2e.database import NAME, NAMESPACE, Database

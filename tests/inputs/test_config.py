@@ -4,8 +4,8 @@ import textwrap
 import pytest
 import yaml
 
-from cnpg_nstance.config import Allow, Config, Defaults, Environment, Limits, ShardConfig, Timeouts
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config.loader import load_config
+from cnpg_nstance.config.model import Allow, Config, Defaults, Environment, Limits, ShardConfig, Timeouts
 from cnpg_nstance.errors import UserError
 
 STOCK = """\

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cnpg_nstance.documents import MAX_BYTES, MAX_DEPTH, parse_documents, with_types
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.text.documents import MAX_BYTES, MAX_DEPTH, parse_documents, with_types
 
 FUZZ = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.parameters import ParameterError, Parameters, parse_parameters
-from cnpg_nstance.config import Allow, Config, Defaults, ShardConfig
+from cnpg_nstance.config.model import Allow, Config, Defaults, ShardConfig
 
 SHARD = ShardConfig("127.0.0.1:1", "127.0.0.1:2", "zone")
 CONFIG = Config(

@@ -3,8 +3,8 @@
 import pytest
 
 from cnpg_nstance.cnpg.parameters import ParameterError, parse_parameters
-from cnpg_nstance.config import Template
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config.loader import load_config
+from cnpg_nstance.config.model import Template
 from cnpg_nstance.errors import UserError
 
 BASE = """\

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cnpg_nstance.window import BadWindow, parse_window
+from cnpg_nstance.config.window import BadWindow, parse_window
 
 
 def span(text, now):

@@ -13,7 +13,7 @@ from cnpg_nstance import __version__, names
 from cnpg_nstance.certificates import SERVER_NAME
 from cnpg_nstance.cli import serve
 from cnpg_nstance.cnpg.parameters import parse_parameters
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.sandbox.tools import fetch

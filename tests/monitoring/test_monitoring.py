@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cnpg_nstance.commands.wait import NEEDS_A_PERSON
 from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT
 from cnpg_nstance.kube.resources import SECRETS
-from cnpg_nstance.metrics import State
 from cnpg_nstance.postgres.plan.model.reasons import WARNINGS, Reason
 from cnpg_nstance.postgres.record import Phase
-from cnpg_nstance.postgres.settling import NEEDS_A_PERSON
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from cnpg_nstance.telemetry.metrics import State
 from tests.overlaps.story import Database, story
 from tests.support.database import watched_database
 from tests.support.replica import operators_replica

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from cnpg_nstance.config import Config, Environment, ShardConfig
+from cnpg_nstance.config.model import Config, Environment, ShardConfig
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, Resource
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.errors import ShardUnavailable

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Template
+from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import NODES, PODS, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.objects import key_of, name_of, node_of

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.kube.resources import CLUSTERS, EVENTS, NODES, PODS
-from cnpg_nstance.postgres.overview import overview
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import is_instance, name_of, node_of
 from tests.chaos import script

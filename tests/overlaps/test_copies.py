@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import NODES, PODS
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import deleting, ready
 from tests.chaos.scenarios import WRITERS

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from cnpg_nstance.config import Timeouts
+from cnpg_nstance.config.model import Timeouts
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.sandbox.faults import Fault

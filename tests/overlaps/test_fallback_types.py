@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from cnpg_nstance.config import Defaults
-from cnpg_nstance.postgres.replace import ask_for_replacement
+from cnpg_nstance.commands.replace import ask_for_replacement
+from cnpg_nstance.config.model import Defaults
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.script import holds_for, until
 from tests.overlaps.fleet import renew

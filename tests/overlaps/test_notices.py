@@ -8,7 +8,7 @@ import pytest
 from cnpg_nstance.kube.nodes import NOTICE_ANNOTATION
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.chaos.process import Process
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import holds_for, until

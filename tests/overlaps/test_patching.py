@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Defaults, Team, Template
+from cnpg_nstance.commands.status import overview
+from cnpg_nstance.config.model import Defaults, Team, Template
+from cnpg_nstance.config.window import parse_window
 from cnpg_nstance.kube.resources import CLUSTERS, NAMESPACES, POSTGRES_MACHINES
-from cnpg_nstance.postgres.overview import overview
 from cnpg_nstance.postgres.plan.moves.maintenance import LEAD_SECONDS
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import condition, primaries
 from cnpg_nstance.sandbox.simulated.clients import Clients
-from cnpg_nstance.window import parse_window
 from tests.chaos.script import ANY_ONE, holds_for, until
 from tests.chaos.store import kind_of
 from tests.overlaps.fleet import cordons, reconfigure, renew, urge, window

@@ -8,9 +8,9 @@ from itertools import cycle
 
 import pytest
 
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import EVENTS, NAMESPACES, NODES, PODS
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.objects import label, name_of
 from tests.chaos.script import holds_for, until
 from tests.chaos.store import kind_of

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import JOBS, PODS
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.scenarios import WRITERS
 from tests.chaos.script import ANY_ONE, QUORUM, holds_for, until

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import CLUSTERS, JOBS
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from tests.chaos.referee import surge_of

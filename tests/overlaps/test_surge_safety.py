@@ -7,8 +7,8 @@ import pytest
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import read_cluster
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, JOBS
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.script import ANY_ONE, holds_for, until, within
 from tests.chaos.store import kind_of

@@ -6,11 +6,11 @@ import json
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Allow, Defaults, Team
+from cnpg_nstance.config.model import Allow, Defaults, Team
 from cnpg_nstance.kube.resources import NAMESPACES, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.chaos.script import holds_for, until, within
 from tests.overlaps.story import Database, set_config, set_limits, story
 

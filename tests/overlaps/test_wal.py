@@ -7,8 +7,8 @@ import pytest
 
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES
 from cnpg_nstance.cnpg.status import read_answer
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import CLUSTERS, NODES
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from tests.chaos.process import Process

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import DISRUPTION_BUDGETS, NODES, PODS, POSTGRES_MACHINES
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of, phase, ready
 from tests.chaos.scenarios import WRITERS

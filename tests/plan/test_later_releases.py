@@ -4,7 +4,7 @@ import pytest
 
 from cnpg_nstance.postgres.plan.model import actions as do
 from cnpg_nstance.postgres.record import Failure, Status
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.support.snapshots import NOW, Scene
 
 

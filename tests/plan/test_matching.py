@@ -7,7 +7,7 @@ from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
 from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.nstance.ids import new_instance_id
-from cnpg_nstance.postgres.matching import is_node_of
+from cnpg_nstance.postgres.controller.node_matching import is_node_of
 from cnpg_nstance.postgres.record import Record, Spec
 from tests.support.snapshots import NOW
 

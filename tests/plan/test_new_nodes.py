@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.objects import Needs
-from cnpg_nstance.config import ShardConfig
+from cnpg_nstance.config.model import ShardConfig
 from cnpg_nstance.kube.nodes import DEDICATED
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, Taint, Toleration
 from cnpg_nstance.kube.volumes import read_volume
@@ -20,7 +20,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE
 from cnpg_nstance.postgres.record import Notes
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 from tests.support.snapshots import CONFIG, GIB, NOW, Scene, pinned_to
 
 ROLE = "node-role.kubernetes.io/postgres"

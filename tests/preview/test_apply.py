@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cnpg_nstance.postgres.preview.apply import applied
+from cnpg_nstance.commands.preview.apply import applied
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 SPEC = {"instances": 3, "primaryUpdateStrategy": "supervised", "smartShutdownTimeout": 180}

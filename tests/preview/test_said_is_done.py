@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Template
+from cnpg_nstance.commands.preview.fleet import preview
+from cnpg_nstance.commands.preview.model import Change
+from cnpg_nstance.commands.preview.show import as_text
+from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.resources import CLUSTERS
-from cnpg_nstance.postgres.preview.fleet import preview
-from cnpg_nstance.postgres.preview.model import Change
-from cnpg_nstance.postgres.preview.show import as_text
 from tests.chaos.script import ANY_ONE, until
 from tests.overlaps.story import Database, set_limits, story
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.kube.resources import CLAIMS, NODES, PODS, VOLUME_ATTACHMENTS, VOLUMES
 from cnpg_nstance.kube.transport import connect
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError

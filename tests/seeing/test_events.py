@@ -8,12 +8,12 @@ import re
 
 import pytest
 
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.events import MESSAGE_LIMIT, Events
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.resources import CLUSTERS, EVENTS, NODES, POSTGRES_MACHINES
-from cnpg_nstance.logs import JsonLines
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.telemetry.logs import JsonLines
 from tests.chaos.script import until
 from tests.overlaps.story import Database, bought, story
 

@@ -8,7 +8,7 @@ import pytest
 from cnpg_nstance import names
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.resources import CLUSTERS, NODES
-from cnpg_nstance.postgres.inventory import inventory, unclaimed_nodes, unwritable
+from cnpg_nstance.postgres.controller.gauges import inventory, unclaimed_nodes, unwritable
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos import faults as chaos
 from tests.chaos.process import Process

@@ -7,13 +7,13 @@ from click.testing import CliRunner
 
 from cnpg_nstance import names
 from cnpg_nstance.cli import main
-from cnpg_nstance.config import Defaults
+from cnpg_nstance.commands import replace_outcome
+from cnpg_nstance.commands.cluster_objects import read_listing
+from cnpg_nstance.commands.replace import ask_for_replacement, cancel_replacement, find_on_node
+from cnpg_nstance.config.model import Defaults
+from cnpg_nstance.config.window import parse_window
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import NODES, POSTGRES_MACHINES
-from cnpg_nstance.postgres import outlook
-from cnpg_nstance.postgres.listing import read_listing
-from cnpg_nstance.postgres.replace import ask_for_replacement, cancel_replacement, find_on_node
-from cnpg_nstance.window import parse_window
 from tests.chaos.script import holds_for, until
 from tests.overlaps.fleet import window
 from tests.overlaps.story import Database, bought, set_config, story
@@ -24,14 +24,16 @@ async def ask(stage, now=False):
     api = as_a_team(stage)
     before = await read_listing(api, "default", "db")
     await ask_for_replacement(api, "default", "db-1", assume_lost=False, now=now)
-    return " ".join(await outlook.after_request(api, before, "db-1", stage.clock(), plugin_may_answer=True))
+    return " ".join(
+        await replace_outcome.after_request(api, before, "db-1", stage.clock(), plugin_may_answer=True)
+    )
 
 
 async def cancel(stage):
     api = as_a_team(stage)
     before = await read_listing(api, "default", "db")
     assert await cancel_replacement(api, before, "db-1")
-    return " ".join(await outlook.after_cancellation(api, before, "db-1", plugin_may_answer=True))
+    return " ".join(await replace_outcome.after_cancellation(api, before, "db-1", plugin_may_answer=True))
 
 
 @story()

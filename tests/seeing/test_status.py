@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cnpg_nstance import names
 from cnpg_nstance.cli.status import COLUMNS, as_text
+from cnpg_nstance.commands.plugin_state import read_leader
+from cnpg_nstance.commands.status import RowPhase, overview
 from cnpg_nstance.kube.resources import NODES
-from cnpg_nstance.postgres.leader import read_leader
-from cnpg_nstance.postgres.overview import RowPhase, overview
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.sandbox.faults import Fault
 from tests.chaos.script import until

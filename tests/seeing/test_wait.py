@@ -7,12 +7,12 @@ from click.testing import CliRunner
 
 from cnpg_nstance import names
 from cnpg_nstance.cli import main
-from cnpg_nstance.documents import digest
+from cnpg_nstance.commands.plugin_state import USUAL_CONFIGMAP, Report
+from cnpg_nstance.commands.wait import wait_until_as_wanted
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import CONFIG_MAPS
-from cnpg_nstance.postgres.leader import USUAL_CONFIGMAP, Report
-from cnpg_nstance.postgres.settling import wait_until_as_wanted
 from cnpg_nstance.sandbox.faults import Fault
+from cnpg_nstance.text.documents import digest
 from tests.overlaps.fleet import renew
 from tests.overlaps.story import Database, story
 from tests.seeing.surroundings import Beat, as_a_team, stop_plugin

@@ -9,7 +9,7 @@ import grpc
 from cnpg_nstance import names
 from cnpg_nstance.certificates import SERVER_NAME
 from cnpg_nstance.cnpg.placement import Placement
-from cnpg_nstance.config import Config, Defaults, ShardConfig
+from cnpg_nstance.config.model import Config, Defaults, ShardConfig
 from cnpg_nstance.sandbox.tools import fetch
 from cnpg_nstance.wire import cnpgi_identity_pb2 as identity
 from cnpg_nstance.wire import cnpgi_identity_pb2_grpc, cnpgi_lifecycle_pb2_grpc, cnpgi_reconciler_pb2_grpc

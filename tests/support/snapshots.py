@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Needs, Pod
-from cnpg_nstance.config import Config, Defaults, ShardConfig
+from cnpg_nstance.config.model import Config, Defaults, ShardConfig
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.nodes import DEDICATED, Node
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL, Requirement
@@ -13,7 +13,7 @@ from cnpg_nstance.kube.volumes import StorageClass, Volume
 from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine, Snapshot
 from cnpg_nstance.postgres.plan.planner import plan
 from cnpg_nstance.postgres.record import Record, Settings, Spec, Status, StoredNotice, sealed, stamp
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 NOW = 1_800_000_000.0
 UID = "uid-db"

@@ -11,9 +11,9 @@ import yaml
 
 from cnpg_nstance import names
 from cnpg_nstance.certificates import SERVER_NAME, CertificateFiles, generate_certificates
+from cnpg_nstance.commands.plugin_state import Report, read_leader
 from cnpg_nstance.kube.lease import ACT_SECONDS, Lease, new_identity
 from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES, PODS
-from cnpg_nstance.postgres.leader import Report, read_leader
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from cnpg_nstance.sandbox.processes import Children, free_ports
 from tests.chaos.script import until

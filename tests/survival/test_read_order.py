@@ -3,8 +3,8 @@
 import asyncio
 
 from cnpg_nstance.kube.resources import CLAIMS, PODS
-from cnpg_nstance.postgres.caches import Caches
-from cnpg_nstance.postgres.snapshots import Reader
+from cnpg_nstance.postgres.controller.caches import Caches
+from cnpg_nstance.postgres.controller.reader import Reader
 from tests.chaos.faults import resource_of
 from tests.overlaps.story import story
 

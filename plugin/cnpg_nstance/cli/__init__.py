@@ -7,7 +7,7 @@ import click
 
 from cnpg_nstance import __version__
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 # Each is `command` in the module of its name, imported on use: `serve` must start fast and never
 # load the sandbox.

@@ -8,15 +8,15 @@ from typing import Any
 import click
 
 from cnpg_nstance.cnpg.cluster import Cluster
-from cnpg_nstance.config import Config
-from cnpg_nstance.config_file import config_among, config_faults, read_config
-from cnpg_nstance.documents import read_documents, source_name
+from cnpg_nstance.commands import manifests
+from cnpg_nstance.commands.plugin_state import misspelling, misspelt_templates
+from cnpg_nstance.commands.preview.show import counted
+from cnpg_nstance.config.loader import config_among, config_faults, read_config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.postgres.leader import misspelling, misspelt_templates
-from cnpg_nstance.postgres.preview import manifests
-from cnpg_nstance.postgres.preview.show import counted
-from cnpg_nstance.wording import printable, quoted
+from cnpg_nstance.text.documents import read_documents, source_name
+from cnpg_nstance.text.wording import printable, quoted
 
 
 @click.command("check")

@@ -9,7 +9,7 @@ import click
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 T = TypeVar("T")
 

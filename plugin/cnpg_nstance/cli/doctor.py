@@ -11,7 +11,7 @@ from cnpg_nstance.cli.common import kubeconfig_option, with_kubernetes
 from cnpg_nstance.kube.api import KubeApi
 
 if TYPE_CHECKING:
-    from cnpg_nstance.doctor.facts import Facts
+    from cnpg_nstance.commands.doctor.facts import Facts
 
 
 @click.command("doctor")
@@ -28,8 +28,8 @@ def command(config_file: Path | None, namespace: str | None, uninstall: bool, ku
     """Check an installation and name each fix. Changes nothing; exits with 1 if a check fails."""
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Imported here, so that --help need not load gRPC.
-    from cnpg_nstance.doctor.reading import Reader
-    from cnpg_nstance.doctor.report import HEALTH, UNINSTALL, report
+    from cnpg_nstance.commands.doctor.reading import Reader
+    from cnpg_nstance.commands.doctor.report import HEALTH, UNINSTALL, report
 
     async def read(api: KubeApi, fallback: str) -> "Facts":
         return await Reader(api, os.environ, time.time()).read(namespace or None, fallback, config_file)

@@ -8,14 +8,15 @@ import click
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
 from cnpg_nstance.cli.plan import config_option, running_config
-from cnpg_nstance.config import Config
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.commands import evacuate
+from cnpg_nstance.commands.preview import show
+from cnpg_nstance.commands.preview.model import ClusterPreview
+from cnpg_nstance.config.loader import load_config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.postgres.plan.model.reasons import Reason
-from cnpg_nstance.postgres.preview import evacuate, show
-from cnpg_nstance.postgres.preview.model import ClusterPreview
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 
 @click.command("evacuate")

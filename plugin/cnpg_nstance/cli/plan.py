@@ -7,24 +7,17 @@ from collections.abc import Sequence
 import click
 
 from cnpg_nstance.cli.common import kubeconfig_option, with_kubernetes
-from cnpg_nstance.config import Config
-from cnpg_nstance.config_file import config_among, load_config, read_config
-from cnpg_nstance.documents import read_documents, source_name
+from cnpg_nstance.commands.manifests import clusters_among, doubts, read_manifest, slips, title_of, unquoted
+from cnpg_nstance.commands.preview import show
+from cnpg_nstance.commands.preview.fleet import preview
+from cnpg_nstance.commands.preview.model import ClusterPreview
+from cnpg_nstance.config.loader import config_among, load_config, read_config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.postgres.preview import show
-from cnpg_nstance.postgres.preview.fleet import preview
-from cnpg_nstance.postgres.preview.manifests import (
-    clusters_among,
-    doubts,
-    read_manifest,
-    slips,
-    title_of,
-    unquoted,
-)
-from cnpg_nstance.postgres.preview.model import ClusterPreview
-from cnpg_nstance.wording import printable, quoted
+from cnpg_nstance.text.documents import read_documents, source_name
+from cnpg_nstance.text.wording import printable, quoted
 
 config_option = click.option(
     "--config", "config_file", metavar="F", help="The config to plan with. Default: the plugin's ConfigMap."
@@ -75,7 +68,7 @@ def command(
 
 async def running_config(api: KubeApi) -> Config:
     # Imported here, so that --help need not load gRPC.
-    from cnpg_nstance.doctor.reading import Reader
+    from cnpg_nstance.commands.doctor.reading import Reader
 
     return await Reader(api, os.environ, time.time()).running_config()
 

@@ -11,10 +11,10 @@ from cnpg_nstance.cnpg.parameters import parse_parameters
 from cnpg_nstance.cnpg.patch import build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
-from cnpg_nstance.config_file import load_config
-from cnpg_nstance.documents import as_object, read_documents, source_name
+from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.wording import listed, quoted
+from cnpg_nstance.text.documents import as_object, read_documents, source_name
+from cnpg_nstance.text.wording import listed, quoted
 
 _PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 _API_GROUPS = {"Cluster": "postgresql.cnpg.io", "Pod": "v1", "Job": "batch"}

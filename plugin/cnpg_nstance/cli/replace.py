@@ -5,12 +5,12 @@ import time
 import click
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.commands import replace_outcome
+from cnpg_nstance.commands.cluster_objects import read_listings
+from cnpg_nstance.commands.plugin_state import read_leader
+from cnpg_nstance.commands.replace import ask_for_replacement, cancel_replacement, find_on_node, listing_with
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.postgres import outlook
-from cnpg_nstance.postgres.leader import read_leader
-from cnpg_nstance.postgres.listing import read_listings
-from cnpg_nstance.postgres.replace import ask_for_replacement, cancel_replacement, find_on_node, listing_with
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 
 @click.command("replace")
@@ -63,14 +63,20 @@ def command(
 async def _ask(api: KubeApi, namespace: str, instance: str, *, now: bool, may_answer: bool) -> None:
     listing = listing_with(await read_listings(api, namespace), namespace, instance)
     _say(await ask_for_replacement(api, namespace, instance, assume_lost=False, now=now))
-    _say(*await outlook.after_request(api, listing, instance, time.time(), plugin_may_answer=may_answer))
+    _say(
+        *await replace_outcome.after_request(
+            api, listing, instance, time.time(), plugin_may_answer=may_answer
+        )
+    )
     _say(f"Follow it with: cnpg-nstance status {listing.name} -n {namespace} -w")
 
 
 async def _cancel(api: KubeApi, namespace: str, instance: str, *, may_answer: bool) -> None:
     listing = listing_with(await read_listings(api, namespace), namespace, instance)
     if await cancel_replacement(api, listing, instance):
-        remarks = await outlook.after_cancellation(api, listing, instance, plugin_may_answer=may_answer)
+        remarks = await replace_outcome.after_cancellation(
+            api, listing, instance, plugin_may_answer=may_answer
+        )
         _say(f"Took back the request for {instance}.", *remarks)
     else:
         _say(f"There is no request for {instance} to take back. If there was one, its move is over.")

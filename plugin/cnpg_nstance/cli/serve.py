@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from cnpg_nstance.addresses import split_address
-from cnpg_nstance.app.settings import ConfigFile
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks import TlsListener
 from cnpg_nstance.hooks.listeners import Listeners
 from cnpg_nstance.hooks.relay import Relay
-from cnpg_nstance.logs import log_as_json
+from cnpg_nstance.serve.config_file import ConfigFile
+from cnpg_nstance.telemetry.logs import log_as_json
+from cnpg_nstance.text.addresses import split_address
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def command(
     try:
         if hooks:
             hooks.start()
-        from cnpg_nstance.app.process import Options, run
+        from cnpg_nstance.serve.process import Options, run
 
         run(settings, Options(kubeconfig, leader_elect, cluster_api, health, metrics), hooks, relay, stopping)
     finally:

@@ -18,8 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cnpg_nstance.addresses import split_address
-from cnpg_nstance.config_file import load_config
+from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.nstance import identity_files, replies
@@ -30,7 +29,8 @@ from cnpg_nstance.nstance.link import Link
 from cnpg_nstance.nstance.secrets import IdentitySecrets
 from cnpg_nstance.nstance.shard import Shard, StreamRpc
 from cnpg_nstance.nstance.types import GroupSettings
-from cnpg_nstance.wording import listed, printable, quoted
+from cnpg_nstance.text.addresses import split_address
+from cnpg_nstance.text.wording import listed, printable, quoted
 
 Row = Mapping[str, Any]
 

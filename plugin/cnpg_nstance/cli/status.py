@@ -9,15 +9,15 @@ import click
 import msgspec
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listings
+from cnpg_nstance.commands.plugin_state import Leader, read_leader
+from cnpg_nstance.commands.status import Row, overview
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
-from cnpg_nstance.postgres.leader import Leader, read_leader
-from cnpg_nstance.postgres.listing import no_such_cluster, read_listings
-from cnpg_nstance.postgres.overview import Row, overview
 from cnpg_nstance.postgres.record import joint_revision
-from cnpg_nstance.values import parse_time
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.values import parse_time
+from cnpg_nstance.text.wording import printable
 
 WATCH_SECONDS = 1
 # A look at a large fleet takes long. Resting for this many times as long spares the API server.

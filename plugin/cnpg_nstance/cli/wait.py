@@ -5,8 +5,8 @@ import re
 import click
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
-from cnpg_nstance.postgres.settling import wait_until_as_wanted
-from cnpg_nstance.wording import printable, quoted
+from cnpg_nstance.commands.wait import wait_until_as_wanted
+from cnpg_nstance.text.wording import printable, quoted
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"

@@ -19,7 +19,7 @@ from cnpg_nstance.kube.errors import Conflict, NotFound, Refused
 from cnpg_nstance.kube.meta import annotations_of, holds
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, SERVICE_ACCOUNTS, Json
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from cnpg_nstance.clusterapi.objects import (
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.pods import pod_of
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache, Key
 from cnpg_nstance.kube.errors import NotFound

@@ -16,7 +16,7 @@ from cnpg_nstance.kube.resources import NODES, VOLUMES, Json
 from cnpg_nstance.kube.volumes import read_volume
 from cnpg_nstance.nstance.errors import InstanceNotFound, ShardError
 from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, Notice
-from cnpg_nstance.values import format_time, parse_time
+from cnpg_nstance.text.values import format_time, parse_time
 
 log = logging.getLogger(__name__)
 

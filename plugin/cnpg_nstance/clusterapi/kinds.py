@@ -3,7 +3,7 @@
 import re
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.resources import Json, Resource
 
 INFRASTRUCTURE = "infrastructure.cluster.x-k8s.io"

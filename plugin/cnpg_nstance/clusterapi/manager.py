@@ -14,7 +14,7 @@ from cnpg_nstance.clusterapi.pods import PodController
 from cnpg_nstance.clusterapi.pools import PoolController
 from cnpg_nstance.clusterapi.shardgroups import ShardGroupController
 from cnpg_nstance.clusterapi.sync import SyncManager
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError, NotFound
 from cnpg_nstance.kube.resources import Resource

@@ -8,7 +8,7 @@ from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.kube.merge_patch import merge_patch
 from cnpg_nstance.kube.meta import annotations_of
 from cnpg_nstance.kube.resources import Json, Resource
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 MESSAGE_LIMIT = 2000
 

@@ -28,7 +28,7 @@ from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.sighting import PROOF_SECONDS
 from cnpg_nstance.nstance.types import Group, GroupSettings, ShardFault
 from cnpg_nstance.nstance.vms import GroupVms, Vm
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 WORKERS_PER_SHARD = 4
 CONNECTED = Condition("ShardReachable", True, "Connected")

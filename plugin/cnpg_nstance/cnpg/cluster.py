@@ -9,13 +9,13 @@ from msgspec import Struct
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import Fences, read_fences
 from cnpg_nstance.cnpg.parameters import split_names
-from cnpg_nstance.cnpg.surge import Surge, read_surge
+from cnpg_nstance.cnpg.surge_record import Surge, read_surge
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
 from cnpg_nstance.kube.ownership import Owner, owners_of
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms, topology_key
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 CLUSTER_LABEL = "cnpg.io/cluster"
 HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition

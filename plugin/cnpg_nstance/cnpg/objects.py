@@ -12,7 +12,7 @@ from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import Terms, Toleration, read_requests, read_terms
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 INSTANCE_LABEL = "cnpg.io/instanceName"
 ROLE_LABEL = "cnpg.io/instanceRole"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Config, MoveStrategy, OnDrain, Team
+from cnpg_nstance.config.model import Config, MoveStrategy, OnDrain, Team
+from cnpg_nstance.config.window import BadWindow, Window, parse_window
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.window import BadWindow, Window, parse_window
-from cnpg_nstance.wording import listed, nearest, quoted
+from cnpg_nstance.text.wording import listed, nearest, quoted
 
 MAX_LENGTH = 1024
 MAX_FALLBACK_TYPES = 8

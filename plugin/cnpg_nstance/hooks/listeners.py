@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.hooks.relay import Relay
 from cnpg_nstance.hooks.server import BadCertificate, HookServer, TlsListener
 

@@ -15,16 +15,16 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
 
-from cnpg_nstance.addresses import split_address
 from cnpg_nstance.cnpg.parameters import ParameterError
 from cnpg_nstance.cnpg.payloads import PayloadError
 from cnpg_nstance.cnpg.placement import Placements
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks.services import Answer, Hooks
 from cnpg_nstance.hooks.unix_socket import claim_socket
 from cnpg_nstance.hooks.watchdog import Watchdog
-from cnpg_nstance.wording import quoted
+from cnpg_nstance.text.addresses import split_address
+from cnpg_nstance.text.wording import quoted
 
 if TYPE_CHECKING:
     from cnpg_nstance.hooks.tls import Certificates

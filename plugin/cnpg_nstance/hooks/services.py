@@ -10,7 +10,7 @@ from cnpg_nstance.cnpg.parameters import parse_parameters
 from cnpg_nstance.cnpg.patch import build_patch
 from cnpg_nstance.cnpg.payloads import Cluster, decode_cluster, decode_kind, decode_workload
 from cnpg_nstance.cnpg.placement import Placement, Placements
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.wire import cnpgi_identity_pb2 as identity
 from cnpg_nstance.wire import cnpgi_lifecycle_pb2 as lifecycle
 from cnpg_nstance.wire import cnpgi_reconciler_pb2 as reconciler

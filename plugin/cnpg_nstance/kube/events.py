@@ -9,8 +9,8 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.resources import EVENTS, Json, Resource
-from cnpg_nstance.values import format_time
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.values import format_time
+from cnpg_nstance.text.wording import printable
 
 log = logging.getLogger(__name__)
 

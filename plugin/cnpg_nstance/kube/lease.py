@@ -21,7 +21,7 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.meta import annotations_of
 from cnpg_nstance.kube.resources import LEASES, Json
-from cnpg_nstance.values import format_time, parse_time
+from cnpg_nstance.text.values import format_time, parse_time
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from sys import intern
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 
 class Meta(Struct, frozen=True, gc=False):

@@ -10,7 +10,7 @@ from cnpg_nstance import names
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import ZONE_LABEL, Taint, may_name_a_node, names_a_node, read_quantities
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 DEDICATED = Taint(names.TAINT, "NoSchedule")
 # Tells Kubernetes that the machine is off, so that it detaches the volumes without waiting for it.

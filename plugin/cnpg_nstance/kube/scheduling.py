@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.values import parse_quantity
+from cnpg_nstance.text.values import parse_quantity
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"

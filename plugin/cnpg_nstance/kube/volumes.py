@@ -18,7 +18,7 @@ from cnpg_nstance.kube.scheduling import (
     may_name_a_node,
     read_terms,
 )
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 _STATIC = "local-volume-provisioner"
 # A new volume is Available within this time.

@@ -1,6 +1,6 @@
 """What a call to a shard can raise, by what the caller does about it."""
 
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 
 class ShardError(Exception):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cnpg_nstance.backoff import Backoff
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError, Refused
 from cnpg_nstance.nstance.errors import ShardError

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 
-from cnpg_nstance.config import Environment
+from cnpg_nstance.config.model import Environment
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Conflict

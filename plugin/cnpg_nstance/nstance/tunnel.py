@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from cnpg_nstance.addresses import split_address
+from cnpg_nstance.text.addresses import split_address
 
 Peer = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

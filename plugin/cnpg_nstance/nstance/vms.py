@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from cnpg_nstance.config import ShardMode
+from cnpg_nstance.config.model import ShardMode
 from cnpg_nstance.nstance.clouds import Cloud, cloud_of
 from cnpg_nstance.nstance.errors import (
     GroupNotFound,

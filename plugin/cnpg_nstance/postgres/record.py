@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
-from cnpg_nstance.config import ShardMode
+from cnpg_nstance.config.model import ShardMode
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
 from cnpg_nstance.nstance.clouds import Cloud, cloud_of
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 
 class Phase(StrEnum):

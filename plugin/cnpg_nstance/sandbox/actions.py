@@ -12,7 +12,7 @@ from cnpg_nstance.sandbox.shards import Shards
 from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.sandbox.simulated.cloud import Vm
 from cnpg_nstance.sandbox.simulation import Simulation
-from cnpg_nstance.wording import quoted
+from cnpg_nstance.text.wording import quoted
 
 VM_FIELDS = ("shard", "instance_id", "group", "instance_type", "node")
 

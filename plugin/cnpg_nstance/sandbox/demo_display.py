@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from cnpg_nstance.postgres.overview import Row
+from cnpg_nstance.commands.status import Row
 
 _COLUMNS = ("INSTANCE", "ROLE", "VM", "TYPE", "ZONE", "PHASE", "REASON")
 _WIDTHS = (8, 7, 8, 5, 6, 12, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
 from cnpg_nstance.sandbox.simulated.cloud import INSTANCE_TYPES, ZONES
-from cnpg_nstance.wording import listed, nearest, quoted
+from cnpg_nstance.text.wording import listed, nearest, quoted
 
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 _VM_FAULTS = (

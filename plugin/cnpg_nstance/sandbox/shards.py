@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
-from cnpg_nstance.config import Environment
+from cnpg_nstance.config.model import Environment
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, Json
 from cnpg_nstance.nstance.types import Generation

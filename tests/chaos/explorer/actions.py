@@ -7,10 +7,10 @@ from contextvars import Context
 from dataclasses import replace
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Team, Template
+from cnpg_nstance.commands.replace import ask_for_replacement
+from cnpg_nstance.config.model import Team, Template
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import BACKUPS, CLUSTERS, DISRUPTION_BUDGETS, NODES, PODS, POOLERS
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,

@@ -9,7 +9,7 @@ from math import inf
 
 from msgspec.structs import replace as replace_fields
 
-from cnpg_nstance.config import Limits, Timeouts
+from cnpg_nstance.config.model import Limits, Timeouts
 from cnpg_nstance.kube.resources import CLUSTERS, JOBS, NODES, PODS, POSTGRES_MACHINES, Resource
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,

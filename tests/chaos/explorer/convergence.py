@@ -6,9 +6,9 @@ import logging
 from dataclasses import dataclass, field
 
 from cnpg_nstance import names
-from cnpg_nstance.config import Template
+from cnpg_nstance.commands.status import Row, overview
+from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.resources import EVENTS
-from cnpg_nstance.postgres.overview import Row, overview
 from cnpg_nstance.postgres.record import joint_revision, read_record
 from cnpg_nstance.sandbox.objects import fences, name_of
 from tests.chaos.explorer.lookout import slowness

@@ -4,8 +4,8 @@ import asyncio
 import logging
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.preview.fleet import preview
 from cnpg_nstance.kube.resources import PODS
-from cnpg_nstance.postgres.preview.fleet import preview
 from tests.chaos.explorer.actions import ACTIONS
 from tests.chaos.explorer.sequence import Step
 from tests.chaos.store import kind_of

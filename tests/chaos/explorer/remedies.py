@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.replace import ask_for_replacement
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, POSTGRES_MACHINES
-from cnpg_nstance.postgres.replace import ask_for_replacement
 from cnpg_nstance.sandbox.objects import key_of
 from tests.chaos.explorer.actions import ask_to_replace, set_limits
 from tests.chaos.script import QUORUM

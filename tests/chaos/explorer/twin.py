@@ -27,7 +27,7 @@ from cnpg_nstance.sandbox.objects import (
 )
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.standin.plugins import Verdict
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 log = logging.getLogger(__name__)
 

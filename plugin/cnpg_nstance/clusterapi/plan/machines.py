@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.objects import oldest, status_of, title_of, uid_of
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.resources import Json
 
 

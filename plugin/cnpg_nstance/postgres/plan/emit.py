@@ -25,11 +25,11 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import gates
 from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.observe import fit, wal
 from cnpg_nstance.postgres.plan.observe.records import edited, why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.plan.pods import gates
 from cnpg_nstance.postgres.plan.vms import boot, failover, loss, node, release
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply

@@ -18,7 +18,7 @@ from cnpg_nstance.postgres.plan.observe.wanted import in_words
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 _UNUSED_PHASES = {Role.BACKOFF: Phase.FAILED, Role.FROZEN: Phase.RETAINED, Role.KEEPS_DATA: Phase.RETAINED}
 # A move that shows one of these waits for something else to happen first.

@@ -30,7 +30,7 @@ from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
 from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
 from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy
 from cnpg_nstance.sandbox.world import Delays, World, cluster_keys, on_event
-from cnpg_nstance.values import parse_quantity
+from cnpg_nstance.text.values import parse_quantity
 
 _DEFAULT_SMART_SHUTDOWN = 180
 

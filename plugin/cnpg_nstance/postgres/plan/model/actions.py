@@ -10,7 +10,7 @@ from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.fences import Fences
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.cnpg.poolers import Pooler
-from cnpg_nstance.cnpg.surge import Surge
+from cnpg_nstance.cnpg.surge_record import Surge
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.scheduling import Taint
 from cnpg_nstance.kube.volumes import Attachment

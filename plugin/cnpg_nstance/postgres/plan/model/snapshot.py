@@ -8,7 +8,7 @@ from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.cnpg.poolers import Pooler
 from cnpg_nstance.cnpg.status import Survey
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE, Node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
 from cnpg_nstance.kube.volumes import Attachment, StorageClass, Volume

@@ -17,7 +17,7 @@ from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Phase, StoredNotice
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 # For a fast shutdown, and for the volumes to detach.
 MARGIN_SECONDS = 30

@@ -12,7 +12,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.wording import listed, quoted
+from cnpg_nstance.text.wording import listed, quoted
 
 # The primary's, and a spare one.
 SAFE_COPIES = 2

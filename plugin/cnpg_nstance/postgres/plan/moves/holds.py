@@ -14,7 +14,7 @@ from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, St
 from cnpg_nstance.postgres.plan.observe import copies, extra, quorum, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.wording import listed
+from cnpg_nstance.text.wording import listed
 
 # A move that is past these stages is finished rather than held.
 BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)

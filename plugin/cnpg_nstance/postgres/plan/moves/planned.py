@@ -22,7 +22,7 @@ from cnpg_nstance.postgres.plan.moves.move import Cause, Held, Move, Stage, Step
 from cnpg_nstance.postgres.plan.observe import fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure, Phase
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 NO_POD = "CloudNativePG has made no pod for it. Its log says whether a quota or a policy refuses that"
 

@@ -8,7 +8,7 @@ from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import Call, DeleteClaim, Edit, Effect, Stop, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import ending, steps, stop
+from cnpg_nstance.postgres.plan.moves import steps, stop, vm_deletion
 from cnpg_nstance.postgres.plan.moves.move import Cause, Move, Stage, Step, Strategy
 from cnpg_nstance.postgres.plan.observe import copies, extra, liveness
 from cnpg_nstance.postgres.plan.observe.instances import Instance
@@ -109,7 +109,7 @@ def end_hung_vm(view: View, move: Move) -> Step:
         return replace(step, wait=Wait(Reason.NO_HEALTHY_PRIMARY, message))
     if instance.hosts and (waiting := steps.await_safe_primary(view, step)):
         return waiting
-    if wait := _someone_elses(instance, source) or ending.storage_on(view, source):
+    if wait := _someone_elses(instance, source) or vm_deletion.storage_on(view, source):
         return replace(step, wait=wait)
     if source.spec.mode == "groups" and any(
         m.spec.group == source.spec.group and m is not source and not m.spec.gone for m in view.machines
@@ -119,7 +119,7 @@ def end_hung_vm(view: View, move: Move) -> Step:
         return step  # the shard's answer is shown instead
     why = Why("EndingHungVM", f"Deleting the VM of {source.name}: {move.why}", warning=True)
     wait = Wait(Reason.STOPPING, f"Deleting the hung VM of {instance.name}")
-    return replace(step, effects=ending.end_vm(view, source, Call.DESTROY, why), wait=wait)
+    return replace(step, effects=vm_deletion.end_vm(view, source, Call.DESTROY, why), wait=wait)
 
 
 def _someone_elses(instance: Instance, hung: Machine) -> Wait | None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import HEALTHY
-from cnpg_nstance.cnpg.surge import Progress, Surge
+from cnpg_nstance.cnpg.surge_record import Progress, Surge
 from cnpg_nstance.postgres.plan.model.actions import (
     DeleteClaim,
     DeleteJob,
@@ -28,7 +28,7 @@ from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 # Between the tries of a rescue, so that a sync which reverts each at once does not flood the API server.
 RAISE_AGAIN_SECONDS = 1

@@ -11,7 +11,7 @@ from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Demand, Move, 
 from cnpg_nstance.postgres.plan.observe import copies, extra, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 NUDGE_SECONDS = 5
 

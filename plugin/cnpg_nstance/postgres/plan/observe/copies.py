@@ -11,7 +11,7 @@ from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of
 from cnpg_nstance.postgres.plan.observe.records import why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.wording import listed
+from cnpg_nstance.text.wording import listed
 
 # A replica under notice is worth switching over to if its VM outlasts the primary's by this much.
 OUTLAST_SECONDS = 90

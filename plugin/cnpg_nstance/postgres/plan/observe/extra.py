@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from cnpg_nstance.cnpg.surge import Progress, Surge
+from cnpg_nstance.cnpg.surge_record import Progress, Surge
 from cnpg_nstance.kube.scheduling import with_zone_names
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine

@@ -11,7 +11,7 @@ from cnpg_nstance.nstance.sighting import MISSING, PROOF_SECONDS, Seen
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot, Witness
 from cnpg_nstance.postgres.plan.observe.notices import deadline_of, is_guess
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 # Longer than a dead VM's Node stays Ready.
 DISOWNED_SECONDS = 90

@@ -1,13 +1,13 @@
 """Notices: taking them in from a shard or a cordon, and letting them lapse."""
 
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.nstance.clouds import SPOT_SECONDS
 from cnpg_nstance.nstance.types import DEFAULT_NOTICE_SECONDS, SPOT_REASON, Notice
 from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.clock import SKEW_SECONDS, Clock
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.record import Spec, StoredNotice
-from cnpg_nstance.values import format_time, parse_time
+from cnpg_nstance.text.values import format_time, parse_time
 
 # A notice that is no repeat reaches us well within this time, so a larger gap is between the clocks.
 DELIVERY_SECONDS = 30

@@ -12,7 +12,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.plan.observe import liveness, notices, suspects
 from cnpg_nstance.postgres.record import Record
-from cnpg_nstance.wording import listed
+from cnpg_nstance.text.wording import listed
 
 
 def own_machines(snapshot: Snapshot, clock: Clock) -> tuple[list[Machine], list[Effect]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.cnpg.cluster import Cluster, Stanza
-from cnpg_nstance.config import Config
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.model.clock import Clock
 from cnpg_nstance.postgres.plan.model.reasons import Reason

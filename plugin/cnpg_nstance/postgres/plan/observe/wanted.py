@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.parameters import ParameterError, Parameters, parse_parameters, valid_parameters
-from cnpg_nstance.config import Template
+from cnpg_nstance.config.model import Template
+from cnpg_nstance.config.window import Window
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.record import Settings, Spec, joint_revision
-from cnpg_nstance.window import Window
-from cnpg_nstance.wording import printable
+from cnpg_nstance.text.wording import printable
 
 # By field, where the parameter has another name.
 _PARAMETERS = {"instance_type": "instanceType", "subnet_pool": "subnetPool"}

@@ -11,11 +11,11 @@ from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import ending
+from cnpg_nstance.postgres.plan.moves import vm_deletion
 from cnpg_nstance.postgres.plan.observe import fit, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failure
-from cnpg_nstance.values import format_time
+from cnpg_nstance.text.values import format_time
 
 # Longer than a shard's leader failover.
 PASS_OVER_SECONDS = 30
@@ -100,7 +100,7 @@ def _replace_silent(view: View, machine: Machine) -> Iterator[Effect]:
     )
     if machine.contact.sighting.seen is Seen.ALIVE and not shared:
         why = Why("EndingHungVM", f"Deleting the VM of {machine.name}: {message}", warning=True)
-        yield from ending.end_vm(view, machine, Call.DESTROY, why)
+        yield from vm_deletion.end_vm(view, machine, Call.DESTROY, why)
 
 
 def _aliases(machine: Machine, node: Node) -> tuple[str, ...]:

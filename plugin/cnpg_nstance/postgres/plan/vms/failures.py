@@ -9,7 +9,7 @@ from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import Candidate
 from cnpg_nstance.postgres.record import Settings
-from cnpg_nstance.values import parse_time
+from cnpg_nstance.text.values import parse_time
 
 BACKOFF = Backoff(10, 300)
 # The longest time from one try to the next, if the first has failed by then. Just under five minutes.

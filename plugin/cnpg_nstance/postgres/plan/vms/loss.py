@@ -19,7 +19,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import ending
+from cnpg_nstance.postgres.plan.moves import vm_deletion
 from cnpg_nstance.postgres.plan.observe import copies, liveness, notices, records
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failover
@@ -83,7 +83,9 @@ def _end_if_dispensable(view: View, machine: Machine, remedy: str) -> Iterator[E
     if machine.local_volumes and _has_disks(machine) and host and not copies.is_seen_running(view, host, 0):
         yield from ask(view.clock, host, Call.OBSERVE)
     else:
-        yield from ending.end_vm(view, machine, Call.DESTROY, Why("VMOff", f"{state}: deleting it", True))
+        yield from vm_deletion.end_vm(
+            view, machine, Call.DESTROY, Why("VMOff", f"{state}: deleting it", True)
+        )
     yield Wait(Reason.NODE_NOT_READY, f"{state}, so it is being deleted")
 
 

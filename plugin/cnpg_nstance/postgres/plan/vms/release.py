@@ -19,7 +19,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 from cnpg_nstance.postgres.plan.model.calls import LONGEST_POLL, ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import ending
+from cnpg_nstance.postgres.plan.moves import vm_deletion
 from cnpg_nstance.postgres.plan.observe import liveness
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failures, loss
@@ -52,7 +52,7 @@ def retire(
             yield Wait(Reason.PODS_RUNNING, f"Pod {min(machine.pods)} is still on the VM")
             yield from _abandoned_pods(view, machine)
         case Role.KEEPS_DATA:
-            yield ending.storage_on(view, machine) or ending.volume_on(view, machine)
+            yield vm_deletion.storage_on(view, machine) or vm_deletion.volume_on(view, machine)
             # The instance may have to come back, if its volume cannot follow it after all.
             if view.exists and not (machine.deleting or machine.unsure_volumes or machine.notes.damaged):
                 yield Edit(machine.name, {"instance": ""})
@@ -110,7 +110,7 @@ def _delete_vm(view: View, machine: Machine, roles: Mapping[str, Role]) -> Itera
     elif machine.drain_id:
         if not contact.disposal_began or clock.reached(contact.disposal_began + ACKNOWLEDGE_AGAIN_SECONDS):
             why = Why("Drained", f"Telling shard {spec.shard} that {machine.name} is drained")
-            yield from ending.end_vm(view, machine, Call.ACKNOWLEDGE, why)
+            yield from vm_deletion.end_vm(view, machine, Call.ACKNOWLEDGE, why)
         else:
             yield from ask(clock, machine, Call.OBSERVE)
     elif spec.mode == "groups" and not all(_may_end(view, m, roles) for m in _group_mates(view, machine)):
@@ -121,7 +121,7 @@ def _delete_vm(view: View, machine: Machine, roles: Mapping[str, Role]) -> Itera
         # Deleting a group succeeds even if the shard has forgotten its VM, which then runs on.
         yield from ask(clock, machine, Call.OBSERVE, at_once=seen in (Seen.UNASKED, Seen.ALIVE))
     else:
-        yield from ending.end_vm(view, machine, Call.DESTROY)
+        yield from vm_deletion.end_vm(view, machine, Call.DESTROY)
 
 
 def _is_replaced_by(machine: Machine, mate: Machine) -> bool:

@@ -9,7 +9,7 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.observe import fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.wording import listed
+from cnpg_nstance.text.wording import listed
 
 
 def ranked_shards(

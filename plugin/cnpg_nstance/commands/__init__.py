@@ -1,0 +1,1 @@
+"""What the commands compute. `cli/` has their flags, and prints the results."""

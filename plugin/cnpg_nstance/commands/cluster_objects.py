@@ -1,0 +1,101 @@
+"""What the commands read: Clusters, records and instance pods, which a namespace's own user may list."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from cnpg_nstance.cnpg import objects
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Cluster, Stanza, read_cluster
+from cnpg_nstance.cnpg.objects import Pod
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube import resources
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import NotFound
+from cnpg_nstance.kube.resources import Json, Resource
+from cnpg_nstance.postgres.record import Phase, Record, read_record
+from cnpg_nstance.text.wording import listed, quoted
+
+
+@dataclass
+class Listing:
+    """One Cluster's objects. Its records can outlive it."""
+
+    namespace: str
+    name: str
+    cluster: Cluster | None = None
+    records: list[Record] = field(default_factory=list)
+    pods: list[Pod] = field(default_factory=list)  # those of Jobs too
+
+    @property
+    def enabled(self) -> bool:
+        return self.cluster is not None and self.cluster.stanza is Stanza.ENABLED
+
+    @property
+    def own_records(self) -> list[Record]:
+        return [record for record in self.records if record.status.phase != Phase.FOREIGN]
+
+    @property
+    def instance_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods if pod.meta.name == pod.instance and not pod.finished]
+
+    def pod_of(self, instance: str) -> Pod | None:
+        return next((pod for pod in self.instance_pods if pod.instance == instance), None)
+
+    def record_on(self, node: str) -> Record | None:
+        """A live one first: a cloud may give a new VM the host name of a lost one."""
+        found = [r for r in self.own_records if node and node in (r.spec.node_name, r.status.node_name)]
+        return min(found, key=lambda record: (record.spec.gone, record.meta.deleting), default=None)
+
+    def home_of(self, instance: str) -> Record | None:
+        """The VM that the instance runs on. While it runs nowhere, the oldest of its own."""
+        if (pod := self.pod_of(instance)) and pod.node:
+            return self.record_on(pod.node)
+        own = [r for r in self.own_records if instance and r.spec.instance == instance]
+        usable = [record for record in own if not (record.spec.gone or record.spec.failure)]
+        return min(usable, key=lambda record: (record.meta.deleting, record.meta.created), default=None)
+
+
+async def list_installed(api: KubeApi, resource: Resource, namespace: str, labels: str = "") -> list[Json]:
+    try:
+        return await api.list(resource, namespace, labels=labels)
+    except NotFound:
+        raise UserError(
+            f"This Kubernetes cluster has no {resource.kind} CRD. Run `cnpg-nstance doctor`."
+        ) from None
+
+
+async def read_listings(api: KubeApi, namespace: str, name: str = "") -> list[Listing]:
+    """An empty namespace or name means all."""
+    # A name that is no label value would make Kubernetes refuse the selector.
+    narrow = name.isascii() and len(name) < 64 and all(part.isalnum() for part in name.split("-"))
+    label = f"{CLUSTER_LABEL}={name}" if narrow else ""
+    records = await list_installed(api, resources.POSTGRES_MACHINES, namespace, label)
+    clusters, pods = await asyncio.gather(
+        list_installed(api, resources.CLUSTERS, namespace),
+        api.list(resources.PODS, namespace, labels=",".join(filter(None, (objects.OF_AN_INSTANCE, label)))),
+    )
+    cluster_of = {(each.meta.namespace, each.meta.name): each for each in map(read_cluster, clusters)}
+    records_of, pods_of = defaultdict(list), defaultdict(list)
+    for record in (read_record(obj, None) for obj in records):
+        records_of[record.meta.namespace, record.cluster].append(record)
+    for pod in map(objects.read_pod, pods):
+        pods_of[pod.meta.namespace, pod.cluster].append(pod)
+    return [
+        Listing(*key, cluster_of.get(key), records_of[key], pods_of[key])
+        for key in sorted({*cluster_of, *records_of, *pods_of})
+        if name in ("", key[1])
+    ]
+
+
+async def read_listing(api: KubeApi, namespace: str, name: str) -> Listing:
+    found = await read_listings(api, namespace, name)
+    return next((each for each in found if each.name == name), Listing(namespace, name))
+
+
+async def no_such_cluster(api: KubeApi, namespace: str, name: str) -> UserError:
+    known = sorted({obj["metadata"]["name"] for obj in await api.list(resources.CLUSTERS, namespace)})
+    where = f"namespace {namespace}" if namespace else "any namespace"
+    return UserError(
+        f"There is no Cluster {quoted(name)} in {where}. "
+        + (f"The Clusters are {listed(known)}." if known else "Name the right namespace with -n.")
+    )

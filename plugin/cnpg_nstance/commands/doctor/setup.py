@@ -1,0 +1,262 @@
+"""Checks of what an install puts into Kubernetes."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
+from cnpg_nstance.commands.doctor.facts import Facts, Right
+from cnpg_nstance.commands.doctor.findings import Finding, failure, ok, warning
+from cnpg_nstance.commands.doctor.install import GRACE_PERIOD, OPERATOR_GRACE_SECONDS
+from cnpg_nstance.commands.plugin_state import (
+    Report,
+    known_templates,
+    misspelling,
+    misspelt_templates,
+    report_on,
+)
+from cnpg_nstance.kube.lease import looks_held
+from cnpg_nstance.kube.meta import holds
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.postgres.record import read_record
+from cnpg_nstance.text.wording import listed, quoted
+
+_APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
+_APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
+_REHEARSAL = Right("create", "", "pods")
+_STORAGE_KINDS = (("longhorn.io", "replicas"), ("openebs.io", "diskpools"))
+# The rights that the plugin does without, and what that costs.
+_OPTIONAL_RIGHTS = {
+    Right("patch", "postgresql.cnpg.io", "clusters"): (
+        "it cannot fence an instance to stop it. Open connections then delay a move by minutes, "
+        "and under a notice commits can be lost"
+    ),
+    **dict.fromkeys(
+        (Right(verb, "postgresql.cnpg.io", "poolers") for verb in ("list", "watch", "patch")),
+        "pausePoolers has no effect",
+    ),
+    Right("get", "coordination.k8s.io", "leases"): (
+        "the failover from a VM that is off waits for Kubernetes to give up on its Node"
+    ),
+    Right("list", "storage.k8s.io", "volumeattachments"): (
+        "it gives each detach 20 s, and may delete a VM while a volume is still detaching"
+    ),
+    **dict.fromkeys(
+        (Right(verb, "storage.k8s.io", "volumeattachments") for verb in ("watch", "delete")),
+        "a lost VM's volumes stay attached for six minutes if a cloud controller deletes its Node",
+    ),
+    **dict.fromkeys(
+        (Right(verb, "storage.k8s.io", "csinodes") for verb in ("list", "watch")),
+        "it may move an instance to a Node where its storage driver does not run",
+    ),
+    Right("create", "", "persistentvolumeclaims"): (
+        "an instance stays down once the local volume of a temporary tablespace has gone with its VM"
+    ),
+    Right("patch", "", "persistentvolumeclaims"): (
+        "an instance that can get no VM keeps CloudNativePG from starting the instances after it"
+    ),
+    **dict.fromkeys(
+        (Right(verb, *kind) for verb in ("list", "watch") for kind in _STORAGE_KINDS),
+        "it keeps every VM on which that storage system has run",
+    ),
+    Right("patch", "cluster.x-k8s.io", "clusters/status"): (
+        "Cluster API's Machines never become Ready, and a MachineDeployment's rollout stalls"
+    ),
+}
+
+
+def check_reads(facts: Facts) -> Iterator[Finding]:
+    for cause in facts.unread:
+        yield warning(f"Left unchecked: {cause}", "Run doctor as a user who may read that.")
+
+
+def check_install(facts: Facts) -> Iterator[Finding]:
+    if facts.installs is None:
+        return
+    if (install := facts.install) is None:
+        if facts.operator_namespaces:
+            yield failure(
+                f"CloudNativePG runs in {', '.join(facts.operator_namespaces)}, "
+                "but no Deployment runs the plugin.",
+                "Install it there (docs/install.md). Upgrading the operator can drop the sidecar's patch.",
+            )
+        else:
+            yield warning(
+                "No Deployment runs the plugin or CloudNativePG.",
+                "Nothing, if they run outside Kubernetes, as in the sandbox. Else see docs/install.md.",
+            )
+        return
+    for each in facts.installs:
+        look = (
+            f"See its Events, and: kubectl -n {each.namespace} logs deployment/{each.name} --all-containers"
+        )
+        count = f"{each} has {each.ready_replicas} of {each.replicas} replicas ready."
+        if not each.ready_replicas:
+            yield failure(count + (" No Cluster that uses it fails over." if each.serves_hooks else ""), look)
+        else:
+            yield warning(count, look) if each.ready_replicas < each.replicas else ok(count)
+    if len(serving := [each for each in facts.installs if each.serves_hooks]) > 1:
+        yield warning(
+            f"The plugin is installed more than once: {', '.join(map(str, serving))}. The first is checked.",
+            "Keep one install for each CloudNativePG operator. -n chooses which to check.",
+        )
+    if not install.serves_hooks:
+        return
+    if install.blocks_upgrade:
+        patch = json.dumps({"spec": {"template": {"spec": {GRACE_PERIOD: OPERATOR_GRACE_SECONDS}}}})
+        yield warning(
+            f"A patch has changed {GRACE_PERIOD} of {install}, so CloudNativePG's next upgrade is refused.",
+            f"Before that upgrade: kubectl -n {install.namespace} patch deployment {install.name} "
+            f"-p '{patch}'",
+        )
+    if "--leader-elect" not in install.flags:
+        if install.replicas > 1:
+            yield failure(f"All replicas of {install} act at once.", "Add --leader-elect to its arguments.")
+    elif (
+        install.ready_replicas
+        and facts.own_lease is not None
+        and not looks_held(facts.own_lease, facts.now)
+        and not _report(facts).problem
+    ):
+        yield failure(
+            f"No replica holds the Lease {names.LEASE}, so no VM is managed.",
+            'Look for "no VM is managed" and "cannot claim Lease" in the log of the plugin, '
+            "and check this machine's clock.",
+        )
+
+
+def check_config(facts: Facts) -> Iterator[Finding]:
+    if facts.config:
+        yield ok(f"{facts.config_source} is valid.")
+    elif facts.config_problem:
+        yield failure(
+            facts.config_problem,
+            "Correct it (docs/configure.md). A plugin without a config then takes it up by itself.",
+        )
+    else:
+        yield warning(
+            f"Found no config in namespace {facts.namespace}, so the shards are left unchecked.",
+            "Name it with --config. A sandbox's is config.yaml in its folder.",
+        )
+
+
+def check_work(facts: Facts) -> Iterator[Finding]:
+    """What the running plugin says of itself, and whether it runs on the config as that is now."""
+    report = _report(facts)
+    if report.problem:
+        yield failure(
+            f"No VM is managed: {report.problem.rstrip('.')}.",
+            "Correct that. The plugin then starts to work by itself.",
+        )
+    if (
+        report.config
+        and looks_held(facts.own_lease, facts.now)
+        and (report.unread or facts.config_digest not in ("", report.config))
+    ):
+        each = facts.install
+        yield failure(
+            "The config has changed since the plugin read it, so the change has no effect yet.",
+            f"kubectl -n {each.namespace} rollout restart deployment/{each.name}"
+            if each
+            else "Restart the plugin.",
+        )
+    if facts.config is None or facts.records is None:
+        return
+    in_use = {read_record(obj, None).spec.settings.template for obj in facts.records}
+    misspelt = misspelt_templates(facts.config, in_use)
+    for name, meant in misspelt.items():
+        yield failure(f"{misspelling(name, meant)}.", f"Rename templates.{name} to templates.{meant}.")
+    for name in sorted(facts.config.templates.keys() - known_templates(facts.config, in_use) - {*misspelt}):
+        yield warning(
+            f"The config's `templates` has {quoted(name)}, which no VM, default or allow list uses.",
+            f"Correct the name, unless it is for later use. The VMs' templates are {listed(sorted(in_use))}.",
+        )
+
+
+def _report(facts: Facts) -> Report:
+    return report_on(facts.own_lease) if facts.own_lease else Report()
+
+
+def check_crds(facts: Facts) -> Iterator[Finding]:
+    problems = [found for name in facts.needed_crds if (found := _crd_problem(facts, name))]
+    yield from problems
+    if not problems and None not in facts.crds.values():
+        yield ok(f"All {len(facts.crds)} are installed.")
+
+
+def _crd_problem(facts: Facts, name: str) -> Finding | None:
+    crd, shipped = facts.crds[name], facts.needed_crds[name]
+    if crd is None:
+        return None
+    if not holds(crd, "Established"):
+        owner = "CloudNativePG" if name.endswith("cnpg.io") else "Cluster API"
+        return failure(f"The CRD {name} is not installed.", _APPLY_CRDS if shipped else f"Install {owner}.")
+    if "deletionTimestamp" in crd["metadata"]:
+        return failure(
+            f"The CRD {name} is being deleted.", "Once it has gone, install it and run doctor again."
+        )
+    # Kubernetes drops the fields that a CRD does not know, without a word.
+    if shipped and (missing := sorted(_fields(shipped) - _fields(crd))):
+        return failure(f"The CRD {name} is out of date: it lacks {', '.join(missing[:3])}.", _APPLY_CRDS)
+    return None
+
+
+def _fields(crd: Json) -> set[str]:
+    def below(schema: Json, path: str) -> Iterator[str]:
+        yield path
+        for key, inner in schema.get("properties", {}).items():
+            yield from below(inner, f"{path}.{key}")
+
+    served = (version for version in crd["spec"]["versions"] if version["served"])
+    return {path for each in served for path in below(each["schema"]["openAPIV3Schema"], each["name"])}
+
+
+def check_rights(facts: Facts) -> Iterator[Finding]:
+    account = f"ServiceAccount {facts.namespace}/{facts.account}"
+    verbs = defaultdict(list)
+    for right in facts.denied or ():
+        if cost := _OPTIONAL_RIGHTS.get(right):
+            yield warning(f"{account} may not {right.verb} {right.resource}, so {cost}.", _APPLY_ROLES)
+        else:
+            verbs[f"{right.resource} {right.name}".strip()].append(right.verb)
+    # A sidecar's account is the operator's, which creates pods in earnest.
+    is_sidecar = facts.install is not None and not facts.install.over_service
+    if (
+        facts.missing_policies
+        and facts.denied is not None
+        and _REHEARSAL not in facts.denied
+        and not is_sidecar
+    ):
+        yield warning(
+            f"{account} may create pods. That is not confined to dry runs, since these are missing: "
+            f"{listed(facts.missing_policies)}.",
+            _APPLY_ROLES,
+        )
+    if verbs:
+        yield failure(
+            f"{account} may not: {'; '.join(f'{each} ({_joined(verbs[each])})' for each in verbs)}.",
+            f"{_APPLY_ROLES} A Secret that an NSTANCE_* variable renames needs its new name in the Role.",
+        )
+    elif facts.denied is not None:
+        yield ok(f"{account} has every right that it needs.")
+
+
+def _joined(verbs: list[str]) -> str:
+    return ", ".join(dict.fromkeys(verbs))
+
+
+def check_clusters(facts: Facts) -> Iterator[Finding]:
+    if facts.clusters is None:
+        return
+    ours = [cluster for cluster in map(read_cluster, facts.clusters) if cluster.stanza is Stanza.ENABLED]
+    # CloudNativePG has two such phases: for a plugin that it does not know, and for one that fails.
+    stuck = [cluster for cluster in ours if "plugin" in cluster.phase]
+    for cluster in stuck:
+        yield failure(
+            f"Cluster {cluster.meta.namespace}/{cluster.meta.name} cannot fail over: "
+            f"{cluster.phase_reason or cluster.phase}",
+            "Correct the parameter, or bring back the plugin, that this names.",
+        )
+    if not stuck:
+        yield ok(f"{len(ours)} use the plugin, and none is held up by a plugin.")

@@ -1,0 +1,68 @@
+"""Reading the live state once, and previewing each Cluster over it. Nothing is written or watched."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from cnpg_nstance.cnpg.cluster import Cluster, Stanza, read_cluster
+from cnpg_nstance.commands.preview.apply import applied
+from cnpg_nstance.commands.preview.cluster import preview_cluster
+from cnpg_nstance.commands.preview.model import ClusterPreview
+from cnpg_nstance.commands.preview.reactions import upgraded_to, with_rollout
+from cnpg_nstance.config.model import Config
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.resources import CLUSTERS, Json
+from cnpg_nstance.postgres.controller.budget import Budget
+from cnpg_nstance.postgres.controller.caches import Caches, Key
+from cnpg_nstance.postgres.controller.neighbours import read_neighbours
+from cnpg_nstance.postgres.controller.reader import Reader
+from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
+
+
+async def preview(
+    api: KubeApi,
+    config: Config,
+    now: float,
+    manifests: Sequence[Json] = (),
+    *,
+    others: bool = False,
+    namespace: str = "",
+    evacuate: str = "",
+) -> list[ClusterPreview]:
+    """What would follow under this config, if these Cluster manifests were applied.
+
+    Each manifest names its namespace. Without any, or with `others`, the other Clusters that have our stanza
+    follow: those of `namespace`, or all. `evacuate` is a shard that each of them is asked to leave.
+    """
+    caches = Caches(api)
+    await caches.load()
+    reader, budget = Reader(api, caches), Budget(config, caches)
+    budget.resume()
+
+    async def preview_of(key: Key, cluster: Cluster) -> tuple[ClusterPreview, Snapshot]:
+        if evacuate:
+            cluster = structs.replace(cluster, evacuating=(*cluster.evacuating, evacuate))
+        neighbours = await read_neighbours(api, cluster, caches.nodes.values())
+        found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
+        snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))
+        result, budget.buying[key] = preview_cluster(snapshot)
+        return result, snapshot
+
+    previews: dict[Key, ClusterPreview] = {}
+    for manifest in manifests:
+        key = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+        live = await api.get(CLUSTERS, *key)
+        edited = applied(live, manifest)
+        after = read_cluster(edited)
+        after = after if live else structs.replace(after, meta=structs.replace(after.meta, created=now))
+        upgrading = after.upgrading or bool(upgraded_to(live, edited))
+        result, snapshot = await preview_of(key, structs.replace(after, upgrading=upgrading))
+        previews[key] = (
+            with_rollout(result, snapshot, live, edited) if live else structs.replace(result, new=True)
+        )
+    for key in sorted(caches.keys() - previews.keys()) if others or not manifests else ():
+        cluster = caches.clusters.get(*key)
+        if cluster and cluster.stanza is not Stanza.ABSENT and namespace in ("", key[0]):
+            previews[key], _ = await preview_of(key, cluster)
+    return list(previews.values())

@@ -1,0 +1,195 @@
+"""What `wait` does: look at one Cluster until its VMs are as wanted."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
+from cnpg_nstance.cnpg.parameters import parse_parameters
+from cnpg_nstance.commands.cluster_objects import Listing, no_such_cluster, read_listing
+from cnpg_nstance.commands.outdated import depends_on_defaults, parameters_of
+from cnpg_nstance.commands.plugin_state import NOT_LEADING, Leader, read_leader
+from cnpg_nstance.commands.status import SERVING, Row, rows_of
+from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import Throttled, Unavailable
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.record import Phase
+from cnpg_nstance.text.wording import listed, printable
+
+LOOK_SECONDS = 1
+# All must stay well for this long, so that the plugin can object to what only its config forbids.
+STEADY_SECONDS = 1
+# The same where only the plugin can tell, and the time that a new leader gets for its first plans.
+REACTION_SECONDS = 5
+# A leader renews its Lease well within this time.
+PROOF_SECONDS = 8
+# The VM is as wanted all the same.
+_REMARKS = ("", Reason.EXCLUDED_ZONE, Reason.NODE_CORDONED)
+# Only a person can end these. A critical alert selects each of them.
+NEEDS_A_PERSON = frozenset(
+    {
+        *(Reason.BAD_PARAMETERS, Reason.LIMIT_REACHED, Reason.TOO_MANY_INSTANCES, Reason.NOT_RECONCILED),
+        *(Reason.NO_SHARD, Reason.IGNORED, Reason.DOES_NOT_FIT, Reason.UNSCHEDULABLE, Reason.NO_POD),
+        *(Reason.POD_REFUSED, Reason.NODE_CORDONED, Reason.NEVER_READY, Reason.ROLLOUT_STOPPED),
+        *(Reason.NEEDS_APPROVAL, Reason.NEEDS_PROMOTION, Reason.CANNOT_EVACUATE, Reason.SURGE_RESET),
+        *(Reason.LOCAL_VOLUME, Reason.DATA_LOST, Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
+    }
+)
+# The plugin tries again after GaveUp, but only once an hour.
+_HOPELESS = NEEDS_A_PERSON | {Reason.GAVE_UP}
+# Such a reason has to stand for this long: it may be from before the edit that removes its cause.
+HOPELESS_SECONDS = 30
+# The same for a config that the plugin has not read, which allows for a rollout that is under way.
+UNREAD_SECONDS = 120
+# How shards and clouds refuse a name that they do not know. A sold-out type is refused in other words.
+_NO_SUCH_NAME = re.compile(
+    r"template (\S+ )?not found|unknown subnet pool|no subnet pool|InvalidParameterValue.*instance ?type",
+    re.IGNORECASE,
+)
+
+
+async def wait_until_as_wanted(
+    api: KubeApi,
+    namespace: str,
+    name: str,
+    timeout: float,
+    tell: Callable[[str], None],
+    clock: Callable[[], float] = time.time,
+) -> None:
+    """Raises UserError if the time runs out, or waiting cannot help. `tell` gets each new shortfall."""
+    elapsed = asyncio.get_running_loop().time
+    started, well_since, told = elapsed(), None, list[str]()
+    hopeless_since: dict[str, float] = {}
+    first_leader = await read_leader(api, clock())
+    while True:
+        try:
+            listing, leader = await read_listing(api, namespace, name), await read_leader(api, clock())
+            unmet = list(_shortfalls(listing, await _usable_cluster(api, listing)))
+            hopeless = dict.fromkeys(
+                _hopeless(listing) if unmet and (leader is None or leader.leads) else (), HOPELESS_SECONDS
+            )
+            if leader:
+                doubts = list(leader.doubts({record.spec.settings.template for record in listing.records}))
+                unmet += [*doubts, *([leader.trouble] if leader.report.problem else [])]
+                hopeless |= dict.fromkeys(doubts, UNREAD_SECONDS)
+            hopeless_since = {line: hopeless_since.get(line, elapsed()) for line in hopeless}
+            if lasting := [
+                line for line, since in hopeless_since.items() if elapsed() - since >= hopeless[line]
+            ]:
+                raise UserError(
+                    f"Waiting cannot help: the VMs of {name} are not as wanted.{_indented(lasting)}"
+                )
+        except (Unavailable, Throttled) as error:
+            well_since, unmet = None, [str(error)]
+        else:
+            well_since = None if unmet else elapsed() if well_since is None else well_since
+            at_work = _is_at_work(first_leader, leader)
+            if at_work and well_since is not None and elapsed() - well_since >= _steady_seconds(listing):
+                return
+            if leader and not at_work and elapsed() - started >= (PROOF_SECONDS if leader.leads else 0):
+                unmet += [] if _has_just_begun(leader) or leader.report.problem else [NOT_LEADING]
+        for line in unmet:
+            if line not in told:
+                tell(printable(line))
+        told = unmet
+        # A Cluster that looks well gets the few seconds that it takes to be sure.
+        if elapsed() - started >= timeout + (0 if unmet else PROOF_SECONDS):
+            lines = _indented(unmet or [NOT_LEADING])
+            raise UserError(f"Timed out after {timeout:g} s: the VMs of {name} are not as wanted.{lines}")
+        await asyncio.sleep(LOOK_SECONDS)
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n  {printable(line)}" for line in lines)
+
+
+def _hopeless(listing: Listing) -> Iterator[str]:
+    """The shortfalls that only a person can end."""
+    rows = rows_of(listing, {})
+    # With fallback types, another type is tried next.
+    has_others = bool((asked := parameters_of(listing)) and asked.fallback_types) or any(
+        r.fallback for r in rows
+    )
+    for row in rows:
+        misnamed = row.reason == Reason.CREATE_FAILED and not has_others and _NO_SUCH_NAME.search(row.message)
+        if (row.reason in _HOPELESS or misnamed) and _holds_up(listing, row):
+            yield f"{row.instance or row.machine or row.cluster}: {row.reason}: {row.message}"
+
+
+def _is_at_work(first: Leader | None, latest: Leader | None) -> bool:
+    """Only a renewal that we saw proves it: a killed leader's Lease looks held for a while."""
+    if first is None or latest is None:
+        return True  # this user may not know
+    return latest.renewed not in (0, first.renewed) and not _has_just_begun(latest)
+
+
+def _has_just_begun(leader: Leader) -> bool:
+    return leader.leads and leader.renewed - leader.since < REACTION_SECONDS
+
+
+def _steady_seconds(listing: Listing) -> float:
+    asked = parameters_of(listing)
+    unsure = asked and any(depends_on_defaults(asked, record.spec) for record in listing.own_records)
+    return REACTION_SECONDS if unsure else STEADY_SECONDS
+
+
+async def _usable_cluster(api: KubeApi, listing: Listing) -> Cluster:
+    cluster = listing.cluster
+    if cluster is None:
+        raise await no_such_cluster(api, listing.namespace, listing.name)
+    if cluster.meta.deleting:
+        raise UserError(f"Cluster {listing.name} is being deleted.")
+    if not listing.enabled:
+        raise UserError(
+            f"Cluster {listing.name} does not use {names.PLUGIN}: add or enable its stanza first."
+        )
+    parse_parameters(cluster.parameters, None)
+    return cluster
+
+
+def _shortfalls(listing: Listing, cluster: Cluster) -> Iterator[str]:
+    if cluster.hibernating or cluster.hibernation_waits:
+        if not cluster.hibernated:
+            yield "The Cluster has not hibernated yet"
+    else:
+        yield from _of_the_cluster(listing, cluster)
+    yield from (_describe(row) for row in rows_of(listing, {}) if _holds_up(listing, row))
+
+
+def _holds_up(listing: Listing, row: Row) -> bool:
+    """A VM that is kept for its data, and the record of a failure, wait for a person and hold nothing up."""
+    failed = {record.meta.name for record in listing.records if record.spec.gone and record.spec.failure}
+    is_kept = row.phase in (Phase.RETAINED, Phase.FOREIGN) or (
+        row.phase == Phase.FAILED and row.machine in failed
+    )
+    return not is_kept and bool(row.instance or row.machine or row.reason) and not _is_as_wanted(row)
+
+
+def _of_the_cluster(listing: Listing, cluster: Cluster) -> Iterator[str]:
+    pods = listing.instance_pods
+    ready = sum(pod.ready for pod in pods)
+    if not ready == len(pods) == cluster.instances:
+        yield f"The Cluster asks for {cluster.instances} instances, has {len(pods)}, and {ready} are Ready"
+    elif cluster.phase != HEALTHY or cluster.switching:
+        yield f"The Cluster is not healthy: {cluster.phase or 'it has no phase yet'}"
+    if cluster.surge:
+        yield "A surge has not ended"
+    if cluster.evacuating:
+        yield f"The evacuation of {listed(cluster.evacuating)} has not ended"
+
+
+def _is_as_wanted(row: Row) -> bool:
+    return (row.phase, row.pod, row.outdated) == (Phase.READY, SERVING, "") and row.reason in _REMARKS
+
+
+def _describe(row: Row) -> str:
+    subject = " on ".join(filter(None, (row.instance, row.machine))) or row.cluster
+    parts = (
+        row.phase,
+        row.outdated and f"outdated: {row.outdated}",
+        row.reason and f"{row.reason}: {row.message}",
+    )
+    return f"{subject}: {'; '.join(filter(None, parts))}"

@@ -1,0 +1,1 @@
+"""The plugin's config: its model, and how it is read."""

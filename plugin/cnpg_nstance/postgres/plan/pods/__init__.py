@@ -1,0 +1,1 @@
+"""Pods that wait for a VM, and the claims that they need."""
