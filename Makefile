@@ -2,8 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 WIRE := plugin/cnpg_nstance/wire
-# Scenarios mostly wait, each worker on a sandbox of its own, so more workers than cores pay off.
-WORKERS ?= 6
 # Two cores carry three real stacks.
 STACKS ?= 3
 # The tests start hundreds of processes, and each would compile the source again.
@@ -17,23 +15,30 @@ endif
 # The real stack ends with make, even if make is killed.
 WITH_MAKE := exec setpriv --pdeathsig=KILL
 
-.PHONY: help install demo test e2e chaos bench bench-outage lint format stubs copies check
+.PHONY: help install demo test test-sandbox e2e chaos bench bench-outage lint format stubs copies check
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(READY) ## Create .venv with the plugin, the sandbox and the development tools
 
+# Most of what is installed is never imported, so none of it is compiled ahead.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[sandbox,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[sandbox,dev]'
 	@touch $@
 
 demo: $(READY) ## Take a Cluster through its whole life in the sandbox
 	$(BIN)/cnpg-nstance demo
 
-test: $(READY) ## Run the tests (ARGS goes to pytest)
-	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+PYTEST = $(BIN)/pytest -q --dist loadgroup --no-loadscope-reorder
+
+test: $(READY) ## Run the unit tests and those on the virtual clock (ARGS goes to pytest)
+	$(PYTEST) -n $(or $(WORKERS),auto) $(ARGS)
+
+# These mostly wait, so more workers than cores pay off.
+test-sandbox: $(READY) ## Run the tests on a real API server, in real time (ARGS goes to pytest)
+	$(PYTEST) -n $(or $(WORKERS),6) -o testpaths=tests/sandbox $(ARGS)
 
 e2e: $(READY) ## Run the tests on real kubelets and PostgreSQL, as root (docs/e2e.md; ARGS goes to pytest)
 	$(WITH_MAKE) $(BIN)/python -m tests.e2e -n $(STACKS) $(ARGS)
@@ -85,4 +90,4 @@ stubs: $(READY) ## Generate the gRPC stubs from proto/
 copies: ## Generate the manifests that stand in two places
 	@for pair in $(COPIES); do $(copied) > "$${pair%=*}"; done
 
-check: lint test ## Everything that CI runs
+check: lint test test-sandbox ## Everything that CI runs

@@ -11,9 +11,9 @@ from bench.figures import Figure
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.resources import NODES, PODS
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_LABEL
-from tests.support.database import Database
-from tests.support.sandbox import Sandbox
-from tests.support.wait import wait_for
+from tests.harness.database import Database
+from tests.harness.sandbox import Sandbox
+from tests.harness.wait import wait_for
 
 BOOT_SECONDS = 20
 # Seconds to Ready, by situation and then by side.

@@ -77,7 +77,10 @@ class Rig:
             labels="cnpg.io/cluster",
         )
         self.probes: set[asyncio.StreamWriter] = set()
-        (folder / "config.yaml").write_text(yaml.safe_dump(shards.plugin_config()))
+        self.write_config()
+
+    def write_config(self, **settings: object) -> None:
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(self.shards.plugin_config() | settings))
 
     def listener_flags(self, port: int) -> list[str]:
         files = self.target.certificates

@@ -9,8 +9,10 @@ from contextlib import asynccontextmanager
 
 from bench import loadgen, payloads
 from bench.figures import Figure, cpu_seconds, percentile, resident_mb, softirq_seconds
-from bench.rig import Rig, instances_of, until
+from bench.rig import PATIENCE, Rig, Stalled, instances_of, until
 from cnpg_nstance.kube import resources
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.record import read_record
 
 SAMPLES = 20
 CLUSTERS_IN_FLIGHT = 8
@@ -100,7 +102,32 @@ async def measure(rig: Rig, clusters: int, settled_seconds: float) -> list[Figur
     return [
         *figures,
         Figure(f"Notice to cordon behind {clusters:,} queued Clusters", f"{delay:.2f} s", "1 s", delay <= 1),
+        await _queued_for_a_patch(rig, clusters, settled_seconds / 2),
     ]
+
+
+async def _queued_for_a_patch(rig: Rig, clusters: int, seconds: float) -> Figure:
+    """The first Clusters' new VMs never boot, so all the others keep waiting for a slot."""
+    rig.cloud.boot_seconds = 10**6
+    await rig.stop_plugin()
+    rig.write_config(templates={"postgres": {"revision": "patched"}})
+    await rig.start_plugin()
+    waiting, deadline = 0, time.monotonic() + PATIENCE
+    while waiting < clusters - 4:  # three move, and one is under notice
+        if time.monotonic() > deadline:
+            raise Stalled(f"Only {waiting} Clusters wait for a slot after {PATIENCE} s.")
+        await asyncio.sleep(5)
+        records = [read_record(each, None) for each in await rig.api.list(resources.POSTGRES_MACHINES)]
+        waiting = len({each.cluster for each in records if each.status.reason == Reason.TOO_MANY_MOVES})
+    await _quiet(rig)
+    pid = rig.plugin.process.pid
+    cpu = cpu_seconds(pid)
+    await asyncio.sleep(seconds)
+    share = (cpu_seconds(pid) - cpu) / seconds
+    measure = (
+        f"A patch of {clusters:,} Clusters: share of a core while they wait for a slot, over {seconds:g} s"
+    )
+    return Figure(measure, f"{share:.1%}", "5%", share < 0.05)
 
 
 async def _each(numbers: Iterable[int], work: Callable[[int], Awaitable[object]]) -> None:

@@ -5,15 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.kube import new_plane
-from tests.support.sandbox import Sandbox
+from tests.harness.kube import new_plane
+from tests.harness.sandbox import Sandbox
 
 # What a test in the shared sandbox takes, unless its mark `seconds` says otherwise.
 USUAL_SECONDS = 20
-# Folders on the virtual clock, whose tests keep a core busy while the others wait.
-COMPUTING = ("chaos", "clouds")
-# Folders whose tests start control planes of their own. Those with the longest tests come first.
-WAITING = ("scenarios", "demo", "clusterapi", "sandbox", "monitoring", "install", "doctor")
+# The folders of tests/sandbox, those with the longest tests first.
+WAITING = ("scenarios", "world", "clusterapi", "serve", "install", "doctor")
 _SHARED_SANDBOX = ExitStack()
 
 
@@ -63,8 +61,8 @@ def _is_in_a_lane(item):
 def _deal(items):
     """Forms the groups that each stay on one worker, and puts them in the order that they are dealt in.
 
-    All that waits starts early, beside one worker that only computes. Short tests that only compute come
-    last, so that no core idles while a sandbox finishes.
+    All that waits starts early. Tests that only compute come last, so that no core idles while a sandbox
+    finishes.
     """
     if not (workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))):
         return
@@ -79,13 +77,14 @@ def _deal(items):
 def _place(item, lanes):
     """Its turn and its group. `lanes` has the seconds that each shared sandbox has been given so far."""
     folders = item.nodeid.partition("::")[0].split("/")[1:-1]
-    folder, file = "".join(folders[:1]), "-".join([*folders, item.path.stem])
+    folder, file = (
+        "".join(folders[1:2]) if folders[:1] == ["sandbox"] else "",
+        "-".join([*folders, item.path.stem]),
+    )
     if "sandbox" in item.fixturenames and not hasattr(item.module, "sandbox"):
         lane, mark = min(lanes, key=lanes.get), item.get_closest_marker("seconds")
         lanes[lane] += mark.args[0] if mark else USUAL_SECONDS
         return 0, lane
     if shared := {"own_sandbox", "control_plane"}.intersection(item.fixturenames):
         return 1, min(shared)
-    if folder in COMPUTING:
-        return 0, "computing"
     return 2 + (WAITING.index(folder) if folder in WAITING else len(WAITING)), file

@@ -18,7 +18,7 @@ NODE_RECORD_ANNOTATION = f"{PLUGIN}/record"
 NODE_CORDON_ANNOTATION = f"{PLUGIN}/cordoned"
 # On a Node: it joined without our taint, so other pods may have slipped on.
 NODE_UNSWEPT_ANNOTATION = f"{PLUGIN}/unswept"
-# On a Node: a person's word that no storage system keeps data on this VM.
+# On a Node: a person has declared that no storage system keeps data on this VM.
 NODE_NO_STORAGE_ANNOTATION = f"{PLUGIN}/no-storage"
 
 # On a PostgresMachine: what the planner remembers of the VM, as JSON.

@@ -16,7 +16,7 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgresmachines/status]
     verbs: [patch]
-  # `patch` only fences an instance while it is stopped, and notes a surge. Without it, stops are less safe.
+  # `patch` only fences an instance while it is stopped, and notes a surge.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]
     verbs: [get, list, watch, patch]

@@ -107,7 +107,7 @@ spec:
             description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the remedy.
         - alert: CnpgNstanceNeedsAPerson
           expr: >-
-            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CannotEvacuate|DoesNotFit|ForeignRecord|Ignored|LimitReached|LocalVolume|NeedsApproval|NeedsPromotion|NoPod|NoShard|NodeCordoned|NotReconciled|PodRefused|StorageOnVM|SurgeReset|TooManyInstances|UnreadableNotes"}) > 0
+            max by (namespace, cluster, reason) (cnpg_nstance_machine_info{reason=~"BadParameters|CannotEvacuate|DoesNotFit|ForeignRecord|Ignored|LimitReached|LocalVolume|MissingPermission|NeedsApproval|NeedsPromotion|NoPod|NoShard|NodeCordoned|NotReconciled|PodRefused|StorageOnVM|SurgeReset|TooManyInstances|UnreadableNotes"}) > 0
           for: 1m
           labels: {severity: critical}
           annotations:

@@ -1,3 +1,3 @@
-{{- if (.Values.fastFailover | default dict).enabled }}
+{{- if .Values.fastFailover.enabled }}
 {{ .Files.Get "files/fast-failover.yaml" | replace "namespace: cnpg-system" (printf "namespace: %q" .Release.Namespace) }}
 {{- end }}

@@ -1,7 +1,5 @@
-{{- /* `helm upgrade --reuse-values` from a chart without these values leaves them undefined. */}}
-{{- $monitoring := .Values.monitoring | default dict }}
-{{- $labels := merge (dict "app.kubernetes.io/name" "cnpg-nstance") ($monitoring.labels | default dict) }}
-{{- if $monitoring.podMonitor }}
+{{- $labels := merge (dict "app.kubernetes.io/name" "cnpg-nstance") (.Values.monitoring.labels | default dict) }}
+{{- if .Values.monitoring.podMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -18,7 +16,7 @@ spec:
       # Or the plugin's own namespace would replace that of the Cluster in each series.
       honorLabels: true
 {{- end }}
-{{- if $monitoring.alerts }}
+{{- if .Values.monitoring.alerts }}
 {{- $rules := .Files.Get "files/rules.yaml" | fromYaml }}
 {{- $_ := set $rules.metadata "namespace" .Release.Namespace }}
 {{- $_ := set $rules.metadata "labels" $labels }}

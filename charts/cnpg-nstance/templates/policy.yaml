@@ -1,3 +1,3 @@
-{{- if (.Values.resizePolicy | default dict).enabled }}
+{{- if .Values.resizePolicy.enabled }}
 {{ .Files.Get "files/policy.yaml" }}
 {{- end }}

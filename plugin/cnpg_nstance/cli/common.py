@@ -32,7 +32,7 @@ def with_kubernetes(
     try:
         return asyncio.run(connected())
     except KubeError as error:
-        raise UserError(f"{printable(str(error))}. Check the kubeconfig and its rights.") from None
+        raise UserError(f"{printable(str(error))}. Check the kubeconfig and its permissions.") from None
     except KeyboardInterrupt:
         raise click.exceptions.Exit(130) from None
 

@@ -13,7 +13,8 @@ from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.text.documents import as_object, read_documents, source_name
+from cnpg_nstance.text.documents import read_documents, source_name
+from cnpg_nstance.text.typed import as_object
 from cnpg_nstance.text.wording import listed, quoted
 
 _PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"

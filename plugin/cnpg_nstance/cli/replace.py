@@ -22,7 +22,7 @@ from cnpg_nstance.text.wording import printable
 @click.option(
     "--assume-lost",
     is_flag=True,
-    help="Your word that the VM is off, when its shard cannot say. Its volumes are detached by force: "
+    help="Declare that the VM is off, when its shard cannot say. Its volumes are detached by force: "
     "if it still runs, they can be corrupted.",
 )
 @kubeconfig_option

@@ -6,20 +6,18 @@ import math
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.nstance.types import Generation
 from cnpg_nstance.sandbox.control import ask
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.folder import Folder
 from cnpg_nstance.sandbox.simulated.providers import CLOUDS
 from cnpg_nstance.sandbox.tools import MISSING_EXTRA
+from cnpg_nstance.text.tables import table
 
 _YEAR = 365 * 24 * 3600
 
@@ -71,18 +69,7 @@ def command() -> None:
     type=click.Choice(list(CLOUDS)),
     help="Name VMs and Nodes as this cloud does. aws and gcp delete dead Nodes; proxmox sets no providerID.",
 )
-@click.option(
-    "--extra-plugin", multiple=True, hidden=True, type=click.Path(resolve_path=True, path_type=Path)
-)
-def up(
-    root: Path,
-    boot_seconds: float,
-    no_plugin: bool,
-    operator: Path | None,
-    shard_generation: Generation,
-    cloud: str | None,
-    extra_plugin: tuple[Path, ...],
-) -> None:
+def up(root: Path, **flags: Any) -> None:
     """Start an empty sandbox, and run it until Ctrl-C or SIGTERM."""
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC reports each plugin restart on the terminal
     try:
@@ -97,15 +84,12 @@ def up(
         click.echo("The sandbox is ready. In another terminal:\n")
         click.echo(f"  export KUBECONFIG={shlex.quote(summary['kubeconfig'])}")
         click.echo(f"  alias kubectl={shlex.quote(summary['kubectl'])}")
-        if no_plugin:
+        if flags["no_plugin"]:
             click.echo(f"  {shlex.join(summary['plugin_command'])}")
         click.echo(f"\nLogs are in {folder.logs}. Ctrl-C stops it.")
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
-    options = runner.Options(
-        boot_seconds, not no_plugin, operator, shard_generation, list(extra_plugin), cloud
-    )
-    runner.up(folder, options, announce)
+    runner.up(folder, runner.Options(**flags), announce)
 
 
 @command.command()
@@ -119,10 +103,8 @@ def vms(root: Path, output: str) -> None:
     elif not found:
         click.echo("No VMs.")
     else:
-        table = Table(*(field.replace("_", " ").upper() for field in found[0]), box=None, pad_edge=False)
-        for vm in found:
-            table.add_row(*(Text(value or "-") for value in vm.values()))
-        Console(width=200).print(table)  # an id that is cut short is of no use
+        header = [field.replace("_", " ").upper() for field in found[0]]
+        click.echo("\n".join(table(header, (list(vm.values()) for vm in found))))
 
 
 @command.command()

@@ -14,9 +14,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.errors import UserError
@@ -30,6 +27,7 @@ from cnpg_nstance.nstance.secrets import IdentitySecrets
 from cnpg_nstance.nstance.shard import Shard, StreamRpc
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.text.addresses import split_address
+from cnpg_nstance.text.tables import table
 from cnpg_nstance.text.wording import listed, printable, quoted
 
 Row = Mapping[str, Any]
@@ -334,9 +332,5 @@ def _show(result: Row | list[Row], output: str, columns: Sequence[str] = ()) -> 
         click.echo(json.dumps(rows if isinstance(result, list) else rows[0], indent=2))
         return
     columns = columns or list(rows[0])
-    table = Table(*(name.upper() for name in columns), box=None, pad_edge=False)
-    for row in rows:
-        cells = ("-" if row[name] in ("", None) else printable(str(row[name])) for name in columns)
-        table.add_row(*map(Text, cells))
-    # Wide enough that an id is never cut short.
-    Console(width=1000).print(table)
+    cells = ([row[name] for name in columns] for row in rows)
+    click.echo("\n".join(table([name.upper() for name in columns], cells)))

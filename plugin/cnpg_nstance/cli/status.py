@@ -16,6 +16,7 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
 from cnpg_nstance.postgres.record import joint_revision
+from cnpg_nstance.text.tables import table
 from cnpg_nstance.text.values import parse_time
 from cnpg_nstance.text.wording import printable
 
@@ -103,11 +104,8 @@ def as_json(rows: Sequence[Row]) -> str:
 
 
 def as_text(rows: Sequence[Row], *, namespaces: bool = False) -> str:
-    """Plain columns that are never cut short, so that ids can be copied and lines searched."""
     first = 0 if namespaces else 1
-    table = [[printable(cell) or "-" for cell in line[first:]] for line in (COLUMNS, *map(_cells, rows))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+    lines = table(COLUMNS[first:], (_cells(row)[first:] for row in rows))
     notes = [f"{r.namespace}/{r.instance or r.machine or r.cluster}: {n}" for r in rows for n in _notes(r)]
     return "\n".join([*lines, "", *map(printable, notes)] if notes else lines)
 

@@ -1,21 +1,18 @@
 """`cnpg-nstance wait`."""
 
-import re
-
 import click
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
 from cnpg_nstance.commands.wait import wait_until_as_wanted
+from cnpg_nstance.text.values import parse_duration
 from cnpg_nstance.text.wording import printable, quoted
-
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
-_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    if not re.fullmatch(rf"{_NUMBER}|(?:{_NUMBER}[dhms])+", text):
-        raise click.BadParameter(f"{quoted(text)} is no duration. Write it as 90s, 10m or 1h30m.")
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(rf"({_NUMBER})([dhms]?)", text))
+    try:
+        return parse_duration(text)
+    except ValueError:
+        raise click.BadParameter(f"{quoted(text)} is no duration. Write it as 90s, 10m or 1h30m.") from None
 
 
 @click.command("wait")

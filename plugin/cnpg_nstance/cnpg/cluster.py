@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.fences import Fences, read_fences
-from cnpg_nstance.cnpg.parameters import split_names
 from cnpg_nstance.cnpg.surge_record import Surge, read_surge
+from cnpg_nstance.config.vm_values import split_names
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
 from cnpg_nstance.kube.ownership import Owner, owners_of
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
@@ -76,6 +76,11 @@ class Cluster(Struct, frozen=True, gc=False):
     @property
     def switching(self) -> bool:
         return self.current_primary != self.target_primary
+
+    @property
+    def own_instances(self) -> int:
+        """The number that its owner asks for, without one that the plugin has added."""
+        return self.surge.instances if self.surge else self.instances
 
     @property
     def instances_edited(self) -> bool:

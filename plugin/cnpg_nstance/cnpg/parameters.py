@@ -1,18 +1,21 @@
 """The parameters of our stanza in a Cluster."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
-from cnpg_nstance import names
 from cnpg_nstance.config.model import Config, MoveStrategy, OnDrain, Team
+from cnpg_nstance.config.vm_values import (
+    length_problem,
+    split_names,
+    types_problem,
+    value_problem,
+    variable_name_problem,
+)
 from cnpg_nstance.config.window import BadWindow, Window, parse_window
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.text.wording import listed, nearest, quoted
 
-MAX_LENGTH = 1024
-MAX_FALLBACK_TYPES = 8
 _VARS = "vars."
 _KEYS = (
     "template",
@@ -27,9 +30,6 @@ _KEYS = (
     "fallbackTypes",
     "onDrain",
 )
-_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-# Nstance puts these values into the VM's boot script unescaped, and root runs it.
-_UNSAFE = re.compile(r"[^A-Za-z0-9._:/=,@+-]")
 
 
 class ParameterError(UserError):
@@ -63,7 +63,7 @@ def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: s
             problem = variable_name_problem(name) or value_problem(value)
             variables[name] = value
         elif key in _KEYS:
-            problem = _length_problem(value)
+            problem = length_problem(value)
         else:
             raise ParameterError(_unknown_key(key))
         if problem:
@@ -109,42 +109,6 @@ def valid_parameters(raw: Mapping[str, str], config: Config, namespace: str) -> 
         for key in ("fallbackTypes", "shards")
     }
     return parse_parameters({k: v for k, v in {**raw, **lists}.items() if is_valid(k, v)}, None)
-
-
-def split_names(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
-
-
-def types_problem(types: tuple[str, ...]) -> str | None:
-    """Why these cannot be the fallback types, as the end of a sentence."""
-    if len(types) > MAX_FALLBACK_TYPES:
-        return f"lists more than {MAX_FALLBACK_TYPES} types: keep the best"
-    if any(len(each.split()) > 1 for each in types):
-        return "needs commas between its types"
-    return next(filter(None, map(value_problem, types)), None)
-
-
-def variable_name_problem(name: str) -> str | None:
-    """Why a template variable cannot have this name, as the end of a sentence."""
-    if name == names.TAINT_VARIABLE:
-        return "is reserved: the plugin sets that variable itself"
-    if not _VARIABLE_NAME.fullmatch(name):
-        return "is no variable name: use up to 128 letters, digits and underscores, and no digit first"
-    return None
-
-
-def value_problem(value: str) -> str | None:
-    """Why this value must not reach a VM, as the end of a sentence."""
-    if unsafe := _UNSAFE.search(value):
-        return (
-            f"holds {quoted(unsafe.group())}, but it reaches a root shell on the VM: "
-            "use only letters, digits and ._:/=,@+-"
-        )
-    return _length_problem(value)
-
-
-def _length_problem(value: str) -> str | None:
-    return f"is longer than {MAX_LENGTH} characters" if len(value) > MAX_LENGTH else None
 
 
 def _unknown_key(key: str) -> str:

@@ -29,7 +29,7 @@ def scratch_claim(cluster: Json, pgdata: Json, name: str) -> Json | None:
         "labels": labels_of(pgdata) | role,
         "annotations": {_SERIAL: annotations_of(pgdata).get(_SERIAL, ""), CLAIM_STATUS: "ready"},
         "ownerReferences": [
-            # To block the Cluster's deletion would take a right on its finalizers.
+            # To block the Cluster's deletion would take a permission on its finalizers.
             owner | {"blockOwnerDeletion": False}
             for owner in pgdata["metadata"].get("ownerReferences", ())
         ],

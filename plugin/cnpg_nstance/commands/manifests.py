@@ -17,8 +17,9 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import CLUSTERS, Json
 from cnpg_nstance.kube.scheduling import read_quantities
 from cnpg_nstance.postgres.plan.vms.supply import MAX_INSTANCES
-from cnpg_nstance.text.documents import Unquoted, as_object
+from cnpg_nstance.text.typed import as_object
 from cnpg_nstance.text.wording import nearest, quoted
+from cnpg_nstance.text.yaml_loader import Unquoted
 
 _GROUP = CLUSTERS.api_version.partition("/")[0]
 _STANZA_KEYS = ("name", "enabled", "isWALArchiver", "parameters")

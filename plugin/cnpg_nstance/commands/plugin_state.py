@@ -1,25 +1,23 @@
 """Whether the plugin manages VMs, and by which config, as a command can tell it from the plugin's Lease."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance import names
-from cnpg_nstance.config.model import Config, Team
+from cnpg_nstance.config.loader import CONFIGMAP, CONFIGMAP_KEY
+from cnpg_nstance.config.templates import misspelling
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.lease import held_by_this_program, looks_held, note_on
 from cnpg_nstance.kube.resources import CONFIG_MAPS, LEASES, Json
+from cnpg_nstance.serve.lease_note import Report, report_on
 from cnpg_nstance.text.documents import digest, parse_documents
 from cnpg_nstance.text.values import parse_time
-from cnpg_nstance.text.wording import nearest, quoted
 
 USUAL_NAMESPACE = "cnpg-system"
-USUAL_CONFIGMAP = "cnpg-nstance-config"
 NOT_LEADING = (
     "No replica of the plugin is leading, so no VM is managed, and phases and reasons may be stale. "
     "Run `cnpg-nstance doctor`"
@@ -30,18 +28,6 @@ UNREAD_CONFIG = (
     "The plugin's config has changed since the plugin read it, so more may be outdated than is shown. "
     "`cnpg-nstance doctor` gives the command that restarts it"
 )
-
-
-class Report(Struct, frozen=True, omit_defaults=True):
-    """What the plugin notes on its Lease."""
-
-    problem: str = ""  # why it cannot create or delete VMs
-    config: str = ""  # the digest of the config in use
-    unread: bool = False  # its config file has changed since
-    misspelt: Mapping[str, str] = {}  # see `misspelt_templates`
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 class Leader(Struct, frozen=True):
@@ -69,43 +55,8 @@ class Leader(Struct, frozen=True):
                 yield misspelling(name, meant)
 
 
-def known_templates(config: Config, in_use: Collection[str]) -> set[str]:
-    teams = (Team("", config.defaults, config.allow), *config.teams)
-    named = {name for team in teams for name in (team.defaults.template, *(team.allow.templates or ()))}
-    return {*in_use, *named} - {""}
-
-
-def misspelt_templates(config: Config, in_use: Collection[str]) -> dict[str, str]:
-    """Keys of `templates` that nothing uses, each with a template that has no key and is spelt almost so."""
-    known = known_templates(config, in_use)
-    found = {
-        name: nearest(name, known - {*config.templates}, 0.8) for name in config.templates.keys() - known
-    }
-    return {name: meant for name, meant in sorted(found.items()) if meant and not _are_siblings(name, meant)}
-
-
-def _are_siblings(one: str, other: str) -> bool:
-    """As postgres16 and postgres17, or postgres and postgres-arm, are: one may be ready for later use."""
-    shorter, longer = sorted((one, other), key=len)
-    return re.sub(r"\d", "", one) == re.sub(r"\d", "", other) or longer.startswith(f"{shorter}-")
-
-
-def misspelling(name: str, meant: str) -> str:
-    return (
-        f"The config's `templates` has {quoted(name)}, which nothing uses, and lacks {quoted(meant)}. "
-        "So those VMs are not renewed: correct the name"
-    )
-
-
-def report_on(lease: Json) -> Report:
-    try:
-        return msgspec.json.decode(note_on(lease) or "{}", type=Report)
-    except msgspec.DecodeError:
-        return Report()
-
-
 async def read_leader(api: KubeApi, now: float) -> Leader | None:
-    """None without the right to know."""
+    """None without the permission to read Leases."""
     if (leases := await _find_leases(api)) is None:
         return None
     # A Cluster of the plugin's name has a Lease of that name too.
@@ -130,9 +81,9 @@ def _leader(lease: Json, now: float) -> Leader:
 
 async def _stored_digest(api: KubeApi, namespace: str) -> str | None:
     try:
-        found = await api.get(CONFIG_MAPS, namespace, USUAL_CONFIGMAP) or {}
-        text = found.get("data", {}).get("config.yaml")
-        return None if text is None else digest(parse_documents(text.encode(), USUAL_CONFIGMAP))
+        found = await api.get(CONFIG_MAPS, namespace, CONFIGMAP) or {}
+        text = found.get("data", {}).get(CONFIGMAP_KEY)
+        return None if text is None else digest(parse_documents(text.encode(), CONFIGMAP))
     except Refused:
         return None
     except UserError:

@@ -1,4 +1,4 @@
-"""Recording a person's word that an instance may, or must, leave its VM, and taking it back."""
+"""Recording a person's request that an instance may, or must, leave its VM, and taking it back."""
 
 from cnpg_nstance import names
 from cnpg_nstance.commands.cluster_objects import Listing, read_listings

@@ -3,22 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from cnpg_nstance import names
 from cnpg_nstance.commands.cluster_objects import Listing, read_listing
 from cnpg_nstance.commands.outdated import parameters_of, why_outdated
 from cnpg_nstance.commands.status import rows_of
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.model.reasons import UNDER_WAY, Reason, Wait
+from cnpg_nstance.postgres.plan.moves import holds, maintenance
 from cnpg_nstance.postgres.record import Phase
 
 # The plugin alone knows every hold, such as a window from its config. It gets this long to answer.
 ANSWER_SECONDS = 5
 LOOK_SECONDS = 0.2
-_UNDER_WAY = (
-    *(Reason.STARTING, Reason.JOINING, Reason.NEW_VM, Reason.SURGING),
-    *(Reason.SWITCHOVER, Reason.STOPPING, Reason.INSTANCE_NOT_READY),
-)
 # Left from before the request, which answers them.
 _ANSWERED = ("", Reason.NEEDS_APPROVAL, Reason.NODE_CORDONED, Reason.NODE_NOT_READY)
 
@@ -32,10 +28,10 @@ async def after_request(
         api, before, lambda each: asleep or not plugin_may_answer or bool(_reported(each, instance))
     )
     reported = _reported(listing, instance) if plugin_may_answer else {}
-    holds = dict(_evident_holds(listing, instance, now))
-    holds |= {reason: message for reason, message in reported.items() if reason not in _UNDER_WAY}
-    if holds:
-        return [f"The move is held ({reason}). {message.rstrip('.')}." for reason, message in holds.items()]
+    held = {each.reason: each.message for each in _evident_holds(listing, instance, now) if each}
+    held |= {reason: message for reason, message in reported.items() if reason not in UNDER_WAY}
+    if held:
+        return [f"The move is held ({reason}). {message.rstrip('.')}." for reason, message in held.items()]
     if reported:
         return [f"{instance} will move, and nothing holds it now."]
     return ["The plugin has not answered. The request stands, and is taken up once it does."]
@@ -105,18 +101,13 @@ def _reported(listing: Listing, instance: str) -> dict[str, str]:
     }
 
 
-def _evident_holds(listing: Listing, instance: str, now: float) -> Iterator[tuple[str, str]]:
-    """From the Cluster itself: the plugin may be down, and it reports only the first of several."""
+def _evident_holds(listing: Listing, instance: str, now: float) -> Iterator[Wait | None]:
+    """Those that the Cluster itself shows. The plugin may be down, and reports only the first hold."""
     if (cluster := listing.cluster) is None:
         return
-    if cluster.hibernating:
-        yield Reason.HIBERNATING, "It goes on when the Cluster wakes"
-    if cluster.reconciliation_disabled:
-        yield Reason.RECONCILIATION_DISABLED, "The Cluster has cnpg.io/reconciliationLoop: disabled"
-    if _is_urged(listing, instance):
-        return
-    if cluster.paused:
-        yield Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}"
-    asked = parameters_of(listing)
-    if asked and (window := asked.maintenance_window) and (opens := window.span(now)[0]) > now:
-        yield Reason.OUTSIDE_WINDOW, f"The maintenanceWindow next opens {window.show(opens)}"
+    yield from (holds.hibernation(cluster), holds.not_reconciled(cluster))
+    if not _is_urged(listing, instance):
+        yield holds.pause(cluster)
+        asked = parameters_of(listing)
+        if asked and (window := asked.maintenance_window) and (opens := window.span(now)[0]) > now:
+            yield maintenance.closed_until(window, opens, instance, listing.namespace)

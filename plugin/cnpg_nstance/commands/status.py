@@ -1,7 +1,6 @@
 """What `status` shows: one row for each VM, and for each instance that is on none of ours."""
 
 from collections.abc import Iterator, Mapping
-from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,22 +14,12 @@ from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.nodes import read_node
-from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.pod_notes import RowPhase, wait_of
 from cnpg_nstance.postgres.record import Phase, Record
 from cnpg_nstance.text.values import format_time
 
 NO_VM, NO_STANZA = "NoVM", "NoStanza"
 SERVING, UNREADY = "serving", "unready"
-
-
-class RowPhase(StrEnum):
-    """Those that a row can have beside a record's own."""
-
-    PENDING = "Pending"
-    PREPARED = "Prepared"
-    NO_POD = "NoPod"
-    ELSEWHERE = "Elsewhere"
-    HIBERNATED = "Hibernated"
 
 
 class Row(Struct, frozen=True, rename="camel"):
@@ -74,14 +63,6 @@ def rows_of(listing: Listing, zones: Mapping[str, str]) -> list[Row]:
     if listing.cluster and listing.cluster.stanza is Stanza.ABSENT and not listing.cluster.meta.deleting:
         rows = [_without_stanza(row) if row.machine and row.pod and not row.reason else row for row in rows]
     return sorted(rows, key=lambda row: (not row.instance, row.instance, row.created))
-
-
-def wait_of(pod: Pod) -> tuple[str, str, str]:
-    """The phase, reason and message of an instance that has no record to show them."""
-    reason, _, message = pod.wait_note.partition(": ")
-    if reason in (Reason.LOCAL_VOLUME, Reason.ONLY_COPY):
-        return Phase.BLOCKED, reason, message
-    return RowPhase.ELSEWHERE if pod.node else RowPhase.PENDING, reason, message
 
 
 async def _zones(api: KubeApi) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """What `wait` does: look at one Cluster until its VMs are as wanted."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -15,7 +14,8 @@ from cnpg_nstance.commands.status import SERVING, Row, rows_of
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
-from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.nstance.errors import is_unknown_name
+from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, REMARKS, Reason
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.text.wording import listed, printable
 
@@ -26,29 +26,12 @@ STEADY_SECONDS = 1
 REACTION_SECONDS = 5
 # A leader renews its Lease well within this time.
 PROOF_SECONDS = 8
-# The VM is as wanted all the same.
-_REMARKS = ("", Reason.EXCLUDED_ZONE, Reason.NODE_CORDONED)
-# Only a person can end these. A critical alert selects each of them.
-NEEDS_A_PERSON = frozenset(
-    {
-        *(Reason.BAD_PARAMETERS, Reason.LIMIT_REACHED, Reason.TOO_MANY_INSTANCES, Reason.NOT_RECONCILED),
-        *(Reason.NO_SHARD, Reason.IGNORED, Reason.DOES_NOT_FIT, Reason.UNSCHEDULABLE, Reason.NO_POD),
-        *(Reason.POD_REFUSED, Reason.NODE_CORDONED, Reason.NEVER_READY, Reason.ROLLOUT_STOPPED),
-        *(Reason.NEEDS_APPROVAL, Reason.NEEDS_PROMOTION, Reason.CANNOT_EVACUATE, Reason.SURGE_RESET),
-        *(Reason.LOCAL_VOLUME, Reason.DATA_LOST, Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
-    }
-)
 # The plugin tries again after GaveUp, but only once an hour.
-_HOPELESS = NEEDS_A_PERSON | {Reason.GAVE_UP}
+_HOPELESS = NEED_A_PERSON | {Reason.GAVE_UP}
 # Such a reason has to stand for this long: it may be from before the edit that removes its cause.
 HOPELESS_SECONDS = 30
 # The same for a config that the plugin has not read, which allows for a rollout that is under way.
 UNREAD_SECONDS = 120
-# How shards and clouds refuse a name that they do not know. A sold-out type is refused in other words.
-_NO_SUCH_NAME = re.compile(
-    r"template (\S+ )?not found|unknown subnet pool|no subnet pool|InvalidParameterValue.*instance ?type",
-    re.IGNORECASE,
-)
 
 
 async def wait_until_as_wanted(
@@ -114,7 +97,7 @@ def _hopeless(listing: Listing) -> Iterator[str]:
         r.fallback for r in rows
     )
     for row in rows:
-        misnamed = row.reason == Reason.CREATE_FAILED and not has_others and _NO_SUCH_NAME.search(row.message)
+        misnamed = row.reason == Reason.CREATE_FAILED and not has_others and is_unknown_name(row.message)
         if (row.reason in _HOPELESS or misnamed) and _holds_up(listing, row):
             yield f"{row.instance or row.machine or row.cluster}: {row.reason}: {row.message}"
 
@@ -182,7 +165,7 @@ def _of_the_cluster(listing: Listing, cluster: Cluster) -> Iterator[str]:
 
 
 def _is_as_wanted(row: Row) -> bool:
-    return (row.phase, row.pod, row.outdated) == (Phase.READY, SERVING, "") and row.reason in _REMARKS
+    return (row.phase, row.pod, row.outdated) == (Phase.READY, SERVING, "") and row.reason in ("", *REMARKS)
 
 
 def _describe(row: Row) -> str:

@@ -1,51 +1,38 @@
-"""Reads the config file and the `NSTANCE_*` variables."""
+"""Reads the config from its file or ConfigMap, and from the `NSTANCE_*` variables."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
-from msgspec.structs import asdict
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
-from cnpg_nstance import names
-from cnpg_nstance.config import schema as schema
-from cnpg_nstance.config.model import (
-    Allow,
-    Config,
-    Defaults,
-    Environment,
-    Limits,
-    ShardConfig,
-    ShardMode,
-    Storage,
-    Streams,
-    Template,
-    Timeouts,
-)
-from cnpg_nstance.config.policy import read_allow, read_defaults, read_limits, read_teams, vm_value
-from cnpg_nstance.config.schema import BadSetting, read_section, read_value
+from cnpg_nstance.config.fields import UNKNOWN, Section
+from cnpg_nstance.config.model import Config, Environment, Team
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, ZONE_ID_LABEL, is_zone_key
-from cnpg_nstance.text.addresses import split_address
 from cnpg_nstance.text.documents import parse_documents, read_documents, source_name
-from cnpg_nstance.text.wording import quoted
+from cnpg_nstance.text.wording import listed, nearest, quoted
+
+S = TypeVar("S", bound=Section)
 
 CONFIGMAP = "cnpg-nstance-config"
-_CONFIGMAP_KEY = "config.yaml"
+CONFIGMAP_KEY = "config.yaml"
 _REQUIRED = ("cluster_id", "tenant", "shards")
-_OWN_LABELS = (
-    names.NODE_CLUSTER_LABEL,
-    names.NODE_INSTANCE_LABEL,
-    names.NODE_NAMESPACE_LABEL,
-    names.NODE_CLUSTER_NAME_LABEL,
-    HOSTNAME_LABEL,
-)
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-_DURATION_PART = re.compile(rf"({schema.NUMBER})(ms|s|m|h|d|)")
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+_MODEL = TypeAdapter(Config)
+# By the type of pydantic's error. Any other is about a mapping.
+_PROBLEMS = {"missing": "is required", "tuple_type": "must be a list of names, such as [a, b]"}
+
+
+class BadConfig(UserError):
+    """Its message is the first of its faults."""
+
+    def __init__(self, source: str, problems: Sequence[str]) -> None:
+        self.faults = [f"{source}: {problem}." for problem in problems]
+        super().__init__(self.faults[0])
 
 
 def load_config(
@@ -58,29 +45,18 @@ def load_config(
 def read_config(
     documents: list[Any], source: str, environ: Mapping[str, str] = os.environ, namespace: str | None = None
 ) -> Config:
+    settings = _settings_in(documents, source)
+    settings.pop("sleep", None)  # the stock operator's policy for putting a tenant to sleep
     try:
-        file = read_section(schema.File, _settings_in(documents, source))
-        shards = _shards(file.shards)
-        defaults, allow = read_defaults(file.defaults, Defaults()), read_allow(file.allow, Allow(), shards)
-        config = Config(
-            cluster_id=file.cluster_id,
-            tenant=file.tenant,
-            shards=shards,
-            streams=cast(Streams, file.streams.lower() or Config.streams),
-            defaults=defaults,
-            allow=allow,
-            timeouts=_timeouts(file.timeouts),
-            limits=Limits(**read_limits(file.limits)),
-            environment=_environment(environ, namespace),
-            storage=_storage(file.storage),
-            templates=_templates(file.templates),
-            teams=read_teams(file.namespaces, defaults, allow, shards),
-        )
-        if file.node_labels is None:
-            return config
-        return dataclasses.replace(config, node_labels=_node_labels(file.node_labels))
-    except BadSetting as error:
-        raise UserError(f"{source}: {error}.") from None
+        config = _MODEL.validate_python(settings)
+    except ValidationError as error:
+        # A misspelt key comes first, since it explains the key that is missing.
+        errors = sorted(error.errors(), key=lambda each: each["type"] == "missing")
+        raise BadConfig(source, [_in_words(each) for each in errors]) from None
+    if contradictions := list(_contradictions(config)):
+        raise BadConfig(source, contradictions)
+    teams = tuple(_inheriting(team, config) for team in config.teams)
+    return dataclasses.replace(config, teams=teams, environment=_environment(environ, namespace))
 
 
 def config_among(documents: list[Any]) -> list[Any]:
@@ -100,30 +76,13 @@ def _is_our_configmap(document: dict[str, Any]) -> bool:
     return False
 
 
-def config_faults(documents: list[Any], source: str) -> list[str]:
-    """The first of each section, where `read_config` stops at the first of all."""
-    try:
-        settings = _settings_in(documents, source)
-    except UserError as error:
-        return [str(error)]
-    required, faults = {key: settings.get(key) for key in _REQUIRED}, []
-    for key, value in settings.items():
-        try:
-            read_config([required | {key: value}], source, {})
-        except UserError as error:
-            faults.append(str(error))
-    return list(dict.fromkeys(faults))
-
-
 def _settings_in(documents: list[Any], source: str) -> dict[str, Any]:
     """Joins the documents that are no Kubernetes objects; failing those, the config in a ConfigMap."""
-    objects = [document for document in documents if isinstance(document, dict) and "kind" in document]
     parts = [document for document in documents if not (isinstance(document, dict) and "kind" in document)]
-    if not parts:
-        for item in objects:
-            data = item.get("data") if item["kind"] == "ConfigMap" else None
-            if isinstance(data, dict) and isinstance(text := data.get(_CONFIGMAP_KEY), str):
-                parts += parse_documents(text.encode(), f"{source}, {_CONFIGMAP_KEY}")
+    for document in documents if not parts else ():
+        match document:
+            case {"kind": "ConfigMap", "data": {"config.yaml": str(text)}}:
+                parts += parse_documents(text.encode(), f"{source}, {CONFIGMAP_KEY}")
     if not parts or not all(isinstance(part, dict) for part in parts):
         raise UserError(f"{source}: expected a mapping with at least cluster_id, tenant and shards.")
     settings: dict[str, Any] = {}
@@ -134,73 +93,45 @@ def _settings_in(documents: list[Any], source: str) -> dict[str, Any]:
     return settings
 
 
-def _shards(section: dict[str, Any]) -> dict[str, ShardConfig]:
-    shards = {}
-    for name, entry in section.items():
-        keys = ("shards", name)
-        shard_id = read_value(schema.Id, name, *keys)
-        if shard_id in shards:
-            raise BadSetting(keys, "is given twice: keep one")
-        shard = read_section(schema.Shard, entry, *keys)
-        shards[shard_id] = ShardConfig(
-            _address(shard.registration_addr, *keys, "registration_addr"),
-            _address(shard.operator_addr, *keys, "operator_addr"),
-            shard.zone or shard_id,
-            cast(ShardMode, shard.mode.lower() or ShardConfig.mode),
-            shard.zone_id,
-            _seconds(shard.spot_notice) or None,
-            shard.cordoned.lower() == "true",
-        )
-    if not shards:
-        raise BadSetting(("shards",), "must name at least one shard")
-    return shards
+def _in_words(error: ErrorDetails) -> str:
+    keys = [key for key in error["loc"] if isinstance(key, str) and key != "[key]"]
+    if error["type"] == "unexpected_keyword_argument":
+        keys[-1], valid = keys[-1].removeprefix(UNKNOWN), error["input"]
+        hint = f"did you mean {meant}? The" if (meant := nearest(keys[-1], valid)) else "the"
+        return f"{_path(*keys)} is an unknown key: {hint} keys here are {listed(valid)}"
+    if error["type"] == "value_error":
+        entry = f"lists {quoted(str(error['input']))}, which " if isinstance(error["loc"][-1], int) else ""
+        return f"{_path(*keys)} {entry}{error['ctx']['error']}"
+    return f"{_path(*keys)} {_PROBLEMS.get(error['type'], 'must be a mapping of keys to values')}"
 
 
-def _address(text: str, *keys: str) -> str:
-    with suppress(ValueError):
-        if all(split_address(text)):
-            return text
-    raise BadSetting(keys, f"must be HOST:PORT, such as shard.example:8993 or [::1]:8993, not {quoted(text)}")
+def _path(*keys: str) -> str:
+    return ".".join(key if re.fullmatch(r"[\w-]{1,80}", key, re.ASCII) else quoted(key) for key in keys)
 
 
-def _timeouts(section: dict[str, Any]) -> Timeouts:
-    given = asdict(read_section(schema.Timeouts, section, "timeouts"))
-    seconds: dict[str, Any] = {
-        k: None if text == "never" else _seconds(text) for k, text in given.items() if text
-    }
-    return Timeouts(**seconds)
+def _contradictions(config: Config) -> Iterator[str]:
+    for above, allow in (
+        ((), config.allow),
+        *((("namespaces", each.glob), each.allow) for each in config.teams),
+    ):
+        path = _path(*above, "allow", "shards")
+        if allow.shards == ():
+            yield f"{path} must name at least one shard. Leave it out to allow all"
+        for name in sorted(set(allow.shards or ()) - config.shards.keys()):
+            yield f"{path} lists the unknown shard {quoted(name)}: there are {listed(sorted(config.shards))}"
+    for driver in sorted(set(config.storage.on_vms) & set(config.storage.not_on_vms)):
+        yield f"storage lists {quoted(driver)} under on_vms and not_on_vms: keep one"
 
 
-def _seconds(duration: str) -> float:
-    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(duration))
+def _inheriting(team: Team, config: Config) -> Team:
+    """A team overrides the top level key by key, and its variables name by name."""
+    variables = {**config.defaults.vars, **team.defaults.vars}
+    defaults = dataclasses.replace(_over(config.defaults, team.defaults), vars=variables)
+    return dataclasses.replace(team, defaults=defaults, allow=_over(config.allow, team.allow))
 
 
-def _templates(section: dict[str, Any]) -> dict[str, Template]:
-    templates = {}
-    for name, entry in section.items():
-        given = read_section(schema.Template, entry, "templates", name)
-        templates[vm_value(name.strip(), "templates", name)] = Template(
-            given.revision, _seconds(given.max_age) or None
-        )
-    return templates
-
-
-def _storage(section: dict[str, Any]) -> Storage:
-    given = read_section(schema.Storage, section, "storage")
-    if both := set(given.on_vms) & set(given.not_on_vms):
-        raise BadSetting(("storage",), f"lists {quoted(min(both))} under on_vms and not_on_vms: keep one")
-    return Storage(tuple(given.on_vms), tuple(given.not_on_vms))
-
-
-def _node_labels(section: dict[str, Any]) -> dict[str, str]:
-    labels = {}
-    for name, value in section.items():
-        keys = ("node_labels", name)
-        key = read_value(schema.LabelKey, name, *keys)
-        if key in _OWN_LABELS or is_zone_key(key) or key == ZONE_ID_LABEL:
-            raise BadSetting(keys, "differs from Node to Node, so it cannot be set here: remove it")
-        labels[key] = read_value(schema.LabelValue, "" if value is None else value, *keys)
-    return labels
+def _over(inherited: S, own: S) -> S:
+    return dataclasses.replace(inherited, given=own.given, **{name: getattr(own, name) for name in own.given})
 
 
 def _environment(environ: Mapping[str, str], namespace: str | None) -> Environment:

@@ -19,7 +19,7 @@ Key = tuple[str, str]
 
 # A watch should miss nothing. Listing again now and then bounds the harm if one does.
 RELIST_SECONDS = 1200
-# How often an optional cache tries again for the right that it lacks.
+# How often an optional cache tries again after a refusal.
 REFUSED_SECONDS = 60
 BACKOFF = Backoff(0.1, 5)
 
@@ -48,7 +48,7 @@ class Cache(Generic[T]):
         self.resource = resource
         self.view = view
         self.synced = asyncio.Event()
-        self.refused = False
+        self.refusal: KubeError | None = None  # why an optional one is empty
         self.optional = optional
         self._rare = rare
         self._api = api
@@ -128,7 +128,7 @@ class Cache(Generic[T]):
     async def _do_without(self, refusal: KubeError) -> None:
         expected = self.synced.is_set() or self._rare
         log.log(logging.DEBUG if expected else logging.WARNING, "doing without: %s", refusal)
-        self.refused = True
+        self.refusal = refusal
         for key, (version, _) in list(self._entries.items()):
             self._put(key, version, None)
         self.synced.set()
@@ -157,7 +157,7 @@ class Cache(Generic[T]):
         for key in self._entries.keys() - listed:
             forget_version(key)
             self._put(key, version, None)
-        self._version, self.refused, self._heard_at = version, False, time.monotonic()
+        self._version, self.refusal, self._heard_at = version, None, time.monotonic()
         self.synced.set()
 
     async def _watch(self) -> None:

@@ -1,10 +1,26 @@
 """Kubernetes failures, typed by what the caller does about them."""
 
+import re
+from typing import NamedTuple
+
+# How the API server words a refusal by RBAC, unlike one by a webhook or a quota.
+_BY_RBAC = re.compile(r'cannot (\w+) resource "([\w/]+)"')
+
+
+class Permission(NamedTuple):
+    verb: str
+    resource: str
+
 
 class KubeError(Exception):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def missing_permission(self) -> Permission | None:
+        found = _BY_RBAC.search(str(self)) if self.status == 403 else None
+        return Permission(*found.groups()) if found else None
 
 
 class Unavailable(KubeError):

@@ -1,5 +1,7 @@
 """JSON merge patches (RFC 7386)."""
 
+from typing import Any
+
 from cnpg_nstance.kube.resources import Json
 
 
@@ -17,3 +19,16 @@ def merge_patch(old: Json, new: Json) -> Json:
         elif was != wanted:
             patch[name] = wanted
     return patch
+
+
+def merged(base: Any, patch: Any) -> Any:
+    """The result of applying the patch. None removes a field, and a list is taken whole."""
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(base) if isinstance(base, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key), value)
+    return result

@@ -1,5 +1,7 @@
 """What a call to a shard can raise, by what the caller does about it."""
 
+import re
+
 from cnpg_nstance.text.wording import printable
 
 
@@ -76,3 +78,11 @@ class OnDemandUnsupported(ShardRefused):
         "Shard {shard} is too old to create on-demand instances: upgrade it, "
         "or set shards.{shard}.mode: groups in the plugin's config"
     )
+
+
+def is_unknown_name(refusal: str) -> bool:
+    """Whether a shard or its cloud knows no such template, pool or type. Sold out is said in other words."""
+    words = (
+        r"template (\S+ )?not found|unknown subnet pool|no subnet pool|InvalidParameterValue.*instance ?type"
+    )
+    return re.search(words, refusal, re.IGNORECASE) is not None

@@ -14,7 +14,7 @@ PROOF_GAP_SECONDS = 90
 LATE_CREATE_SECONDS = 340
 # The detail of an OFF sighting when the cloud has no such VM.
 MISSING = "missing"
-# The detail of an ABSENT one when that is the cloud's word, and the shard still has the instance.
+# The detail of an ABSENT one when the cloud says so, and the shard still has the instance.
 DELETED = "deleted"
 # The detail of an OFF one when the VM is powered off, and no longer on its way there.
 STOPPED = "stopped"

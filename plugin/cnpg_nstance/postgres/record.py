@@ -60,9 +60,19 @@ class StoredNotice(_Stored, frozen=True):
     instance_id: str = msgspec.field(default="", name="instanceID")
 
 
+class Failed(StrEnum):
+    """How a VM failed. Each is also the reason that its record then shows."""
+
+    CREATE_FAILED = "CreateFailed"
+    SHARD_UNAVAILABLE = "ShardUnavailable"
+    NEVER_JOINED = "NeverJoined"
+    DOES_NOT_FIT = "DoesNotFit"
+    NEVER_READY = "NeverReady"
+
+
 class Failure(_Stored, frozen=True):
     at: str
-    reason: str
+    reason: str  # a `Failed`, or one that a later release stored
     message: str = ""
 
 
@@ -91,6 +101,11 @@ class Spec(_Stored, frozen=True):
         return {self.provider_id, self.instance_id} - {""}
 
     @property
+    def failed(self) -> str:
+        """How the VM failed. Empty if it has not."""
+        return self.failure.reason if self.failure else ""
+
+    @property
     def template_revision(self) -> str:
         return template_revision(self.settings, self.requested)
 
@@ -108,14 +123,14 @@ class Notes(_Stored, frozen=True):
 
     untried: bool = False  # no instance has been Ready on it yet
     planned: bool = False  # it is the target of a planned move that has not ended
-    stopgap: bool = False  # it was bought on the Cluster's earlier settings on purpose
+    stopgap: bool = False  # it was created on the Cluster's earlier settings on purpose
     # Where the instance returns if it does not start here: a VM's instance id, or a Node that is not ours.
     fallback_vm: str = ""
     fallback_node: str = ""
     # The `settings` and `requested` of that VM, once it has gone back there. Hibernation ends the VM itself.
     earlier: tuple[Settings, Settings] | None = None
     blameless: bool = False  # its instance did not start here, and no better where it came from
-    disowned: float = 0  # since when its shard has denied it while its Node was Ready
+    disowned: float = 0  # since when its shard has not found it, though its Node was Ready
     halted: float = 0  # when we found it off, and hastened the failover, while its Node read Ready
     role: str = ""  # of its instance when it was ordered, for the template
     unaccounted: bool = False  # its create failed in a way that may have left a VM in the cloud
@@ -123,7 +138,7 @@ class Notes(_Stored, frozen=True):
     storage: tuple[str, ...] = ()  # the storage systems that have ever run on it
     no_storage: bool = False  # the annotation of that name, kept since a cloud may delete the Node
     instead_of: str | None = None  # it is of a fallback type, since this one could not be had
-    renewal: bool = False  # it was bought for the template's revision or max_age
+    renewal: bool = False  # it was created for the template's revision or max_age
     discarding: tuple[str, ...] = ()  # the UIDs of its instance's claims, noted before the first is deleted
     drains: int = 0  # how many of its instance's VMs in a row were replaced because someone had cordoned them
     volumes: tuple[str, ...] = ()  # the PersistentVolumes that are, or may be, on it without naming its Node

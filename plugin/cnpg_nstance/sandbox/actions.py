@@ -1,4 +1,4 @@
-"""What the control socket can do. Commands use the first four actions; the rest serves tests."""
+"""What the `sandbox` and `demo` commands can ask of a running sandbox."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -9,7 +9,6 @@ from cnpg_nstance.sandbox.faults import EVERYTHING, Fault
 from cnpg_nstance.sandbox.objects import name_of
 from cnpg_nstance.sandbox.scopes import Existing, check_scope
 from cnpg_nstance.sandbox.shards import Shards
-from cnpg_nstance.sandbox.simulated.clients import Clients
 from cnpg_nstance.sandbox.simulated.cloud import Vm
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.text.wording import quoted
@@ -21,9 +20,7 @@ class Actions:
     def __init__(self, simulation: Simulation, shards: Shards) -> None:
         self._cloud = simulation.cloud
         self._api = simulation.world.api
-        self._postgres = simulation.postgres
         self._faults = simulation.world.faults
-        self._timings = simulation.world.timings
         self._shards = shards.by_name
 
     async def vms(self) -> list[Json]:
@@ -54,48 +51,11 @@ class Actions:
             self._faults.switch(fault, each, on)
         return self._faults.scopes(fault)
 
-    async def fault(self, name: str, scope: str, on: bool) -> None:
-        self._faults.switch(Fault(name), scope, on)
-
-    async def shard(self, name: str, state: str) -> None:
-        shard = self._shards[name]
-        match state:
-            case "down":
-                await shard.stop()
-            case "frozen":
-                shard.freeze()
-            case "failover":
-                await shard.fail_over()
-            case "up":
-                shard.thaw()
-                await shard.start()
-            case _:
-                raise UserError(f"A shard cannot be {quoted(state)}.")
-
-    async def connect(self, namespace: str, cluster: str, clients: Json) -> None:
-        self._postgres.connect((namespace, cluster), Clients(**clients))
-
-    async def lag(self, namespace: str, cluster: str, instance: str, seconds: float) -> None:
-        self._postgres.set_lag((namespace, cluster), instance, seconds)
-
-    async def skip_delays(self, steps: list[str]) -> None:
-        vars(self._timings).update(dict.fromkeys(steps, 0))
-
-    async def tally(self, namespace: str, cluster: str) -> Json:
-        return asdict(self._postgres.tally((namespace, cluster)))
-
     async def ledger(self) -> list[Json]:
+        """Every VM that was ever launched."""
         return [{**asdict(vm), "node": vm.node} for vm in self._cloud.ledger()]
 
-    async def calls(self) -> list[Json]:
-        calls = [
-            {"shard": name, **asdict(call)}
-            for name, shard in self._shards.items()
-            for call in shard.core.calls
-        ]
-        return sorted(calls, key=lambda call: call["time"])
-
-    async def groups(self) -> list[Json]:
+    async def groups(self):
         return [
             {"shard": name, **asdict(group)}
             for name, shard in self._shards.items()
@@ -103,7 +63,7 @@ class Actions:
         ]
 
     async def _existing(self) -> Existing:
-        groups = {group["key"] for group in await self.groups()}
+        groups = {group.key for shard in self._shards.values() for group in shard.core.all_groups()}
         return Existing(
             namespaces=[name_of(each) for each in await self._api.list(NAMESPACES)],
             nodes=self._cloud.nodes(),

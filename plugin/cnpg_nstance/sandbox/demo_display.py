@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from cnpg_nstance.commands.status import Row
+from cnpg_nstance.text.tables import table
 
 _COLUMNS = ("INSTANCE", "ROLE", "VM", "TYPE", "ZONE", "PHASE", "REASON")
 _WIDTHS = (8, 7, 8, 5, 6, 12, 0)
@@ -43,10 +43,8 @@ class Display:
         # Ids start alike, with their time.
         lines = [(r.instance, r.role, r.vm[-8:], r.type, r.zone, r.phase, r.reason) for r in rows]
         if self._live:
-            table = Table(*_COLUMNS, box=None, header_style="dim")
-            for row, line in zip(rows, lines, strict=True):
-                table.add_row(*(Text(cell or "-") for cell in line), style=_COLOURS.get(row.phase, "yellow"))
-            self._live.update(table, refresh=True)
+            styles = ("dim", *(_COLOURS.get(row.phase, "yellow") for row in rows))
+            self._live.update(Text("\n").join(map(Text, table(_COLUMNS, lines), styles)), refresh=True)
         else:
             for line in lines:
                 if line not in self._shown:

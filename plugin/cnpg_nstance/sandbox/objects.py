@@ -91,12 +91,6 @@ def local_host(volume: Json) -> str:
     return next(hosts, annotation(volume, FIRST_HOST_ANNOTATION))
 
 
-def is_scratch(claim: Json, cluster: Json) -> bool:
-    """Whether the claim is that of a temporary tablespace, which holds nothing that must be kept."""
-    temporary = [each["name"] for each in cluster["spec"].get("tablespaces", ()) if each.get("temporary")]
-    return label(claim, TABLESPACE_LABEL) in temporary
-
-
 def is_instance(pod: Json) -> bool:
     return label(pod, POD_ROLE_LABEL) == "instance"
 

@@ -12,7 +12,9 @@ from cnpg_nstance.sandbox.processes import Child, free_ports
 from cnpg_nstance.sandbox.statusports import ARCHITECTURE
 
 
-def start_manager(program: Path, plane: ControlPlane, folder: Folder, extra_plugins: list[Path]) -> Child:
+def start_manager(
+    program: Path, plane: ControlPlane, folder: Folder, other_plugins: tuple[Path, ...]
+) -> Child:
     home = folder.state / "manager"
     (home / "operator").mkdir(parents=True)
     # It only hashes this file, to tell whether instances need a newer instance manager.
@@ -22,7 +24,7 @@ def start_manager(program: Path, plane: ControlPlane, folder: Folder, extra_plug
     if not (ours := folder.plugin_sockets / names.PLUGIN).exists():
         with socket.socket(socket.AF_UNIX) as placeholder:
             placeholder.bind(os.fspath(ours))
-    for path in extra_plugins:
+    for path in other_plugins:
         (folder.plugin_sockets / path.name).symlink_to(path)
     env = {
         "KUBECONFIG": os.fspath(plane.kubeconfig),

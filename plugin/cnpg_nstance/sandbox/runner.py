@@ -31,6 +31,7 @@ from cnpg_nstance.sandbox.hookclient import GrpcPlugin
 from cnpg_nstance.sandbox.objects import condition
 from cnpg_nstance.sandbox.processes import LOOPBACK, START_TIMEOUT, Child
 from cnpg_nstance.sandbox.shards import Shards
+from cnpg_nstance.sandbox.simulated.postgres import Postgres
 from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from cnpg_nstance.sandbox.statusports import StatusPorts
@@ -46,12 +47,13 @@ _NEW_CRD_SECONDS = 5
 @dataclass(frozen=True)
 class Options:
     boot_seconds: float
-    with_plugin: bool
+    no_plugin: bool
     operator: Path | None
-    generation: Generation
-    extra_plugins: list[Path]
-    """Sockets, each named after its plugin."""
-    cloud: str | None = None
+    shard_generation: Generation
+    cloud: str | None
+    other_plugins: tuple[Path, ...] = ()  # sockets, each named after its plugin
+    actions: type[Actions] = Actions
+    postgres: type[Postgres] = Postgres
 
 
 def up(folder: Folder, options: Options, on_ready: Callable[[Json], None]) -> None:
@@ -103,14 +105,16 @@ class _Sandbox:
             address = _reserve_address(stack)
             certificates = generate_certificates(folder.state / "certs")
             self._plugin_command = self._command(address, certificates)
-            plugins = {path.name: GrpcPlugin.over_socket(path) for path in options.extra_plugins}
+            plugins = {path.name: GrpcPlugin.over_socket(path) for path in options.other_plugins}
             plugins[names.PLUGIN] = GrpcPlugin.over_tls(address, certificates)
             for plugin in plugins.values():
                 stack.push_async_callback(plugin.close)
 
             for_stand_in = None if options.operator else plugins
-            simulation = Simulation(World(api), options.boot_seconds, for_stand_in, options.cloud)
-            shards = await stack.enter_async_context(Shards(simulation.cloud, options.generation))
+            simulation = Simulation(
+                World(api), options.boot_seconds, for_stand_in, options.cloud, options.postgres
+            )
+            shards = await stack.enter_async_context(Shards(simulation.cloud, options.shard_generation))
             await shards.publish_credentials(api)
             folder.config.write_text(yaml.safe_dump(shards.plugin_config(), sort_keys=False))
             stack.callback(StatusPorts(simulation, folder.state).close)
@@ -119,7 +123,9 @@ class _Sandbox:
             await simulation.started.wait()
 
             await self._start_programs(plugins[names.PLUGIN])
-            stack.callback((await control.serve(folder.control_socket, Actions(simulation, shards))).close)
+            stack.callback(
+                (await control.serve(folder.control_socket, options.actions(simulation, shards))).close
+            )
             await self._outwait_new_crds(api)
             on_ready(self._write_summary())
             await self._supervise()
@@ -154,9 +160,9 @@ class _Sandbox:
 
         if program := self._options.operator:
             manager = realoperator.start_manager(
-                program, self._plane, self._folder, self._options.extra_plugins
+                program, self._plane, self._folder, self._options.other_plugins
             )
-        if self._options.with_plugin:
+        if not self._options.no_plugin:
             self._plugin = self._start_plugin()
             await _until(plugin_ready, self._plugin)
         if program:

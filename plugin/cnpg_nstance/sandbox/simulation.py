@@ -20,13 +20,14 @@ class Simulation:
         boot_seconds: float,
         plugins: Mapping[str, Plugin] | None,
         cloud: str | None = None,
+        postgres: type[Postgres] = Postgres,
     ) -> None:
         """With None for `plugins` there is no stand-in: the real operator runs."""
         self.world = world
         self.cloud = Cloud(world, boot_seconds, cloud)
         self.nodes = NodeLifecycle(world, deletes_dead_nodes=self.cloud.habits.deletes_dead_nodes)
         self.volumes = Volumes(world)
-        self.postgres = Postgres(world)
+        self.postgres = postgres(world)
         self.kubelet = Kubelet(world, self.volumes, self.postgres)
         self.operator = None if plugins is None else StandIn(world, plugins, self.postgres.report)
         self.started = asyncio.Event()

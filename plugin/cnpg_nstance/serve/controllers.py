@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from cnpg_nstance import names
-from cnpg_nstance.commands.plugin_state import Report, misspelt_templates
 from cnpg_nstance.config.model import Config
+from cnpg_nstance.config.templates import misspelt_templates
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.lease import Lease, looks_held, new_identity
@@ -20,6 +20,7 @@ from cnpg_nstance.postgres.controller.caches import Caches
 from cnpg_nstance.postgres.controller.gauges import inventory
 from cnpg_nstance.postgres.controller.loop import Controller
 from cnpg_nstance.serve.config_file import ConfigFile
+from cnpg_nstance.serve.lease_note import Report
 from cnpg_nstance.telemetry import metrics
 
 log = logging.getLogger(__name__)

@@ -151,8 +151,8 @@ class _Process:
             await self._app.run()
 
     async def _wait_for_config(self, api: KubeApi, namespace: str) -> Config:
-        from cnpg_nstance.commands.plugin_state import Report
         from cnpg_nstance.kube.lease import Lease, new_identity
+        from cnpg_nstance.serve.lease_note import Report
 
         lease, told = Lease(api, namespace, names.LEASE, new_identity()), ""
         while (config := self._file.config) is None:
@@ -209,7 +209,7 @@ class _Process:
     def watch_ages(self) -> dict[str, float]:
         caches = self._caches
         watches = (each for each in vars(caches).values() if isinstance(each, Cache)) if caches else ()
-        return {each.resource.plural: each.age for each in watches if not each.refused}
+        return {each.resource.plural: each.age for each in watches if not each.refusal}
 
     def shards_up(self) -> dict[str, bool]:
         shards = self._app.fleet.shards if self._app and self._app.acting() else {}

@@ -1,7 +1,6 @@
 """A shard without its network: each RPC as a method on plain values, raising Refusal.
 
-`run()` must be running for groups to scale and drains to end. `memory.MemoryStub` puts the real
-client on top of this, with no socket and no thread.
+`run()` must be running for groups to scale and drains to end.
 """
 
 import time
@@ -266,9 +265,6 @@ class ShardCore:
 
     def all_groups(self) -> list[Group]:
         return [self._describe(tenant, key) for tenant, key in self._groups.names()]
-
-    def all_instances(self) -> list[Instance]:
-        return self.store.instances()
 
     def _known(self, instance_id: str) -> Instance:
         if (row := self.store.instance(instance_id)) is None:

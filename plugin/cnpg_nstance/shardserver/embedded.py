@@ -1,41 +1,4 @@
-"""A whole shard, on real ports, inside the caller's event loop.
-
-    authority = Authority.create("sandbox")           # shardserver.pki; one for all shards
-    authority.ca_pem                                  # str, for the ConfigMap's ca.crt
-    authority.mint_nonce("default")                   # str, for the Secret's nonce.jwt
-
-    settings = ShardSettings(                         # shardserver.settings
-        shard="zone-a", cluster_id="sandbox", generation="new", cluster_leader=True,
-        templates={"postgres": Template(instance_type="small")},
-    )
-    shard = EmbeddedShard(settings, provider, authority)    # shardserver.provider.Provider
-    await shard.start()                               # picks free loopback ports, then keeps them
-    shard.registration_addr, shard.operator_addr      # "127.0.0.1:PORT"
-
-Faults of the shard:
-
-    await shard.stop(); await shard.start()           # an outage: everything is remembered
-    await shard.fail_over()                           # stop, then start(failover=True): drains are lost
-    shard.freeze(); shard.thaw()                      # connections stay open and silent
-    shard.core.lose_instances()                       # denies its VMs, until recover_instances()
-    shard.core.cluster_leader = False                 # refuses to register and renew
-
-Faults of a VM. Each raises KeyError for an id that the shard does not have, and the last two return
-False if the shard could not start the replacement, which it needs first and tries again later:
-
-    await shard.core.spot_notice(instance_id, deadline=120)     # notice, then a managed replacement
-    await shard.core.agent_silent(instance_id, deadline=120)    # replacement, then an "unhealthy" notice
-    await shard.core.agent_disconnected(instance_id)  # if the VM is dead: replacement, then deletion
-
-Looking on:
-
-    shard.core.calls                                  # the latest Call(rpc, subject, time, tenant)
-    shard.core.on_call = callback                     # sees each Call before it is served
-    shard.core.all_groups()                           # nstance.types.Group, of every tenant
-    shard.core.all_instances()                        # store.Instance, without deleted ones
-
-End with `await shard.close()`.
-"""
+"""A whole shard, on real ports, inside the caller's event loop. `core` takes the news of its VMs."""
 
 import asyncio
 import contextlib

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 import msgspec
-import yaml
 
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.nstance.types import Generation
+from cnpg_nstance.text.documents import read_documents
+from cnpg_nstance.text.typed import with_types
 
 _KEY = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
@@ -85,9 +86,8 @@ class ShardSettings(_Section, frozen=True):
 
 
 def load_settings(path: Path) -> ShardSettings:
+    settings = with_types(next(iter(read_documents(path)), {}), lambda keys: "vars" in keys)
     try:
-        return msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, ShardSettings)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
+        return msgspec.convert(settings, ShardSettings)
+    except msgspec.ValidationError as error:
         raise UserError(f"{path} is not a valid shard config: {error}") from None

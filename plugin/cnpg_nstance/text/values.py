@@ -1,4 +1,4 @@
-"""Kubernetes' text forms of times and quantities."""
+"""The text forms of times, durations and quantities."""
 
 import re
 from datetime import UTC, datetime
@@ -10,6 +10,16 @@ _FACTORS = {
     **{suffix: Decimal(1000) ** power for power, suffix in enumerate("num kMGTPE", start=-3)},
     **{f"{suffix}i": Decimal(1024) ** power for power, suffix in enumerate("KMGTPE", start=1)},
 }
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?"
+_UNIT = "ms|s|m|h|d"
+
+
+def parse_duration(text: str) -> float:
+    """In seconds, from a bare number of them or a form such as 1h30m. Raises ValueError."""
+    if not re.fullmatch(f"{_NUMBER}|(?:{_NUMBER}(?:{_UNIT}))+", text):
+        raise ValueError("no duration")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(f"({_NUMBER})({_UNIT}|)", text))
 
 
 def parse_time(text: str | None) -> float | None:

@@ -12,7 +12,7 @@ from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import SERVICE_ACCOUNTS
 from cnpg_nstance.sandbox import pki
 from cnpg_nstance.sandbox.processes import Children
-from tests.support.kube import Plane
+from tests.harness.kube import Plane
 
 _COREFILE = """
 .:53 {{

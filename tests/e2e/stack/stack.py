@@ -23,7 +23,7 @@ from tests.e2e.stack.storage import Storage
 from tests.e2e.stack.timeline import Timeline
 from tests.e2e.stack.vm import Site
 from tests.e2e.stack.watches import Watches
-from tests.support.wait import wait_for
+from tests.harness.wait import wait_for
 
 BOOT_SECONDS = 20
 # For any one wait. A single smart shutdown takes 180 s.

@@ -10,7 +10,7 @@ from cnpg_nstance.nstance.types import Generation
 
 
 @dataclass(frozen=True)
-class Right:
+class Permission:
     verb: str
     group: str
     resource: str
@@ -58,7 +58,7 @@ class Facts:
     account: str = ""
     # The kind and name of each admission object that ships with the role, and is not installed.
     missing_policies: list[str] = field(default_factory=list)
-    denied: list[Right] | None = None
+    denied: list[Permission] | None = None
 
     services: list[Json] | None = None
     # By namespace and name. None could not be read; an empty one does not exist.

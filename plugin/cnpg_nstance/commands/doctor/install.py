@@ -9,8 +9,6 @@ from cnpg_nstance.kube.resources import Json
 
 DEFAULT_NAME = "cnpg-nstance"
 OPERATOR_LABEL = ("app.kubernetes.io/name", "cloudnative-pg")
-GRACE_PERIOD = "terminationGracePeriodSeconds"
-OPERATOR_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,6 @@ class Install:
     config: Source | None
     server_cert: Source | None
     client_trust: Source | None
-    # The operator's grace period was set by `kubectl patch`, and its manifest wants another.
-    blocks_upgrade: bool = False
     pod_labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -98,19 +94,8 @@ def _installs_in(deployment: Json) -> Iterator[Install]:
             config=_source(pod, container, flags.get("--config", ""), "configMap"),
             server_cert=_source(pod, container, flags.get("--server-cert", ""), "secret"),
             client_trust=_source(pod, container, flags.get("--client-cert", ""), "secret"),
-            blocks_upgrade="--plugin-path" in flags and _grace_period_is_patched(deployment),
             pod_labels=deployment["spec"]["template"].get("metadata", {}).get("labels") or {},
         )
-
-
-def _grace_period_is_patched(deployment: Json) -> bool:
-    if deployment["spec"]["template"]["spec"].get(GRACE_PERIOD) == OPERATOR_GRACE_SECONDS:
-        return False
-    return any(
-        each["manager"] == "kubectl-patch"
-        and f"f:{GRACE_PERIOD}" in each["fieldsV1"].get("f:spec", {}).get("f:template", {}).get("f:spec", {})
-        for each in deployment["metadata"].get("managedFields", ())
-    )
 
 
 def _flags(words: list[str]) -> dict[str, str]:

@@ -9,11 +9,11 @@ from cnpg_nstance.cnpg.objects import read_pod
 from cnpg_nstance.commands.doctor.facts import Facts
 from cnpg_nstance.commands.doctor.findings import Finding, Level, failure, ok
 from cnpg_nstance.commands.doctor.install import DEFAULT_NAME
-from cnpg_nstance.commands.status import wait_of
 from cnpg_nstance.kube.meta import labels_of
 from cnpg_nstance.kube.pod_rules import read_selector, selects
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.pod_notes import wait_of
 from cnpg_nstance.postgres.record import read_record
 from cnpg_nstance.text.wording import listed
 

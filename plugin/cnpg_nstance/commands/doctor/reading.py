@@ -12,7 +12,7 @@ import cnpg_nstance
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.objects import OF_AN_INSTANCE
 from cnpg_nstance.commands.doctor import service
-from cnpg_nstance.commands.doctor.facts import Facts, Right
+from cnpg_nstance.commands.doctor.facts import Facts, Permission
 from cnpg_nstance.commands.doctor.install import (
     DEFAULT_NAME,
     Source,
@@ -63,12 +63,12 @@ class Reader:
         self._facts = Facts(now)
 
     async def read(self, namespace: str | None, fallback: str, config_file: Path | None) -> Facts:
-        """`namespace` is the user's word; `fallback` serves when nothing tells where the install is."""
+        """`namespace` is what the user named; `fallback` serves when nothing tells where the install is."""
         facts = self._facts
         await self._read_install(namespace, fallback)
         await self._read_config(config_file)
         await self._read_crds()
-        await self._read_rights()
+        await self._read_permissions()
         await self._read_service()
         await self._read_leases()
         await self._read_machines()
@@ -143,27 +143,33 @@ class Reader:
                 facts.needed_crds |= dict.fromkeys(foreign)
         facts.crds = {name: await self._get(resources.CRDS, "", name) for name in facts.needed_crds}
 
-    async def _read_rights(self) -> None:
+    async def _read_permissions(self) -> None:
         facts, install = self._facts, self._facts.install
         files = ["plugin.yaml"] if install is None or install.serves_hooks else []
         files += ["cluster-api.yaml"] if install and install.cluster_api else []
         environment = facts.config.environment if facts.config else Environment(facts.namespace)
-        rights = list(
-            dict.fromkeys(right for file in files for right in _rights(file, environment, facts.config))
+        permissions = list(
+            dict.fromkeys(
+                permission for file in files for permission in _permissions(file, environment, facts.config)
+            )
         )
         for each in (each for file in files for each in _shipped("rbac", file) if each["kind"] in _ADMISSION):
             if await self._get(_ADMISSION[each["kind"]], "", each["metadata"]["name"]) == {}:
                 facts.missing_policies.append(f"{each['kind']} {each['metadata']['name']}")
         # One alone first, so that a user who may not ask is told once.
-        if await self._try(self._allowed(rights[0])) is not None:
+        if await self._try(self._allowed(permissions[0])) is not None:
             allowed: list[bool] = []
-            for start in range(0, len(rights), _REVIEWS_AT_ONCE):
-                allowed += await asyncio.gather(*map(self._allowed, rights[start : start + _REVIEWS_AT_ONCE]))
-            facts.denied = [right for right, granted in zip(rights, allowed, strict=True) if not granted]
+            for start in range(0, len(permissions), _REVIEWS_AT_ONCE):
+                allowed += await asyncio.gather(
+                    *map(self._allowed, permissions[start : start + _REVIEWS_AT_ONCE])
+                )
+            facts.denied = [
+                permission for permission, granted in zip(permissions, allowed, strict=True) if not granted
+            ]
 
-    async def _allowed(self, right: Right) -> bool:
+    async def _allowed(self, permission: Permission) -> bool:
         namespace = self._facts.namespace
-        resource, _, subresource = right.resource.partition("/")
+        resource, _, subresource = permission.resource.partition("/")
         spec = {
             "user": f"system:serviceaccount:{namespace}:{self._facts.account}",
             "groups": [
@@ -171,7 +177,7 @@ class Reader:
                 "system:serviceaccounts",
                 f"system:serviceaccounts:{namespace}",
             ],
-            "resourceAttributes": vars(replace(right, resource=resource)) | {"subresource": subresource},
+            "resourceAttributes": vars(replace(permission, resource=resource)) | {"subresource": subresource},
         }
         return bool((await self._api.create(REVIEWS, {"spec": spec}))["status"]["allowed"])
 
@@ -244,7 +250,7 @@ def _shipped(folder: str, file: str) -> list[Json]:
     return [each for each in yaml.safe_load_all((_SHIPPED / folder / file).read_bytes()) if each]
 
 
-def _rights(file: str, environment: Environment, config: Config | None) -> Iterator[Right]:
+def _permissions(file: str, environment: Environment, config: Config | None) -> Iterator[Permission]:
     """What the role that we ship grants, with the names that this install gives its Secrets."""
     renamed = {stock: getattr(environment, key) for key, stock in vars(Environment()).items()}
     if config:
@@ -255,7 +261,7 @@ def _rights(file: str, environment: Environment, config: Config | None) -> Itera
         namespace = environment.namespace if role["kind"] == "Role" else ""
         for rule in role.get("rules") or ():
             yield from (
-                Right(verb, group, resource, renamed.get(name, name) if name else "", namespace)
+                Permission(verb, group, resource, renamed.get(name, name) if name else "", namespace)
                 for group in rule.get("apiGroups", ())
                 for resource in rule["resources"]
                 for name in rule.get("resourceNames", [""])

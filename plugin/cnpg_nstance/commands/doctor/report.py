@@ -26,7 +26,7 @@ HEALTH: Checks = {
     "config": setup.check_config,
     "plugin": setup.check_work,
     "CRDs": setup.check_crds,
-    "RBAC": setup.check_rights,
+    "RBAC": setup.check_permissions,
     "Service": service.check_service,
     "shards": shards.check_shards,
     "streams": shards.check_stock_operator,

@@ -1,69 +1,23 @@
 """Checks of what an install puts into Kubernetes."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
-from cnpg_nstance.commands.doctor.facts import Facts, Right
+from cnpg_nstance.commands.doctor.facts import Facts, Permission
 from cnpg_nstance.commands.doctor.findings import Finding, failure, ok, warning
-from cnpg_nstance.commands.doctor.install import GRACE_PERIOD, OPERATOR_GRACE_SECONDS
-from cnpg_nstance.commands.plugin_state import (
-    Report,
-    known_templates,
-    misspelling,
-    misspelt_templates,
-    report_on,
-)
+from cnpg_nstance.config.templates import known_templates, misspelling, misspelt_templates
 from cnpg_nstance.kube.lease import looks_held
 from cnpg_nstance.kube.meta import holds
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.postgres.record import read_record
+from cnpg_nstance.serve.lease_note import Report, report_on
 from cnpg_nstance.text.wording import listed, quoted
 
 _APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
 _APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
-_REHEARSAL = Right("create", "", "pods")
-_STORAGE_KINDS = (("longhorn.io", "replicas"), ("openebs.io", "diskpools"))
-# The rights that the plugin does without, and what that costs.
-_OPTIONAL_RIGHTS = {
-    Right("patch", "postgresql.cnpg.io", "clusters"): (
-        "it cannot fence an instance to stop it. Open connections then delay a move by minutes, "
-        "and under a notice commits can be lost"
-    ),
-    **dict.fromkeys(
-        (Right(verb, "postgresql.cnpg.io", "poolers") for verb in ("list", "watch", "patch")),
-        "pausePoolers has no effect",
-    ),
-    Right("get", "coordination.k8s.io", "leases"): (
-        "the failover from a VM that is off waits for Kubernetes to give up on its Node"
-    ),
-    Right("list", "storage.k8s.io", "volumeattachments"): (
-        "it gives each detach 20 s, and may delete a VM while a volume is still detaching"
-    ),
-    **dict.fromkeys(
-        (Right(verb, "storage.k8s.io", "volumeattachments") for verb in ("watch", "delete")),
-        "a lost VM's volumes stay attached for six minutes if a cloud controller deletes its Node",
-    ),
-    **dict.fromkeys(
-        (Right(verb, "storage.k8s.io", "csinodes") for verb in ("list", "watch")),
-        "it may move an instance to a Node where its storage driver does not run",
-    ),
-    Right("create", "", "persistentvolumeclaims"): (
-        "an instance stays down once the local volume of a temporary tablespace has gone with its VM"
-    ),
-    Right("patch", "", "persistentvolumeclaims"): (
-        "an instance that can get no VM keeps CloudNativePG from starting the instances after it"
-    ),
-    **dict.fromkeys(
-        (Right(verb, *kind) for verb in ("list", "watch") for kind in _STORAGE_KINDS),
-        "it keeps every VM on which that storage system has run",
-    ),
-    Right("patch", "cluster.x-k8s.io", "clusters/status"): (
-        "Cluster API's Machines never become Ready, and a MachineDeployment's rollout stalls"
-    ),
-}
+_DRY_RUN = Permission("create", "", "pods")
 
 
 def check_reads(facts: Facts) -> Iterator[Finding]:
@@ -103,13 +57,6 @@ def check_install(facts: Facts) -> Iterator[Finding]:
         )
     if not install.serves_hooks:
         return
-    if install.blocks_upgrade:
-        patch = json.dumps({"spec": {"template": {"spec": {GRACE_PERIOD: OPERATOR_GRACE_SECONDS}}}})
-        yield warning(
-            f"A patch has changed {GRACE_PERIOD} of {install}, so CloudNativePG's next upgrade is refused.",
-            f"Before that upgrade: kubectl -n {install.namespace} patch deployment {install.name} "
-            f"-p '{patch}'",
-        )
     if "--leader-elect" not in install.flags:
         if install.replicas > 1:
             yield failure(f"All replicas of {install} act at once.", "Add --leader-elect to its arguments.")
@@ -196,7 +143,7 @@ def _crd_problem(facts: Facts, name: str) -> Finding | None:
         return failure(
             f"The CRD {name} is being deleted.", "Once it has gone, install it and run doctor again."
         )
-    # Kubernetes drops the fields that a CRD does not know, without a word.
+    # Kubernetes drops the fields that a CRD does not know, silently.
     if shipped and (missing := sorted(_fields(shipped) - _fields(crd))):
         return failure(f"The CRD {name} is out of date: it lacks {', '.join(missing[:3])}.", _APPLY_CRDS)
     return None
@@ -212,20 +159,17 @@ def _fields(crd: Json) -> set[str]:
     return {path for each in served for path in below(each["schema"]["openAPIV3Schema"], each["name"])}
 
 
-def check_rights(facts: Facts) -> Iterator[Finding]:
+def check_permissions(facts: Facts) -> Iterator[Finding]:
     account = f"ServiceAccount {facts.namespace}/{facts.account}"
     verbs = defaultdict(list)
-    for right in facts.denied or ():
-        if cost := _OPTIONAL_RIGHTS.get(right):
-            yield warning(f"{account} may not {right.verb} {right.resource}, so {cost}.", _APPLY_ROLES)
-        else:
-            verbs[f"{right.resource} {right.name}".strip()].append(right.verb)
+    for each in facts.denied or ():
+        verbs[f"{each.resource} {each.name}".strip()].append(each.verb)
     # A sidecar's account is the operator's, which creates pods in earnest.
     is_sidecar = facts.install is not None and not facts.install.over_service
     if (
         facts.missing_policies
         and facts.denied is not None
-        and _REHEARSAL not in facts.denied
+        and _DRY_RUN not in facts.denied
         and not is_sidecar
     ):
         yield warning(
@@ -239,7 +183,7 @@ def check_rights(facts: Facts) -> Iterator[Finding]:
             f"{_APPLY_ROLES} A Secret that an NSTANCE_* variable renames needs its new name in the Role.",
         )
     elif facts.denied is not None:
-        yield ok(f"{account} has every right that it needs.")
+        yield ok(f"{account} has every permission that it needs.")
 
 
 def _joined(verbs: list[str]) -> str:

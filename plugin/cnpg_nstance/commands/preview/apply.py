@@ -1,9 +1,10 @@
-"""The Cluster as applying a manifest would leave it. A dry run would tell, but needs the right to write."""
+"""The Cluster as applying a manifest would leave it. A dry run would need the permission to write."""
 
 import json
 from contextlib import suppress
 from typing import Any
 
+from cnpg_nstance.kube.merge_patch import merged
 from cnpg_nstance.kube.meta import annotations_of
 from cnpg_nstance.kube.resources import Json
 
@@ -15,8 +16,8 @@ def applied(live: Json | None, manifest: Json) -> Json:
     metadata = manifest["metadata"]
     if live is None:
         live = {"metadata": {"name": metadata["name"], "namespace": metadata["namespace"]}}
-    edited = _merged(_without(live, _editable(_applied_before(live))), _editable(manifest))
-    return {"spec": {}, **edited}
+    edited = merged(_without(live, _editable(_applied_before(live))), _editable(manifest))
+    return {"spec": {}, **_without_nulls(edited)}
 
 
 def _editable(obj: Json) -> Json:
@@ -56,12 +57,8 @@ def _without(obj: Json, fields: Json, *, whole: bool = True) -> Json:
     return kept
 
 
-def _merged(base: Any, changes: Any) -> Any:
-    """As a JSON merge patch, where null removes a field."""
-    if isinstance(changes, list):
-        return [_merged(None, item) for item in changes]
-    if not isinstance(changes, dict):
-        return changes
-    base = base if isinstance(base, dict) else {}
-    merged = base | {key: _merged(base.get(key), value) for key, value in changes.items()}
-    return {key: value for key, value in merged.items() if value is not None}
+def _without_nulls(value: Any) -> Any:
+    """The API server drops them inside lists too, which a merge patch takes as they are."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -46,7 +46,7 @@ async def preview(
         neighbours = await read_neighbours(api, cluster, caches.nodes.values())
         found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
         snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))
-        result, budget.buying[key] = preview_cluster(snapshot)
+        result, budget.creating[key] = preview_cluster(snapshot)
         return result, snapshot
 
     previews: dict[Key, ClusterPreview] = {}

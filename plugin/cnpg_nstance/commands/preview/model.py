@@ -4,11 +4,17 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from cnpg_nstance.postgres.plan.model.reasons import PASSING, Wait
+
 
 class Hold(Struct, frozen=True):
     reason: str
     message: str
     lasts: bool  # until a person acts or a window opens
+
+
+def as_hold(wait: Wait) -> Hold:
+    return Hold(str(wait.reason), wait.message, wait.reason not in PASSING)
 
 
 class Change(Struct, frozen=True):

@@ -2,71 +2,50 @@
 
 from collections.abc import Iterable, Mapping
 
-from msgspec.structs import replace
-
-from cnpg_nstance.commands.preview.holds import as_hold, promotion, waits_of
-from cnpg_nstance.commands.preview.model import Change, Hold, PlannedMove, Vm
-from cnpg_nstance.commands.preview.purchases import Purchases
+from cnpg_nstance.commands.preview.model import Change, Hold, PlannedMove, Vm, as_hold
+from cnpg_nstance.commands.preview.new_vms import NewVms
+from cnpg_nstance.postgres.plan.agenda import due_moves
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import surge
-from cnpg_nstance.postgres.plan.moves.find import find_moves
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Move, Stage, Step, Strategy
-from cnpg_nstance.postgres.plan.observe import extra
+from cnpg_nstance.postgres.plan.moves.move import Move
+from cnpg_nstance.postgres.plan.moves.switchover import needs_promotion
+from cnpg_nstance.postgres.plan.moves.turns import holds_ahead
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import revision_key
 from cnpg_nstance.postgres.plan.vms.zones import present_zone
 from cnpg_nstance.postgres.record import Spec
 
 
-def follow_moves(purchases: Purchases, troubles: Mapping[str, Wait], lacks: list[Wait]) -> list[PlannedMove]:
+def follow_moves(new_vms: NewVms, troubles: Mapping[str, Wait], lacks: list[Wait]) -> list[PlannedMove]:
     """`troubles` are, by instance, what a move has run into by now. `lacks` say why instances get no VM."""
-    view = purchases.view
-    moves, stuck, followed = (
-        [_as_rescued(view, m) for m in find_moves(view)],
-        list[Move](),
-        list[PlannedMove](),
-    )
-    # One surge can serve all. It begins first, but its primary leaves last.
-    last = next((m for m in moves if _surges(m) and m.instance is extra.due_primary(view)), None)
+    view = new_vms.view
+    moves, stuck, followed = due_moves(view), list[Move](), list[PlannedMove]()
     for index, move in enumerate(moves):
-        name = move.instance.name
-        waits = list(waits_of(view, move, moves[:index], stuck))
+        held = list(holds_ahead(view, move, moves[:index], stuck))
+        refused = any(each.by.skipped for each in held)
+        found = None if refused else new_vms.for_move(move)
+        waits = [each.wait for each in held]
         if any(wait.reason == Reason.CLUSTER_UNHEALTHY for wait in waits):
             waits += lacks
-        refused = any(wait.reason == Reason.CANNOT_EVACUATE for wait in waits)
-        found = None if refused else purchases.for_move(move)
-        waits += [each for each in (found, troubles.get(name)) if isinstance(each, Wait)]
-        if _surges(move) and move.cause is Cause.NOTICE:
-            waits = [wait for wait in waits if wait.reason != Reason.ONLY_COPY]  # the surge is its remedy
-        if _switches_over(view, move) and move.instance.elsewhere:
-            waits.append(promotion(view, move))
-        target, holds = found if isinstance(found, Machine) else None, _holds(waits)
-        followed.append(
-            _describe(view, move, target, holds, buys=target in purchases.bought, covered=last is not None)
-        )
+        promotion = needs_promotion(view, move) if move.switches_over else None
+        waits += [
+            each for each in (found, troubles.get(move.instance.name), promotion) if isinstance(each, Wait)
+        ]
+        target = found if isinstance(found, Machine) else None
+        followed.append(_describe(view, move, target, _holds(waits), is_new=target in new_vms.bought))
         if followed[-1].held:
             stuck.append(move)
         if target:
-            purchases.settle(name, target)
-    return sorted(followed, key=lambda each: last is not None and each.instance == last.instance.name)
+            new_vms.settle(move.instance.name, target)
+    # A surge that serves every move begins first, but its primary leaves last.
+    last = {move.instance.name for move in moves if move.terms.covers_others}
+    return sorted(followed, key=lambda each: each.instance in last)
 
 
 def vm_of(view: View, machine: Machine) -> Vm:
     spec, settings = machine.spec, machine.spec.settings
     zone = view.zone(machine)
     return Vm(spec.shard, zone, settings.template, settings.instance_type, spec.instance, machine.name)
-
-
-def _as_rescued(view: View, move: Move) -> Move:
-    """The planner calls such a move a surge only once the Cluster has its extra instance."""
-    step = Step(move)
-    if move.cause is not Cause.NOTICE or (rescued := surge.rescue(view, step)) is step:
-        return move
-    target = rescued.move.target
-    return replace(
-        move, strategy=Strategy.SURGE, target=target, stage=Stage.PREPARE if target else Stage.NEED_VM
-    )
 
 
 def _holds(waits: Iterable[Wait]) -> tuple[Hold, ...]:
@@ -79,35 +58,24 @@ def _holds(waits: Iterable[Wait]) -> tuple[Hold, ...]:
     return tuple(sorted(holds.values(), key=lambda hold: not hold.lasts))
 
 
-def _surges(move: Move) -> bool:
-    return move.strategy is Strategy.SURGE
-
-
-def _switches_over(view: View, move: Move) -> bool:
-    leads = move.instance.name == view.cluster.current_primary and move.stage <= Stage.SWITCHOVER
-    in_order = move.cause in PLANNED or move.cause is Cause.NOTICE
-    return leads and in_order and (_surges(move) or bool(view.others(move.instance)))
-
-
 def _describe(
-    view: View, move: Move, target: Machine | None, holds: tuple[Hold, ...], *, buys: bool, covered: bool
+    view: View, move: Move, target: Machine | None, holds: tuple[Hold, ...], *, is_new: bool
 ) -> PlannedMove:
     instance = move.instance
-    needed = len(view.others(instance)) <= view.cluster.synchronous_replicas
     return PlannedMove(
         view.snapshot.namespace,
         view.snapshot.name,
         instance.name,
         role=view.cluster.role_of(instance.name),
         cause=move.cause.name.lower(),
-        why=move.why or "it is starting on its new VM",
+        why=move.why,
         strategy=move.strategy.name.lower(),
         changes=_changes(view, move, target),
-        buys=vm_of(view, target) if target and buys else None,
+        buys=vm_of(view, target) if target and is_new else None,
         releases=vm_of(view, move.source) if move.source else None,
-        switchover=_switches_over(view, move),
+        switchover=move.switches_over,
         restart=not move.discards,
-        stops_writes=needed and not (covered or _surges(move)),
+        stops_writes=move.stops_writes,
         holds=holds,
         held=any(hold.lasts for hold in holds),
     )

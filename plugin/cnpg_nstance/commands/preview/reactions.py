@@ -10,7 +10,6 @@ from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import read_quantities
 from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
-from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.build import observe
 from cnpg_nstance.text.wording import listed
 
@@ -30,7 +29,7 @@ def hibernated(snapshot: Snapshot) -> Snapshot:
 def scaled_down(snapshot: Snapshot) -> tuple[Snapshot, list[str]]:
     """Also the replicas that it removes, which are those with the highest numbers."""
     view = observe(snapshot)
-    present = extra.members(view)
+    present = view.members
     excess = 0 if view.cluster.hibernating else max(len(present) - view.cluster.instances, 0)
     leaving = [each for each in reversed(present) if not view.is_primary(each)][:excess]
     names = [each.name for each in leaving]

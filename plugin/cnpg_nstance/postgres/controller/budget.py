@@ -9,29 +9,22 @@ from typing import Any
 
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.postgres.controller.caches import Caches, Key, patch_key, settings_key
-from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Brake
-from cnpg_nstance.postgres.record import Phase, Record, Settings
+from cnpg_nstance.postgres.plan.model.timers import STAGE_TIMERS
+from cnpg_nstance.postgres.record import Failed, Phase, Record, Settings
 
 # Settings are given up once moves to them have failed in this many Clusters. One is enough if its instance
 # did not start, and none runs on them anywhere.
 BRAKE_CLUSTERS = 3
-_IN_MOTION = (
-    Reason.NEW_VM,
-    Reason.SURGING,
-    Reason.SWITCHOVER,
-    Reason.STOPPING,
-    Reason.NO_SPARE_COPY,
-    Reason.CLUSTER_UNHEALTHY,
-    Reason.INSTANCE_NOT_READY,
-)
 
 
 class Budget:
     def __init__(self, config: Config, caches: Caches) -> None:
         self._config, self._caches = config, caches
         self.moving: set[Key] = set()
-        self.buying: Counter[Key] = Counter()  # records that may be stored, but are not counted yet
+        self._line: dict[Key, None] = {}  # the Clusters that wait for a slot, first come first
+        self._called: Key | None = None  # the one whose turn has come, until its next plan
+        self.creating: Counter[Key] = Counter()  # records that may be stored, but are not counted yet
 
     def resume(self) -> None:
         """A move that is under way keeps its slot. Its Cluster's first plan frees it if that was wrong."""
@@ -44,14 +37,35 @@ class Budget:
                 or self._has_extra_vm(key)
                 or any(record.notes.planned for record in records)
             ):
-                held = any(
-                    r.status.phase == Phase.MOVING and r.status.reason not in _IN_MOTION for r in records
-                )
+                timed = any(STAGE_TIMERS & record.notes.timers.keys() for record in records)
+                held = not timed and any(record.status.phase == Phase.MOVING for record in records)
                 under_way.append((held, not any(record.notes.planned for record in records), key))
         self.moving = set()
         for _, _, key in sorted(under_way):
             if not self.slot_rule(key):
                 self.moving.add(key)
+
+    def note_plan(self, key: Key, *, moving: bool, waiting: bool) -> Key | None:
+        """Returns the Cluster whose turn has come, if this one has given up a slot or its place in line.
+
+        That Cluster's next plan brings the next one's turn, whether it takes the slot or not.
+        """
+        frees = (
+            (key in self.moving and not moving) or (key in self._line and not waiting) or key == self._called
+        )
+        (self.moving.add if moving else self.moving.discard)(key)
+        if waiting:
+            self._line.setdefault(key)
+        else:
+            self._line.pop(key, None)
+        if frees:
+            self._called = self._next_in_line()
+        return self._called if frees else None
+
+    def _next_in_line(self) -> Key | None:
+        if len(self.moving) >= self._config.limits.concurrent_moves:
+            return None
+        return next((key for key in self._line if not self.slot_rule(key)), None)
 
     def slot_rule(self, key: Key) -> str:
         """The limit that leaves this Cluster no slot. Empty if one is free."""
@@ -66,7 +80,7 @@ class Budget:
         if not limits:
             return None, ""
         usage = self._caches.usage.copy()
-        for other, count in self.buying.items():
+        for other, count in self.creating.items():
             usage[other[0]] += count * (other != key)
         usage.subtract(namespace for namespace, _ in filter(self._has_extra_vm, self.moving))
         return min(
@@ -134,9 +148,7 @@ class Budget:
             alike.setdefault(key_of(record), []).append(record)
         for key, failed in alike.items():
             clusters = sorted({f"{record.meta.namespace}/{record.cluster}" for record in failed})
-            did_not_start = any(
-                not r.spec.failure or r.spec.failure.reason == Reason.NEVER_READY for r in failed
-            )
+            did_not_start = any(r.spec.failed in ("", Failed.NEVER_READY) for r in failed)
             if len(clusters) >= BRAKE_CLUSTERS or (
                 did_not_start and not self._caches.records.count("proven", key)
             ):

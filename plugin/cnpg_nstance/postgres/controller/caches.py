@@ -17,7 +17,7 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.kube.errors import KubeError, NotFound, Refused
+from cnpg_nstance.kube.errors import KubeError, NotFound, Permission, Refused
 from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.replicas import CATALOGS
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, is_extended
@@ -30,10 +30,10 @@ from cnpg_nstance.kube.volumes import (
 )
 from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.controller.volume_locations import Locations
-from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.pods.new_pod import place
 from cnpg_nstance.postgres.plan.vms.strays import looks_stray
-from cnpg_nstance.postgres.record import Record, read_record
+from cnpg_nstance.postgres.record import Failed, Record, read_record
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,10 @@ def _is_live(record: Record) -> bool:
 
 def _is_a_failed_move(record: Record) -> bool:
     """It cost a VM that never joined, or its instance did not start, whether or not that could go back."""
-    reason = record.spec.failure.reason if record.spec.failure else record.status.reason
-    failed = reason in (Reason.NEVER_JOINED, Reason.NEVER_READY) or record.notes.unaccounted
+    late = not record.spec.failure and Timer.LATE in record.notes.timers
+    failed = (
+        late or record.spec.failed in (Failed.NEVER_JOINED, Failed.NEVER_READY) or record.notes.unaccounted
+    )
     counts = record.notes.planned and not record.notes.blameless
     return failed and counts and record.genuine and not record.meta.deleting
 
@@ -233,7 +235,7 @@ class Caches:
                         cache.observe(obj)
             except (Refused, NotFound) as error:
                 if cache.optional:
-                    cache.refused = True
+                    cache.refusal = error
                 elif isinstance(error, NotFound):
                     raise UserError(
                         f"Kubernetes has no kind {cache.resource.kind}. Check the kubeconfig's context, or "
@@ -241,6 +243,11 @@ class Caches:
                     ) from None
                 else:
                     raise
+
+    def missing_permissions(self) -> tuple[Permission, ...]:
+        """Of the kinds that planned moves depend on. Repairs go on without them."""
+        refusals = (cache.refusal for cache in (self.attachments, self.drivers, self.poolers))
+        return tuple(each.missing_permission for each in refusals if each and each.missing_permission)
 
     def keys(self) -> set[Key]:
         clusters = {(cluster.meta.namespace, cluster.meta.name) for cluster in self.clusters.values()}

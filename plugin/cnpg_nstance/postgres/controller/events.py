@@ -26,7 +26,9 @@ class Announcer:
     def done(self, snapshot: Snapshot, action: do.Action) -> None:
         vms = subject_vms(snapshot, action)
         # The executor has minted the id just now.
-        if isinstance(action, do.Buy) and (new := self._caches.records.get(snapshot.namespace, action.name)):
+        if isinstance(action, do.CreateVm) and (
+            new := self._caches.records.get(snapshot.namespace, action.name)
+        ):
             vms = [new.spec.instance_id]
         with about_vm(*vms):
             log.debug("done: %s", action)

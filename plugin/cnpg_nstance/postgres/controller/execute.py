@@ -57,8 +57,8 @@ class Executor:
         """False if it was not done: a disruption budget refused, or there was no Lease to empty."""
         caches = self._caches
         match action:
-            case do.Buy():
-                await self._buy(action, snapshot)
+            case do.CreateVm():
+                await self._create(action, snapshot)
             case do.Reissue(name, spec, notes):
                 await self._store(name, spec, notes, snapshot)
             case do.Amend():
@@ -119,7 +119,7 @@ class Executor:
                 return await self._create_scratch_claim(name, pgdata)
         return True
 
-    async def _buy(self, action: do.Buy, snapshot: Snapshot) -> None:
+    async def _create(self, action: do.CreateVm, snapshot: Snapshot) -> None:
         instance_id = new_instance_id(ID_PREFIX, self._clock())
         group = action.spec.group or group_key(instance_id)
         spec = msgspec.structs.replace(action.spec, instance_id=instance_id, group=group)
@@ -241,7 +241,7 @@ class Executor:
             version = lease["metadata"]["resourceVersion"]
             await self._api.patch(*place, {"spec": {"holderIdentity": None}}, version=version)
         except Refused:
-            return False  # the right is an optional part of the install
+            return False  # that permission is an optional part of the install
         return True
 
     async def _stop(self, action: do.StopPod) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cnpg_nstance.cnpg.cluster import Cluster, Stanza
 from cnpg_nstance.cnpg.objects import Pod
-from cnpg_nstance.commands.status import RowPhase, wait_of
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.controller.caches import Caches, Key
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.plan.vms.strays import is_unclaimed
+from cnpg_nstance.postgres.pod_notes import RowPhase, wait_of
 from cnpg_nstance.postgres.record import Phase, Record, joint_revision
 from cnpg_nstance.telemetry.metrics import MachineInfo
 

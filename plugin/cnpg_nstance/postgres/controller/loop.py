@@ -33,7 +33,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Action,
     Amend,
     AskShard,
-    Buy,
+    CreateVm,
     Plan,
     SetFences,
     Stop,
@@ -177,9 +177,11 @@ class Controller:
                 return await self._plan_and_act(key)
             except KubeError:
                 self._distrusted.add(key)
+                self._step_out_of_line(key)
                 await self._let_clients_in(key)
                 raise
             except Exception:
+                self._step_out_of_line(key)
                 await self._give_up_planning(key)
                 raise
 
@@ -220,13 +222,13 @@ class Controller:
             snapshot, plan = await self._plan_afresh(key, deletes_vm=_deletes_vm(plan))
             self._ask(key, plan)
             self._distrusted.discard(key)
-            self._budget.buying.pop(key, None)
+            self._budget.creating.pop(key, None)
 
         # No await between planning and this, so that two Clusters cannot take the same room or turn.
         news = [wait for wait in plan.waits if wait not in self._announced.get(key, ())]
         self._remember(key, plan)
-        if buying := sum(isinstance(action, Buy) and action.counts for action in plan.actions):
-            self._budget.buying[key] = buying
+        if creating := sum(isinstance(action, CreateVm) and action.counts for action in plan.actions):
+            self._budget.creating[key] = creating
         for machine in snapshot.machines:
             # Its shard may be replacing it, and our own next launch would end that VM but leave its Node.
             doubtful = machine.silent or machine.contact.suspected_at or is_unconfirmed(snapshot, machine)
@@ -236,7 +238,7 @@ class Controller:
             self._announcer.tell(snapshot, event_for(wait))
         self._keep_time(key, plan)
         await self._act(snapshot, plan)
-        self._budget.buying.pop(key, None)
+        self._budget.creating.pop(key, None)
 
         if cached_plan.needs_fresh_read and not plan.needs_fresh_read:
             return min(plan.recheck or DISAGREEMENT_SECONDS, DISAGREEMENT_SECONDS)
@@ -269,10 +271,10 @@ class Controller:
                 self._announcer.tell(snapshot, why, vms)
                 if not action.stands_alone:
                     raise
-                if isinstance(action, Buy) and isinstance(error, Refused):
+                if isinstance(action, CreateVm) and isinstance(error, Refused):
                     # No such VM is coming, so its room and its turn are free for other Clusters.
-                    self._budget.buying.pop(key, None)
-                    self._budget.moving.discard(key)
+                    self._budget.creating.pop(key, None)
+                    self._note_slot(key, moving=False, waiting=False)
                 refusal = error
         if refusal:
             raise refusal
@@ -297,13 +299,17 @@ class Controller:
             suspects=self._probes.suspects,
             wall_offset=self._wall_clock() - now,
             cordon_is_notice=self._cordon_is_notice,
+            missing_permissions=(
+                *self._caches.missing_permissions(),
+                *self._refusals.missing_permissions(key),
+            ),
             can_fence=self._refusals.can_fence(key),
             can_cordon=self._refusals.can_cordon(key),
             **self._budget.facts(key),
         )
 
     def _remember(self, key: Key, plan: Plan) -> None:
-        (self._budget.moving.add if plan.moving else self._budget.moving.discard)(key)
+        self._note_slot(key, moving=plan.moving, waiting=plan.awaits_slot)
         self._queue.set_urgent(key, plan.urgent)
         self._probes.keep(key, plan.probes)
         metrics.MOVING.set(len(self._budget.moving))
@@ -311,6 +317,15 @@ class Controller:
             self._announced[key] = plan.waits
         else:
             self._announced.pop(key, None)
+
+    def _note_slot(self, key: Key, *, moving: bool, waiting: bool) -> None:
+        if next_in_line := self._budget.note_plan(key, moving=moving, waiting=waiting):
+            self._queue.add(next_in_line)
+
+    def _step_out_of_line(self, key: Key) -> None:
+        """A Cluster whose plan fails while a slot is free must not keep those behind it waiting."""
+        if not self._budget.slot_rule(key):
+            self._note_slot(key, moving=key in self._budget.moving, waiting=False)
 
     def _done(self, snapshot: Snapshot, action: Action) -> None:
         self._announcer.done(snapshot, action)

@@ -57,7 +57,7 @@ class Objects:
     database_pods: dict[str, list[Pod]] = field(default_factory=dict)
     reserved: dict[str, Mapping[str, int]] = field(default_factory=dict)
     guests: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # These two are None without the right to know.
+    # These two are None if they cannot be read.
     attachments: dict[str, list[Attachment]] | None = field(default_factory=dict)
     drivers: dict[str, frozenset[str]] | None = None
     neighbours: dict[PodRule, Neighbours] = field(default_factory=dict)
@@ -207,8 +207,10 @@ class Reader:
                 for catalog, cache in caches.stores.items()
                 if not cache.is_empty
             },
-            attachments={name: caches.attachments.by("node", name) for name in nodes},
-            drivers=None if caches.drivers.refused else drivers,
+            attachments=None
+            if caches.attachments.refusal
+            else {name: caches.attachments.by("node", name) for name in nodes},
+            drivers=None if caches.drivers.refusal else drivers,
         )
 
     async def fresh(self, key: Key, *, deletes_vm: bool) -> Objects:
@@ -230,7 +232,7 @@ class Reader:
         running = [backup.meta.name for backup in caches.backups.by("cluster", key)]
         found = Objects(None, records, pods, jobs, claims, running)
         if caches.poolers.count("cluster", key):
-            with suppress(Refused):  # the right was taken back just now
+            with suppress(Refused):  # the permission was revoked just now
                 poolers = await self._list(caches.poolers, namespace, "")
                 found.poolers.extend(pooler for pooler in poolers if pooler.cluster == name)
         ours = {node for record in records for node in self._node_names_of(record)}
@@ -351,7 +353,7 @@ class Reader:
         return any(obj is not None and "deletionTimestamp" in obj["metadata"] for obj in found)
 
     async def _list_attachments(self, nodes: set[str]) -> dict[str, list[Attachment]] | None:
-        """None without the right to list them."""
+        """None without the permission to list them."""
         found: dict[str, list[Attachment]] = {name: [] for name in nodes}
         try:
             async for page in self._api.pages(resources.VOLUME_ATTACHMENTS):

@@ -4,9 +4,17 @@ from collections import Counter
 from collections.abc import Callable
 
 from cnpg_nstance.cnpg.fences import FENCED_INSTANCES
-from cnpg_nstance.kube.errors import KubeError, Refused
+from cnpg_nstance.kube.errors import KubeError, Permission, Refused
 from cnpg_nstance.postgres.controller.caches import Key
-from cnpg_nstance.postgres.plan.model.actions import Action, EditNode, SetFences, Why
+from cnpg_nstance.postgres.plan.model.actions import (
+    Action,
+    EditNode,
+    PausePooler,
+    Scale,
+    SetFences,
+    SetSurge,
+    Why,
+)
 
 REFUSED_SECONDS = 60
 REVERTED_SECONDS = 600
@@ -19,6 +27,8 @@ class Refusals:
         self._clock = clock
         self._no_fence_until: dict[Key, float] = {}
         self._no_cordon_until: dict[Key, float] = {}
+        self._missing: dict[Key, Permission] = {}
+        self._missing_until: dict[Key, float] = {}
         self._fences: dict[Key, Counter[str]] = {}  # by the UID of a pod, since we last lifted one
 
     def can_fence(self, key: Key) -> bool:
@@ -27,8 +37,15 @@ class Refusals:
     def can_cordon(self, key: Key) -> bool:
         return self._has_passed(self._no_cordon_until, key)
 
+    def missing_permissions(self, key: Key) -> tuple[Permission, ...]:
+        if self._has_passed(self._missing_until, key):
+            self._missing.pop(key, None)
+        return (self._missing[key],) if key in self._missing else ()
+
     def note_error(self, key: Key, action: Action, error: KubeError) -> None:
         until = self._clock() + REFUSED_SECONDS
+        if error.missing_permission and isinstance(action, SetFences | SetSurge | Scale | PausePooler):
+            self._missing[key], self._missing_until[key] = error.missing_permission, until
         # A fence is too valuable to be given up for an error that may pass.
         if isinstance(action, SetFences) and action.added and isinstance(error, Refused):
             self._no_fence_until[key] = until

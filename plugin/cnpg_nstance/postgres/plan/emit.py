@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.poolers import any_paused_by_us
 from cnpg_nstance.postgres.plan import report
+from cnpg_nstance.postgres.plan.agenda import Agenda
 from cnpg_nstance.postgres.plan.model.actions import (
     Action,
     Amend,
@@ -23,9 +24,9 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Report,
     lets_clients_in,
 )
-from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves.advance import Steps
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe import fit, wal
 from cnpg_nstance.postgres.plan.observe.records import edited, why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -39,10 +40,11 @@ from cnpg_nstance.postgres.record import sealed
 NEXT_POD_SECONDS = 10
 
 
-def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) -> Plan:
+def emit(view: View, agenda: Agenda, supply: Supply, roles: Mapping[str, Role]) -> Plan:
     if reissues := [each for each in view.effects if isinstance(each, Reissue)]:
-        return Plan(tuple(reissues))  # all else would take the old record for a wish to move
-    effects = [*view.effects, *steps.effects, *supply.effects]
+        # Do nothing else yet: the old record's deletion would be read as a request to replace the VM.
+        return Plan(tuple(reissues))
+    effects = [*view.effects, *agenda.effects, *supply.effects]
 
     machine_waits: dict[str, list[Wait]] = {}
     for machine in view.machines:
@@ -50,15 +52,18 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
         own = boot.bring_up(view, machine) if in_use else release.retire(view, machine, roles, supply)
         machine_waits[machine.name] = _sort_into(effects, (*own, *loss.watch(view, machine)))
 
-    cordoned = {step.move.source.name for step in steps.each if step.cordons_source and step.move.source}
+    cordoned = {step.move.source.name for step in agenda.steps if step.cordons_source and step.move.source}
     places = {i.name: vm for i in view.instances if (vm := i.vm or _given(i.name, supply, roles))}
     open_vms = {name: vm for name, vm in places.items() if vm.name not in cordoned}
-    gate_waits = {i.name: _sort_into(effects, gates.attend(view, i, open_vms)) for i in view.instances}
-    statuses, notes, waits = report.explain(view, steps, supply, roles, places, machine_waits, gate_waits)
+    gate_waits = {
+        i.name: _sort_into(effects, gates.attend(view, i, open_vms, agenda.sizing.placeholder))
+        for i in view.instances
+    }
+    statuses, notes, waits = report.explain(view, agenda, supply, roles, places, machine_waits, gate_waits)
 
     # Last, since any of the above may have consulted a timer.
     amendments = _amendments(view, effects)
-    open_to = _open_to(view, steps, places, roles)
+    open_to = _open_to(view, agenda, places, roles)
     for machine in view.machines:
         role, amendment = roles[machine.name], amendments.get(machine.name)
         drained = role in (Role.SURPLUS, Role.BACKOFF) and release.is_being_drained(machine)
@@ -80,8 +85,8 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
     )
     first = _notice_cordons(view, actions)
     # A step whose VM cannot be had must not hold up other Clusters.
-    moving = steps.keeps_slot or any(
-        s.uses_slot and s.move.instance.name not in supply.waits for s in steps.each
+    moving = agenda.keeps_slot or any(
+        s.uses_slot and s.move.instance.name not in supply.waits for s in agenda.steps
     )
     return Plan(
         actions=first or actions,
@@ -90,6 +95,7 @@ def emit(view: View, steps: Steps, supply: Supply, roles: Mapping[str, Role]) ->
         questions=wal.questions(view),
         recheck=view.clock.recheck,
         moving=moving,
+        awaits_slot=view.clock.awaits_slot,
         urgent=any(
             m.spec.notice or m.contact.suspected_at or (m.silent and not m.deleting) or m.lost
             for m in view.machines
@@ -117,11 +123,11 @@ def _given(instance: str, supply: Supply, roles: Mapping[str, Role]) -> Machine 
 
 
 def _open_to(
-    view: View, steps: Steps, places: Mapping[str, Machine], roles: Mapping[str, Role]
+    view: View, agenda: Agenda, places: Mapping[str, Machine], roles: Mapping[str, Role]
 ) -> dict[str, str]:
     """By machine name, the instance whose label its Node carries."""
     found = {m.name: m.spec.instance for m in view.machines if roles[m.name] is Role.FALLBACK}
-    for step in steps.each:
+    for step in agenda.steps:
         if step.move.target and step.opens_target and step.keeps_target:
             found[step.move.target.name] = step.move.instance.name
     for instance in view.instances:
@@ -205,15 +211,15 @@ def _notice_cordons(view: View, actions: tuple[Action, ...]) -> tuple[Action, ..
 
 def _depends_on_other_pods(view: View, supply: Supply) -> bool:
     """A cached read would find no misfit, and so take back what the last fresh one decided."""
-    misfit = any(machine.record.status.reason == Reason.DOES_NOT_FIT for machine in view.machines)
+    misfit = any(Timer.MISFIT in machine.notes.timers for machine in view.machines)
     refused = any(pod.unschedulable and pod.pinned_to for pod in view.snapshot.pods)
     draining = any(
-        "drain" in m.notes.timers and m.ready and not m.contact.disposal_began for m in view.machines
+        Timer.DRAIN in m.notes.timers and m.ready and not m.contact.disposal_began for m in view.machines
     )
     return misfit or refused or draining or bool(view.cluster.pod_rules and supply.unmet)
 
 
 def _discard_is_overdue(view: View) -> bool:
     """It waits for a new pod. If we have missed that, the next relist may come after the VM's deadline."""
-    began = [timers["discard"] for timers in view.clock.timers.values() if "discard" in timers]
+    began = [timers[Timer.DISCARD] for timers in view.clock.timers.values() if Timer.DISCARD in timers]
     return bool(began) and view.clock.reached(min(began) + NEXT_POD_SECONDS)

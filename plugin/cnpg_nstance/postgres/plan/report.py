@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.postgres.plan.agenda import Agenda
 from cnpg_nstance.postgres.plan.model.actions import Action, AnnotatePod, Report, Why
 from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import fencing, holds
-from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import copies, extra, fit, starts, wal
+from cnpg_nstance.postgres.plan.observe import copies, fit, starts, wal
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -20,6 +21,7 @@ from cnpg_nstance.postgres.plan.vms.supply import Supply
 from cnpg_nstance.postgres.record import Phase, Status
 from cnpg_nstance.text.wording import printable
 
+PLUGIN_DISABLED = Wait(Reason.PLUGIN_DISABLED, "Nothing moves while the stanza has enabled: false")
 _UNUSED_PHASES = {Role.BACKOFF: Phase.FAILED, Role.FROZEN: Phase.RETAINED, Role.KEEPS_DATA: Phase.RETAINED}
 # A move that shows one of these waits for something else to happen first.
 _FOR_OTHERS = (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN, Reason.SURGING)
@@ -27,7 +29,7 @@ _FOR_OTHERS = (Reason.CLUSTER_UNHEALTHY, Reason.NOT_ITS_TURN, Reason.SURGING)
 
 def explain(
     view: View,
-    steps: Steps,
+    agenda: Agenda,
     supply: Supply,
     roles: Mapping[str, Role],
     places: Mapping[str, Machine],
@@ -36,8 +38,8 @@ def explain(
 ) -> tuple[list[Action], list[Action], list[Wait]]:
     """The statuses that change, the notes on pods that do, and the waits of the Cluster as a whole."""
     waits = {name: list(found) for name, found in machine_waits.items()}
-    phases = {step.move.source.name: step.phase for step in steps.each if step.move.source and step.phase}
-    step_of = {step.move.instance.name: step for step in steps.each}
+    phases = {step.move.source.name: step.phase for step in agenda.steps if step.move.source and step.phase}
+    step_of = {step.move.instance.name: step for step in agenda.steps}
     problem = [Wait(Reason.BAD_PARAMETERS, view.wanted.problem)] if view.wanted.problem else []
     notes: list[Action] = []
     cluster_waits = [*problem, *supply.cluster_waits]
@@ -46,8 +48,8 @@ def explain(
         step, vm = step_of.get(instance.name), places.get(instance.name)
         no_vm = supply.waits.get(instance.name)
         wait = _wait_of(view, instance, step, no_vm, gate_waits[instance.name])
-        if instance is extra.replica(view):
-            wait = wait or steps.scaling.wait
+        if instance.extra:
+            wait = wait or agenda.sizing.wait
         target = step.move.target if step and step.keeps_target else None
         shown_on = vm or instance.stranded_on or target or supply.given.get(instance.name)
         if shown_on and wait:
@@ -98,7 +100,7 @@ def _wait_of(
     view: View, instance: Instance, step: Step | None, no_vm: Wait | None, at_gate: list[Wait]
 ) -> Wait | None:
     """The most telling reason. An instance that is not serving always has one."""
-    vm, cluster, of_move = instance.vm, view.cluster, step.wait if step else None
+    vm, cluster, of_move = instance.vm, view.cluster, (step.risk or step.wait) if step else None
     late = starts.is_late(view, instance)
     # A risk to the data outranks the lack of a VM.
     if of_move and of_move.reason in (Reason.ONLY_COPY, Reason.DATA_LOST):
@@ -124,7 +126,7 @@ def _wait_of(
     if vm is None or instance.departing:
         return None
     if cluster.stanza is Stanza.DISABLED and view.why_leave(vm):
-        return Wait(Reason.PLUGIN_DISABLED, "Nothing moves while the stanza has enabled: false")
+        return PLUGIN_DISABLED
     if cluster.hibernated and instance.hosts:
         return Wait(Reason.VOLUME_RETAINED, f"The VM holds the node-local volume of {instance.name}")
     if late:
@@ -134,7 +136,8 @@ def _wait_of(
             "See its pod's Events and log. In case the VM is at fault, it gets another now and then",
         )
     if instance.ready or cluster.hibernating:
-        return _unmet_wish(view, instance, vm)
+        cordoned = vm.cordoned_by_others and view.wants_vms
+        return fit.cordoned(view, instance, vm).wait if cordoned else unused_parameter(view, instance, vm)
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
     if behind := _fails_its_probe(view, instance, vm):
@@ -153,10 +156,8 @@ def _wait_of(
     )
 
 
-def _unmet_wish(view: View, instance: Instance, vm: Machine) -> Wait | None:
-    """Of an instance that serves, and has no move."""
-    if vm.cordoned_by_others and view.wants_vms:
-        return fit.cordoned(view, instance, vm)
+def unused_parameter(view: View, instance: Instance, vm: Machine) -> Wait | None:
+    """For an instance that has no move, though a parameter looks as if it should move it."""
     if ignored := view.wanted.ignored_by(vm.spec, if_changed=True):
         return Wait(Reason.IGNORED, ignored)
     if view.wanted.from_parameters and view.zone(vm) not in map(view.config.zone_of, view.wanted.shards):
@@ -210,14 +211,14 @@ def _fails_its_probe(view: View, instance: Instance, vm: Machine) -> Wait | None
     """Under a streaming probe, a replica that is behind does not become Ready."""
     if not (view.cluster.probes_lag and instance.running and copies.healthy_primary(view, instance)):
         return None
-    is_slow = view.clock.waited(vm, "probe", holds.CATCH_UP_SECONDS)
+    is_slow = view.clock.waited(vm, Timer.PROBE, holds.CATCH_UP_SECONDS)
     behind = wal.why_behind(view, instance) if is_slow else None
     return behind if behind and behind.reason == Reason.REPLICA_BEHIND else None
 
 
 def _no_primary(view: View) -> Wait | None:
     """Nothing is left of the primary, and `failoverQuorum` can keep a Ready replica from taking over."""
-    cluster, ready = view.cluster, [each.name for each in extra.members(view) if each.ready]
+    cluster, ready = view.cluster, [each.name for each in view.members if each.ready]
     # An instance that joins can get the lost primary's name.
     remains = view.primary is not None and view.primary.complete
     if remains or cluster.switching or not (cluster.current_primary and ready):

@@ -1,18 +1,14 @@
-"""One Cluster's PostgreSQL servers: which run, which stream, and what they have committed.
+"""One Cluster's PostgreSQL servers: which run, and which stream. Nobody connects to them.
 
-It does no I/O and sets no timer. Between two updates nothing changes but the positions, which grow at a
-steady rate, so any stretch of time costs one step.
+It does no I/O and sets no timer.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cnpg_nstance.sandbox.simulated.clients import Clients, Gap, Tally
 from cnpg_nstance.sandbox.simulated.synchronous import Standbys
 from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy, Timeline
 from cnpg_nstance.sandbox.timings import Timings
-
-CATCH_UP_COMMITS_PER_SECOND = 1000
 
 
 @dataclass(frozen=True)
@@ -53,25 +49,18 @@ class _Server:
 
 
 class Database:
+    is_watched = False  # so it is kept after its Cluster has gone
+
     def __init__(self, timings: Timings, now: float) -> None:
-        self.lags: dict[str, float] = {}
-        """Seconds by which a streaming replica is behind, where that is not the usual."""
         self.standbys = Standbys()
         """As a primary last set them."""
         self.lease_holder = ""
         """The pod that the Cluster's Lease names. One that dies stays in it."""
         self._timings = timings
         self._now = now
-        self._clients = Clients()
-        self._held_gap, self._fresh_gap = Gap(), Gap()
         self._servers: dict[str, _Server] = {}
         self._timelines: list[Timeline] = []
         self._primary = ""
-
-    def connect(self, clients: Clients) -> None:
-        """In place of the earlier ones. The gaps are measured afresh."""
-        self._clients = clients
-        self._held_gap, self._fresh_gap = Gap(), Gap()
 
     def running(self) -> dict[str, bool]:
         """By pod UID, whether each server that runs takes new connections."""
@@ -97,45 +86,8 @@ class Database:
         """When a smart shutdown next runs out of time."""
         return min((each.stops_at for each in self._servers.values() if each.stops_at), default=None)
 
-    def tally(self, copies: Mapping[str, Copy]) -> Tally:
-        """`copies` are the volumes that still exist, by instance."""
-        head = self._timelines[-1] if self._timelines else None
-        primary = next(
-            (each for each in copies.values() if each.of_a_primary and each.timeline is head), None
-        )
-        judged = [primary] if primary else [*copies.values(), Copy()]
-        replicas = {name: copy for name, copy in copies.items() if not copy.of_a_primary}
-        return Tally(
-            acknowledged=Copy().lacks(self._timelines),
-            lost=min(copy.lacks(self._timelines) for copy in judged),
-            diverged=tuple(
-                sorted(n for n, copy in replicas.items() if primary and copy.diverges_from(primary))
-            ),
-            held_gap=self._held_gap.longest,
-            fresh_gap=self._fresh_gap.longest,
-        )
-
     def advance(self, now: float) -> None:
-        """Commits and replicates for the time that has passed."""
-        seconds, self._now = now - self._now, now
-        if seconds <= 0:
-            return
-        primary, clients = self._servers.get(self._primary), self._clients
-        commits = primary is not None and self._confirmed() is not None
-        held = clients.held if commits else 0
-        fresh = clients.fresh if commits and self.open_primary() else 0
-        self._held_gap.add(seconds, stalled=held < clients.held)
-        self._fresh_gap.add(seconds, stalled=fresh < clients.fresh)
-        if not primary:
-            return
-        written = primary.copy.position = primary.copy.position + (held + fresh) * seconds
-        for name, copy in self._streaming().items():
-            sent = written - (held + fresh) * self._lag(name)
-            copy.position = max(
-                copy.position, min(sent, copy.position + CATCH_UP_COMMITS_PER_SECOND * seconds)
-            )
-        timeline = primary.copy.timeline
-        timeline.acknowledged = max(timeline.acknowledged, min(written, self._confirmed() or 0))
+        self._now = now
 
     def update(self, now: float, facts: Facts) -> None:
         self.advance(now)
@@ -149,20 +101,11 @@ class Database:
         for name, server in self._servers.items():
             server.started = server.started or self._is_near(name, facts.ready_within)
 
-    def _lag(self, name: str) -> float:
-        return self.lags.get(name, self._timings.replication_lag)
-
     def _is_near(self, name: str, commits: float | None) -> bool:
-        if commits is None or name == self._primary:
-            return True
-        rate = self._clients.held + self._clients.fresh
-        return self._servers[name].streaming and rate * self._lag(name) <= commits
+        return commits is None or name == self._primary or self._servers[name].streaming
 
-    def _streaming(self) -> dict[str, Copy]:
-        return {name: server.copy for name, server in self._servers.items() if server.streaming}
-
-    def _confirmed(self) -> float | None:
-        return self.standbys.confirmed({name: copy.position for name, copy in self._streaming().items()})
+    def _has_connections(self, name: str) -> bool:
+        return False
 
     def _stop_if_due(self, name: str, facts: Facts) -> None:
         server, member = self._servers[name], facts.members.get(name)
@@ -174,7 +117,7 @@ class Database:
             # From here on its instance manager heeds neither a fence nor a new target primary.
             if server.deleted_at is None:
                 server.deleted_at = self._now
-            wait = facts.smart_shutdown if self._clients.stay_on(primary=name == self._primary) else 0
+            wait = facts.smart_shutdown if self._has_connections(name) else 0
             server.stops_at = server.deleted_at + min(wait, member.grace)
             if server.stops_at - self._now <= 0.001:
                 self._stop(name, cleanly=wait < member.grace)  # or the kubelet kills it

@@ -25,7 +25,6 @@ from cnpg_nstance.sandbox.objects import (
     primaries,
     ready,
 )
-from cnpg_nstance.sandbox.simulated.clients import Clients, Tally
 from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
 from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
 from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy
@@ -52,10 +51,11 @@ class _Managed:
     # The last that was seen of each: pods outlive their Cluster, and deleting it loses no commit.
     cluster: Json
     copies: dict[str, Copy] = field(default_factory=dict)
-    had_clients: bool = False
 
 
 class Postgres:
+    new_database = Database
+
     def __init__(self, world: World) -> None:
         self.on_change: Callable[[Key], None] = lambda cluster: None
         """Called when one of a Cluster's servers starts, stops or begins to shut down."""
@@ -73,37 +73,6 @@ class Postgres:
 
     async def run(self) -> None:
         await self._queue.run(self._sync, self._world.workers)
-
-    # For tests. Each takes the key of a Cluster that exists, or did.
-
-    def connect(self, key: Key, clients: Clients) -> None:
-        managed = self._update(key)
-        managed.database.connect(clients)
-        managed.had_clients = True
-        self._changed([key])
-
-    def set_lag(self, key: Key, instance: str, seconds: float) -> None:
-        self._update(key).database.lags[instance] = seconds
-        self._changed([key])
-
-    def tally(self, key: Key) -> Tally:
-        managed = self._update(key)
-        return managed.database.tally(managed.copies)
-
-    def copies(self, key: Key) -> dict[str, Copy]:
-        """By instance, the data on each volume that still exists, as of now."""
-        return self._update(key).copies
-
-    def lease_holder(self, key: Key) -> str:
-        return self._update(key).database.lease_holder
-
-    def empty_lease(self, key: Key) -> None:
-        self._update(key).database.lease_holder = ""
-        self._changed([key])
-
-    def tallies(self) -> dict[Key, Tally]:
-        """Of every Cluster that has had clients."""
-        return {key: self.tally(key) for key, each in list(self._managed.items()) if each.had_clients}
 
     # For the kubelet and the operator
 
@@ -206,7 +175,7 @@ class Postgres:
         managed, cluster = self._managed.get(key), self._world.clusters.get(*key)
         if not managed or (cluster and cluster["metadata"]["uid"] != managed.cluster["metadata"].get("uid")):
             unknown: Json = {"metadata": {}, "spec": {}}
-            managed = self._managed[key] = _Managed(Database(self._world.timings, _now()), unknown)
+            managed = self._managed[key] = _Managed(self.new_database(self._world.timings, _now()), unknown)
         if cluster:
             managed.cluster, managed.copies = cluster, self._copies(key)
         database = managed.database
@@ -253,7 +222,7 @@ class Postgres:
         if cluster := world.clusters.get(*key):
             await self._publish_standbys(cluster, managed.database)
             promotion_in = await self._promote(cluster, managed.database)
-        elif not managed.had_clients and not world.pods.count("cluster", key):
+        elif not managed.database.is_watched and not world.pods.count("cluster", key):
             del self._managed[key]
             self._delays.forget(key)
         stop = managed.database.next_stop()

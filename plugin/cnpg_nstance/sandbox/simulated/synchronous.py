@@ -1,6 +1,5 @@
 """Which replicas must have a commit before its client hears of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cnpg_nstance.kube.resources import Json
@@ -14,17 +13,6 @@ class Standbys:
     number: int = 0
     names: tuple[str, ...] = ()
     method: str = "any"
-
-    def confirmed(self, streaming: Mapping[str, float]) -> float | None:
-        """The position that enough of these replicas have reached. None while commits have to wait."""
-        if not self.number:
-            return float("inf")
-        positions = [streaming[name] for name in self.names if name in streaming]
-        if len(positions) < self.number:
-            return None
-        if self.method == "any":
-            positions.sort(reverse=True)
-        return min(positions[: self.number])
 
 
 def standbys_of(cluster: Json) -> Standbys:

@@ -1,6 +1,5 @@
 """What a volume holds: a position on a timeline. Positions count commits, and no row exists."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 COMMIT_BYTES = 256
@@ -55,13 +54,6 @@ class Copy:
 
     def diverges_from(self, primary: "Copy") -> bool:
         return int(self.shared_with(primary)) < int(self.position)
-
-    def lacks(self, timelines: Iterable[Timeline]) -> int:
-        """How many of the commits acknowledged on these timelines it does not hold."""
-        return sum(
-            int(each.acknowledged) - int(max(each.start, self.shared_with(Copy(each, each.acknowledged))))
-            for each in timelines
-        )
 
     def _ends(self) -> dict[Timeline, float]:
         """Where its history leaves each timeline that it went through."""

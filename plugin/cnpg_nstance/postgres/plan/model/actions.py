@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -30,84 +30,66 @@ class Risk(Enum):
     """An action with any risk is planned again from a fresh read."""
 
     NONE = auto()
-    BUYS = auto()
+    CREATES = auto()
     DISTURBS = auto()
     DESTROYS = auto()
 
 
-class _Action(Struct, frozen=True, kw_only=True):
+class Action(Struct, frozen=True, kw_only=True):
     why: Why | None = None
+
+    # No later action relies on it, so the plan goes on if it is refused.
+    _alone: ClassVar[bool] = False
+    _risk: ClassVar[Risk] = Risk.DESTROYS
 
     @property
     def risk(self) -> Risk:
-        return Risk.DESTROYS
+        return self._risk
+
+    @property
+    def stands_alone(self) -> bool:
+        return self._alone
 
     @property
     def needs_fresh_read(self) -> bool:
         return self.risk is not Risk.NONE
 
-    @property
-    def stands_alone(self) -> bool:
-        """No later action relies on it, so the plan goes on if it is refused."""
-        return False
+
+class _Harmless(Action, frozen=True):
+    _risk, _alone = Risk.NONE, True
 
 
-class _Harmless(_Action, frozen=True):
-    @property
-    def risk(self) -> Risk:
-        return Risk.NONE
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
+class _Disturbing(Action, frozen=True):
+    _risk, _alone = Risk.DISTURBS, True
 
 
-class _Disturbing(_Action, frozen=True):
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
-
-
-class Buy(_Action, frozen=True):
+class CreateVm(Action, frozen=True):
     """Store a record, and only then start its VM. The executor mints the id."""
 
     name: str
     spec: Spec
     counts: bool  # against the limits
     notes: Notes = Notes()
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.BUYS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
+    _risk = Risk.CREATES
+    _alone = True
 
     def __str__(self) -> str:
-        return f"buy {self.name} from shard {self.spec.shard}"
+        return f"create {self.name} on shard {self.spec.shard}"
 
 
-class Reissue(_Action, frozen=True):
+class Reissue(Action, frozen=True):
     """Store a second record of a VM whose first is stuck in deletion."""
 
     name: str
     spec: Spec
     notes: Notes = Notes()
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
+    _risk = Risk.DISTURBS
 
     def __str__(self) -> str:
         return f"record VM {self.spec.instance_id} again, as {self.name}"
 
 
-class Amend(_Action, frozen=True):
+class Amend(Action, frozen=True):
     record: Record
     spec: Spec
     notes: Notes
@@ -125,7 +107,7 @@ class Amend(_Action, frozen=True):
         return f"amend {self.record.meta.name}"
 
 
-class Release(_Action, frozen=True):
+class Release(Action, frozen=True):
     """Delete the record. Our finalizer keeps it until the VM is gone."""
 
     record: Record
@@ -134,7 +116,7 @@ class Release(_Action, frozen=True):
         return f"release {self.record.meta.name}"
 
 
-class Forget(_Action, frozen=True):
+class Forget(Action, frozen=True):
     """Drop our finalizer."""
 
     record: Record
@@ -164,19 +146,19 @@ class Call(Enum):
 DELETING_CALLS = frozenset({Call.DESTROY, Call.ACKNOWLEDGE, Call.SHRINK_GROUP})
 
 
-class AskShard(_Action, frozen=True):
+class AskShard(Action, frozen=True):
     record: Record
     call: Call
 
     @property
     def risk(self) -> Risk:
-        return {Call.OBSERVE: Risk.NONE, Call.LAUNCH: Risk.BUYS}.get(self.call, Risk.DESTROYS)
+        return {Call.OBSERVE: Risk.NONE, Call.LAUNCH: Risk.CREATES}.get(self.call, Risk.DESTROYS)
 
     def __str__(self) -> str:
         return f"ask shard {self.record.spec.shard} to {self.call.value} of {self.record.meta.name}"
 
 
-class EditNode(_Action, frozen=True):
+class EditNode(Action, frozen=True):
     """None removes a label or annotation, and leaves the taints or the cordon as they are."""
 
     node: Node
@@ -218,36 +200,30 @@ class EvictGuests(_Disturbing, frozen=True):
         return f"drain Node {self.node.meta.name}"
 
 
-class DeleteNode(_Action, frozen=True):
+class DeleteNode(Action, frozen=True):
     node: Node
 
     def __str__(self) -> str:
         return f"delete Node {self.node.meta.name}"
 
 
-class DeleteAttachment(_Action, frozen=True):
+class DeleteAttachment(Action, frozen=True):
     attachment: Attachment
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
+    _alone = True
 
     def __str__(self) -> str:
         return f"delete VolumeAttachment {self.attachment.meta.name}"
 
 
-class LiftGate(_Action, frozen=True):
+class LiftGate(Action, frozen=True):
     pod: Pod
     risky: bool = False
     host: str = ""  # the one Node that it may go to, where its volume does not tell the scheduler
+    _alone = True
 
     @property
     def risk(self) -> Risk:
         return Risk.DISTURBS if self.risky else Risk.NONE
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
 
     def __str__(self) -> str:
         return f"lift the gate of pod {self.pod.meta.name}"
@@ -292,17 +268,14 @@ class EndEvacuation(_Disturbing, frozen=True):
         return "record the end of the evacuation"
 
 
-class Scale(_Action, frozen=True):
+class Scale(Action, frozen=True):
     cluster: Cluster
     instances: int
+    _alone = True
 
     @property
     def risk(self) -> Risk:
-        return Risk.BUYS if self.instances > self.cluster.instances else Risk.DESTROYS
-
-    @property
-    def stands_alone(self) -> bool:
-        return True
+        return Risk.CREATES if self.instances > self.cluster.instances else Risk.DESTROYS
 
     def __str__(self) -> str:
         return f"scale the Cluster to {self.instances}"
@@ -339,14 +312,11 @@ class Stop(Enum):
     FORCE = "force-delete"  # its VM is gone, so no kubelet will ever confirm
 
 
-class StopPod(_Action, frozen=True):
+class StopPod(Action, frozen=True):
     pod: Pod
     how: Stop
     grace: int | None = None  # seconds, in place of the pod's own
-
-    @property
-    def risk(self) -> Risk:
-        return Risk.DISTURBS
+    _risk = Risk.DISTURBS
 
     @property
     def stands_alone(self) -> bool:
@@ -356,14 +326,14 @@ class StopPod(_Action, frozen=True):
         return f"{self.how.value} pod {self.pod.meta.name}"
 
 
-class DeleteJob(_Action, frozen=True):
+class DeleteJob(Action, frozen=True):
     job: Job
 
     def __str__(self) -> str:
         return f"delete Job {self.job.meta.name}"
 
 
-class DeleteClaim(_Action, frozen=True):
+class DeleteClaim(Action, frozen=True):
     claim: Claim
 
     def __str__(self) -> str:
@@ -392,36 +362,6 @@ class CreateScratchClaim(_Disturbing, frozen=True):
 
     def __str__(self) -> str:
         return f"create claim {self.name}"
-
-
-Action = (
-    Buy
-    | Reissue
-    | Amend
-    | Release
-    | Forget
-    | Report
-    | AskShard
-    | EditNode
-    | EvictIntruders
-    | EvictGuests
-    | DeleteNode
-    | DeleteAttachment
-    | LiftGate
-    | AnnotatePod
-    | SetFences
-    | SetSurge
-    | EndEvacuation
-    | Scale
-    | PausePooler
-    | ResumePooler
-    | EmptyLease
-    | StopPod
-    | DeleteJob
-    | DeleteClaim
-    | ParkClaim
-    | CreateScratchClaim
-)
 
 
 def lets_clients_in(action: Action) -> bool:
@@ -470,6 +410,7 @@ class Plan(Struct, frozen=True):
     questions: Questions | None = None
     recheck: float | None = None  # seconds until time alone could change the plan
     moving: bool = False  # it uses one of limits.concurrent_moves
+    awaits_slot: bool = False  # so it is planned again when its turn comes
     urgent: bool = False  # a deadline runs, or a VM is lost
     # It depends on what only a fresh read shows: other people's pods, or a pod that our watch has missed.
     distrusts_caches: bool = False

@@ -1,13 +1,13 @@
 """Time, as a plan sees it."""
 
 from collections import defaultdict
+from math import floor
 
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 
 # A stored time that is further ahead than this was written under another clock.
 SKEW_SECONDS = 5
-# A timer's start is stored to the nearest millisecond.
-ROUNDING_SECONDS = 0.001
 
 
 class Clock:
@@ -22,6 +22,7 @@ class Clock:
         self.recheck: float | None = None
         self.timers: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by machine, then by name
         self.survey_due = False
+        self.awaits_slot = False
         self.rehearsals: set[str] = set()  # the instances whose next pod a survey is to try
 
     def look_again(self, seconds: float) -> None:
@@ -38,15 +39,15 @@ class Clock:
         """For a stored time. If a clock was set back since, the wait is over rather than that much longer."""
         return since > self.now + SKEW_SECONDS or self.reached(since + seconds)
 
-    def started(self, machine: Machine, timer: str) -> float:
-        """Keeps the timer running, and returns when it began."""
-        since = machine.notes.timers.get(timer)
+    def started(self, machine: Machine, timer: Timer, subject: object = None) -> float:
+        """Keeps the timer running, and returns when it began. Each `subject` has a timer of its own."""
+        name = timer.value if subject is None else f"{timer}/{subject}"
+        since = machine.notes.timers.get(name)
         if since is None or since > self.now + SKEW_SECONDS:
-            since = round(self.now, 3)
-        self.timers[machine.name][timer] = since
+            since = min(floor(self.now * 1000) / 1000, self.now)  # short to store, and never ahead
+        self.timers[machine.name][name] = since
         return since
 
-    def waited(self, machine: Machine, timer: str, seconds: float) -> bool:
-        since = self.started(machine, timer)
-        # The start is rounded, so it can lie a moment ahead. A wait of no time is over all the same.
+    def waited(self, machine: Machine, timer: Timer, seconds: float, subject: object = None) -> bool:
+        since = self.started(machine, timer, subject)
         return seconds <= 0 or self.reached(since + seconds)

@@ -1,8 +1,13 @@
-"""Why something waits. docs/waiting.md gives the remedy for each."""
+"""Why something waits. docs/waiting.md gives the remedy for each.
+
+A reason is for people, and for the commands that report to them. No decision of a plan reads one.
+"""
 
 from enum import StrEnum
 
 from msgspec import Struct
+
+from cnpg_nstance.kube.errors import Permission
 
 
 class Reason(StrEnum):
@@ -55,6 +60,7 @@ class Reason(StrEnum):
     SURGE_RESET = "SurgeReset"
     REPLICA_BEHIND = "ReplicaBehind"
     WAL_UNKNOWN = "WALUnknown"
+    MISSING_PERMISSION = "MissingPermission"
     # During a move
     NEW_VM = "NewVM"
     SURGING = "Surging"
@@ -79,44 +85,40 @@ class Reason(StrEnum):
 ROUTINE = frozenset(
     {Reason.STARTING, Reason.JOINING, Reason.STOPPING, Reason.INSTANCE_NOT_READY, Reason.UNCONFIRMED}
 )
-# These do not pass by themselves.
-WARNINGS = frozenset(
+# A move that shows one of these is making progress.
+UNDER_WAY = ROUTINE - {Reason.UNCONFIRMED} | {Reason.NEW_VM, Reason.SURGING, Reason.SWITCHOVER}
+# These hold a move, and end by themselves.
+PASSING = frozenset(
     {
-        Reason.BAD_PARAMETERS,
-        Reason.LIMIT_REACHED,
-        Reason.NO_SHARD,
+        *(Reason.CLUSTER_UNHEALTHY, Reason.JOB_RUNNING, Reason.BACKUP_RUNNING, Reason.MAJOR_UPGRADE),
+        *(Reason.TOO_MANY_MOVES, Reason.NO_SPARE_COPY, Reason.CREATE_FAILED, Reason.NEVER_JOINED),
+    }
+)
+# The VM is as wanted all the same.
+REMARKS = frozenset({Reason.EXCLUDED_ZONE, Reason.NODE_CORDONED})
+# Only a person can end these. A critical alert selects each of them.
+NEED_A_PERSON = frozenset(
+    {
+        *(Reason.BAD_PARAMETERS, Reason.LIMIT_REACHED, Reason.TOO_MANY_INSTANCES, Reason.NOT_RECONCILED),
+        *(Reason.NO_SHARD, Reason.IGNORED, Reason.DOES_NOT_FIT, Reason.UNSCHEDULABLE, Reason.NO_POD),
+        *(Reason.POD_REFUSED, Reason.NODE_CORDONED, Reason.NEVER_READY, Reason.ROLLOUT_STOPPED),
+        *(Reason.NEEDS_APPROVAL, Reason.NEEDS_PROMOTION, Reason.CANNOT_EVACUATE, Reason.SURGE_RESET),
+        *(Reason.LOCAL_VOLUME, Reason.DATA_LOST, Reason.STORAGE_ON_VM, Reason.UNREADABLE_NOTES),
+        Reason.MISSING_PERMISSION,
+    }
+)
+# The Event of each of these is a Warning.
+WARNINGS = NEED_A_PERSON | {
+    *(
         Reason.SHARD_UNAVAILABLE,
         Reason.CREATE_FAILED,
         Reason.NEVER_JOINED,
         Reason.GAVE_UP,
-        Reason.IGNORED,
-        Reason.STORAGE_ON_VM,
-        Reason.DOES_NOT_FIT,
-        Reason.NODE_CORDONED,
-        Reason.NODE_NOT_READY,
-        Reason.NEEDS_APPROVAL,
-        Reason.NEEDS_PROMOTION,
-        Reason.SURGE_RESET,
-        Reason.CANNOT_EVACUATE,
-        Reason.LOCAL_VOLUME,
-        Reason.ONLY_COPY,
-        Reason.DATA_LOST,
-        Reason.FOREIGN_RECORD,
-        Reason.TOO_MANY_INSTANCES,
-        Reason.UNSCHEDULABLE,
-        Reason.SHARD_DOUBTED,
-        Reason.NEVER_READY,
-        Reason.ROLLOUT_STOPPED,
         Reason.TOO_MANY_VMS,
-        Reason.NOT_RECONCILED,
-        Reason.POD_REFUSED,
-        Reason.NO_POD,
-        Reason.REPLICA_BEHIND,
-        Reason.WAL_UNKNOWN,
-        Reason.COMMITS_AT_RISK,
-        Reason.UNREADABLE_NOTES,
-    }
-)
+    ),
+    *(Reason.NODE_NOT_READY, Reason.SHARD_DOUBTED, Reason.REPLICA_BEHIND, Reason.WAL_UNKNOWN),
+    *(Reason.ONLY_COPY, Reason.COMMITS_AT_RISK, Reason.FOREIGN_RECORD),
+}
 
 
 class Wait(Struct, frozen=True):
@@ -124,3 +126,8 @@ class Wait(Struct, frozen=True):
 
     reason: str  # a Reason, or one that a later release stored in a record
     message: str
+
+
+def missing_permission(permission: Permission) -> Wait:
+    message = f"The plugin may not {permission.verb} {permission.resource}. Apply this version's role"
+    return Wait(Reason.MISSING_PERMISSION, f"{message}: `cnpg-nstance doctor` lists what is missing")

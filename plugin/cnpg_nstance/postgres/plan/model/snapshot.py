@@ -9,6 +9,7 @@ from cnpg_nstance.cnpg.objects import Claim, Job, Pod
 from cnpg_nstance.cnpg.poolers import Pooler
 from cnpg_nstance.cnpg.status import Survey
 from cnpg_nstance.config.model import Config
+from cnpg_nstance.kube.errors import Permission
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE, Node
 from cnpg_nstance.kube.pod_rules import Neighbours, PodRule
 from cnpg_nstance.kube.volumes import Attachment, StorageClass, Volume
@@ -44,11 +45,11 @@ class Machine(Struct, frozen=True, eq=False):
     inferred_volumes: tuple[str, ...] = ()  # of those, the ones that do not name the Node
     unsure_volumes: tuple[str, ...] = ()  # of those, the ones that may turn out to be network volumes
     keeps_released: bool = False  # one of its local volumes has outlived its claim
-    drivers: frozenset[str] | None = None  # the storage drivers on the Node; None without the right to know
+    drivers: frozenset[str] | None = None  # the storage drivers on the Node; None if they cannot be read
     storage_systems: tuple[str, ...] = ()  # drivers that may keep volumes' data on this VM's own disks
     stores: tuple[str, ...] = ()  # the replicas or pools on it, where such a driver tells
     # The Node stops listing a volume when its detach begins, and this goes when it ends.
-    # None without the right to know.
+    # None if they cannot be read.
     attachments: tuple[Attachment, ...] | None = ()
     copied_pods: tuple[Pod, ...] = ()  # restored into another namespace with this Cluster's node selector
     # These two are known only on a fresh read.
@@ -125,7 +126,7 @@ class Witness(Struct, frozen=True):
     canary: Machine | None = None  # its oldest VM with a Ready Node, which it should know
     denied: str = ""  # a VM with a Ready Node that it says it does not have
     denied_since: float = 0
-    recanted_at: float = 0  # when it last took a not-found back, which voids all its earlier ones
+    recanted_at: float = 0  # when it last found a VM after a not-found. Earlier ones then count no more
     denies_a_suspect: bool = False  # a VM that is out of reach, while its Node is still Ready
 
 
@@ -163,7 +164,7 @@ class Snapshot(Struct, frozen=True):
     zone_ids: Mapping[str, str] = {}  # by zone, as the Nodes have them
     resources: frozenset[str] = frozenset()  # the extended ones that some Node lists
     shards_down: Mapping[str, str] = {}  # and why
-    witnesses: Mapping[str, Witness] = {}  # by shard, where a VM is silent or denied
+    witnesses: Mapping[str, Witness] = {}  # by shard, where a VM is silent or not found
     silences: tuple[float, ...] = ()  # when each Node went silent that we did not expect to
     suspects: int = 0
     brakes: tuple[Brake, ...] = ()
@@ -175,5 +176,6 @@ class Snapshot(Struct, frozen=True):
     slot_rule: str = ""
     wall_offset: float = 0  # how far the wall clock has jumped ahead of `now`, which is steady
     cordon_is_notice: bool = False  # the stock operator has the shards' streams
-    can_fence: bool = True  # false after Kubernetes has refused us
-    can_cordon: bool = True  # the same
+    missing_permissions: tuple[Permission, ...] = ()  # of those that a planned move needs
+    can_fence: bool = True  # false for a while after a fence was refused, or kept being lifted
+    can_cordon: bool = True  # false for a while after a cordon under a notice was refused

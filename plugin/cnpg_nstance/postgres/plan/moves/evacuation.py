@@ -1,6 +1,6 @@
 """Taking a Cluster's instances out of a zone.
 
-Volumes that can leave the zone follow their instance, as in any planned move. Otherwise a VM is bought
+Volumes that can leave the zone follow their instance, as in any planned move. Otherwise a VM is created
 elsewhere as a spare, the replica is stopped, and its claims are deleted. CloudNativePG then clones a new
 one, which takes the spare. Meanwhile the primary and one more copy must be safe, so a Cluster with fewer
 than three instances needs a surge.
@@ -9,8 +9,8 @@ than three instances needs a surge.
 from cnpg_nstance.postgres.plan.model.actions import EndEvacuation, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import copies, extra, fit
-from cnpg_nstance.postgres.plan.observe.instances import Instance
+from cnpg_nstance.postgres.plan.observe import fit
+from cnpg_nstance.postgres.plan.observe.instances import Instance, successor_of
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.text.wording import listed, quoted
 
@@ -30,9 +30,9 @@ def is_due(view: View, instance: Instance, vm: Machine) -> bool:
 
 
 def spare(view: View) -> Machine | None:
-    """The VM that was bought for the new replica."""
-    bought = extra.spare(view)
-    return None if bought is None or view.in_evacuated_zone(bought) else bought
+    """The VM that was created for the new replica."""
+    vm = view.spare_for_a_clone
+    return None if vm is None or view.in_evacuated_zone(vm) else vm
 
 
 def can_take_volumes(view: View, instance: Instance) -> bool:
@@ -40,7 +40,7 @@ def can_take_volumes(view: View, instance: Instance) -> bool:
 
 
 def needs_a_surge(view: View, instance: Instance) -> bool:
-    return extra.own_instances(view) <= SAFE_COPIES and not can_take_volumes(view, instance)
+    return view.cluster.own_instances <= SAFE_COPIES and not can_take_volumes(view, instance)
 
 
 def refusal(view: View, instance: Instance) -> Wait | None:
@@ -52,7 +52,7 @@ def refusal(view: View, instance: Instance) -> Wait | None:
 
 def _why_no_rebuild(view: View, instance: Instance) -> str:
     """With the remedy."""
-    if not any(map(extra.like(view, instance).can_live_in, destinations(view, instance))):
+    if not any(map(successor_of(view.snapshot, instance).can_live_in, destinations(view, instance))):
         return "`shards`, the affinity, the anti-affinity and the storage class leave no other. Allow one"
     if (name := class_that_binds_at_once(view, instance)) is not None:
         return (
@@ -74,16 +74,9 @@ def class_that_binds_at_once(view: View, instance: Instance) -> str | None:
     return next((name for name in used if name not in classes or not classes[name].binds_late), None)
 
 
-def lack_of_a_spare_copy(view: View, instance: Instance) -> Wait | None:
-    if sum(map(copies.is_safe, view.others(instance))) >= SAFE_COPIES and not extra.raised(view):
-        return None
-    message = f"{instance.name} keeps its data until the primary and another replica are up, under no notice"
-    return Wait(Reason.NO_SPARE_COPY, message)
-
-
 def finish(view: View) -> tuple[EndEvacuation, ...]:
     """Not before the last new replica is Ready, so that none is placed in the zone again."""
-    cluster, present = view.cluster, extra.members(view)
+    cluster, present = view.cluster, view.members
     if not (cluster.evacuating and view.wants_vms) or len(present) != cluster.instances or cluster.surge:
         return ()
     if not all(each.ready and each.home and not view.in_evacuated_zone(each.home) for each in present):

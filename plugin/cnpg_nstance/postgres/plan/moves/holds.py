@@ -1,69 +1,75 @@
-"""What holds a move back: one table, read from the top."""
+"""What holds a planned move: the table at the end of this file, read from the top."""
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.cluster import HEALTHY
-from cnpg_nstance.kube.resources import CLUSTERS
-from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
+from cnpg_nstance.kube.resources import POOLERS
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait, missing_permission
 from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import evacuation, maintenance
-from cnpg_nstance.postgres.plan.moves.move import PLANNED, Cause, Held, Move, Stage, Strategy
-from cnpg_nstance.postgres.plan.observe import copies, extra, quorum, wal
+from cnpg_nstance.postgres.plan.moves.move import (
+    BEFORE_ANY_HARM,
+    BEFORE_SHUTDOWN,
+    Cause,
+    Hold,
+    Keeps,
+    Move,
+    Stage,
+    Strategy,
+)
+from cnpg_nstance.postgres.plan.observe import copies, quorum, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
+from cnpg_nstance.postgres.record import Failed, Phase
 from cnpg_nstance.text.wording import listed
 
-# A move that is past these stages is finished rather than held.
-BEFORE_THE_STOP = frozenset(stage for stage in Stage if stage < Stage.SHUTDOWN)
-# Stopping a local replica can still be taken back, so what forbids its rebuild holds it once more.
-BEFORE_ANY_HARM = BEFORE_THE_STOP | {Stage.DISCARD}
 # A replica that has just started, or has a new primary, gets this long before its lag is worth a Warning.
 CATCH_UP_SECONDS = 30
+# For a cause whose end no event tells of.
+RECHECK_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Hold:
-    # It gets the move, and those whose turn comes before.
-    check: Callable[[View, Move, Sequence[Move]], Wait | None]
-    causes: frozenset[Cause] = PLANNED
-    stages: frozenset[Stage] = BEFORE_THE_STOP
-    even_if_down: bool = False
-    keeps_slot: bool = False  # it passes soon, so the Cluster keeps its turn
-    # Until a person acts or a window opens. So no VM is kept for the move, and other replicas go ahead.
-    lasts: bool = False
-
-    def applies_to(self, move: Move) -> bool:
-        return (
-            move.cause in self.causes and move.stage in self.stages and (self.even_if_down or not move.down)
-        )
+def pause(cluster: Cluster) -> Wait | None:
+    return (
+        Wait(Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}")
+        if cluster.paused
+        else None
+    )
 
 
-def first_hold(view: View, move: Move, before: Sequence[Move]) -> Held | None:
-    for hold in HOLDS:
-        if hold.applies_to(move) and (wait := hold.check(view, move, before)):
-            return Held(wait, hold.keeps_slot, hold.lasts)
-    return None
+def not_reconciled(cluster: Cluster) -> Wait | None:
+    message = "The Cluster has cnpg.io/reconciliationLoop: disabled"
+    return Wait(Reason.RECONCILIATION_DISABLED, message) if cluster.reconciliation_disabled else None
+
+
+def hibernation(cluster: Cluster) -> Wait | None:
+    if cluster.hibernating:
+        return Wait(Reason.HIBERNATING, "The Cluster is hibernating")
+    return (
+        Wait(Reason.HIBERNATING, "The Cluster hibernates once it is healthy")
+        if cluster.hibernation_waits
+        else None
+    )
 
 
 def admin_hold(view: View) -> Wait | None:
+    return _frozen(view) or pause(view.cluster)
+
+
+def _frozen(view: View) -> Wait | None:
     if view.snapshot.being_removed:
         return Wait(Reason.BEING_DELETED, "The namespace or the PostgresMachine CRD is being deleted")
-    if view.cluster.reconciliation_disabled:
-        return Wait(Reason.RECONCILIATION_DISABLED, "The Cluster has cnpg.io/reconciliationLoop: disabled")
-    if view.cluster.paused:  # last, since it alone has exceptions
-        return Wait(Reason.PAUSED, f"The Cluster has the annotation {names.PAUSE_ANNOTATION}")
-    return None
+    return not_reconciled(view.cluster)
 
 
 def stopped_rollout(view: View) -> Wait | None:
     remedy = "Fix the template and change `revision`, or delete the Failed PostgresMachines to try again"
-    if failed := view.failures(Reason.NEVER_READY):
+    if failed := view.failures(Failed.NEVER_READY):
         instance = failed[0].spec.instance
         what = f"{instance} did not become Ready on {failed[0].name}, and went back"
-        if all(each.name != instance for each in extra.members(view)):
+        if all(each.name != instance for each in view.members):
             what = f"A new replica failed on {failed[0].name}, and was removed"
         return Wait(Reason.ROLLOUT_STOPPED, f"{what}. {remedy}")
     ours = f"{view.snapshot.namespace}/{view.snapshot.name}"
@@ -93,7 +99,10 @@ def old_vm_going(view: View) -> Machine | None:
     in_use = {instance.vm.name for instance in view.instances if instance.vm}
     for machine in view.usable:
         waits = (
-            machine.pods or machine.holds_data or "drain" in machine.notes.timers or machine.notes.disowned
+            machine.pods
+            or machine.holds_data
+            or Timer.DRAIN in machine.notes.timers
+            or machine.notes.disowned
         )
         going = machine.name not in in_use and machine.ready and view.why_leave(machine)
         if going and not waits and machine.spec.shard not in view.snapshot.shards_down:
@@ -107,18 +116,18 @@ def _bad_parameters(view: View, move: Move, before: Sequence[Move]) -> Wait | No
     )
 
 
+def _only_copy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    """While a second instance is being cloned, a planned move merely waits for it."""
+    alone = move.strategy is Strategy.REBUILD and view.cluster.instances == 1
+    return copies.only_copy(view, move.instance) if alone else None
+
+
 def _local_volume(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    instance = move.instance
-    if move.strategy is not Strategy.REBUILD:
-        return None
-    # While another is being made, a planned move merely waits for it.
-    if view.cluster.instances == 1 and (alone := copies.only_copy(view, instance)):
-        return alone
-    return None if move.cause in (Cause.HUNG, Cause.UNSTARTABLE) else _rebuild_not_allowed(view, move)
-
-
-def _rebuild_not_allowed(view: View, move: Move) -> Wait | None:
-    if view.wanted.rebuild_replicas:
+    if (
+        move.strategy is not Strategy.REBUILD
+        or move.cause is Cause.UNSTARTABLE
+        or view.wanted.rebuild_replicas
+    ):
         return None
     return Wait(
         Reason.LOCAL_VOLUME,
@@ -128,7 +137,7 @@ def _rebuild_not_allowed(view: View, move: Move) -> Wait | None:
 
 
 def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | None:
-    """A move that stops writes needs a person's word."""
+    """A move that stops writes needs a person's approval."""
     cluster = view.cluster
     vms = [instance.vm] if instance.vm else [m for m in view.machines if m.spec.instance == instance.name]
     if any(vm.spec.replace for vm in vms) or (instance.pod and instance.pod.replace_asked):
@@ -149,10 +158,20 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
 
 
 def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    # A pause would only buy a VM for an instance that has none, and has been replaced.
+    # Ignore the pause if a surge has replaced this instance and its VM is gone. Waiting would create a VM
+    # that nobody needs.
     replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
-    wait, evicted = admin_hold(view), move.repairs and move.cause is Cause.DRAINED
-    return None if wait and wait.reason == Reason.PAUSED and (replaced or move.urged or evicted) else wait
+    evicted = move.repairs and move.cause is Cause.DRAINED
+    return _frozen(view) if replaced or evicted or move.urged else admin_hold(view)
+
+
+def _permission(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    missing = view.snapshot.missing_permissions
+    needed = [each for each in missing if each.resource != POOLERS.plural or view.wanted.pause_poolers]
+    if not needed:
+        return None
+    view.clock.look_again(RECHECK_SECONDS)
+    return missing_permission(needed[0])
 
 
 def _window(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -167,79 +186,37 @@ def _window_opens_soon(view: View, move: Move, before: Sequence[Move]) -> Wait |
 
 
 def _cannot_evacuate(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return None if move.instance is extra.leaving(view) else evacuation.refusal(view, move.instance)
+    unbegun = move.cause is Cause.EVACUATED and not move.terms.outgoing
+    return evacuation.refusal(view, move.instance) if unbegun else None
 
 
 def _spare_copy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return (
-        evacuation.lack_of_a_spare_copy(view, move.instance) if move.strategy is Strategy.RELOCATE else None
-    )
+    if move.strategy is not Strategy.RELOCATE:
+        return None
+    instance = move.instance
+    if sum(map(copies.is_safe, view.others(instance))) >= evacuation.SAFE_COPIES and not move.terms.committed:
+        return None
+    message = f"{instance.name} keeps its data until the primary and another replica are up, under no notice"
+    return Wait(Reason.NO_SPARE_COPY, message)
 
 
 def _approval(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    # A replica that waits for the primary's surge will have the extra one to keep the quorum.
-    covered = any(
-        each.strategy is Strategy.SURGE
-        and each.instance is extra.due_primary(view)
-        and not (each.held and each.held.lasts and each.held.wait.reason != Reason.OUTSIDE_WINDOW)
-        for each in before
-    )
+    """A replica that waits for the primary's surge will have the extra replica to keep the quorum."""
+    coming = (each for each in before if not (each.held and each.held.lasts and not each.held.by.scheduled))
+    covered = any(each.terms.covers_others for each in coming)
     return approval(view, move.instance, surges=covered or move.strategy is Strategy.SURGE)
-
-
-def _surge_reset(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    if move.strategy is not Strategy.SURGE or not extra.was_reset(view):
-        return None
-    cluster = view.cluster
-    pinned = json.dumps(
-        {
-            "apiVersion": CLUSTERS.api_version,
-            "kind": CLUSTERS.kind,
-            "metadata": {"name": cluster.meta.name, "namespace": cluster.meta.namespace},
-            "spec": {"instances": cluster.instances},
-        },
-        separators=(",", ":"),
-    )
-    return Wait(
-        Reason.SURGE_RESET,
-        f"Someone set `instances` back to {cluster.instances} during the surge. With Argo CD, list "
-        "/spec/instances under ignoreDifferences, and set the sync option RespectIgnoreDifferences=true. "
-        f"With Flux, first run `echo '{pinned}' | kubectl apply --server-side --field-manager=instances "
-        "-f -`, and only then take `instances` out of the manifest: otherwise it falls to 1, and replicas "
-        "are deleted. Then run `kubectl annotate "
-        f"clusters.postgresql.cnpg.io {cluster.meta.name} -n {cluster.meta.namespace} "
-        f"{names.SURGE_ANNOTATION}-`, or set moveStrategy: restart",
-    )
-
-
-def _surge(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    surge, name = extra.raised(view), move.instance.name
-    if surge is None or (move.down and move.strategy is not Strategy.SURGE):
-        return None
-    if extra.covers_for(view, move.instance):
-        return None
-    if name != surge.leaving:
-        return Wait(Reason.NOT_ITS_TURN, f"{name} moves after {surge.leaving}")
-    if cause := extra.why_give_up(view):
-        return Wait(Reason.SURGING, f"`instances` returns to {surge.instances}: {cause}")
-    if move.stage <= Stage.PREPARE:
-        return Wait(Reason.SURGING, f"Waiting for the replica that takes the place of {name} to be Ready")
-    if move.stage is Stage.DISCARD and not extra.others_are_safe(view, move.instance):
-        return Wait(Reason.SURGING, f"{name} stays until every other instance is up, and under no notice")
-    return None
 
 
 def _turn(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # The primary goes last even after replicas that cannot move, unless a person asked for it.
     after_all = view.is_primary(move.instance) and move.cause not in (Cause.REQUESTED, Cause.DRAINED)
-    # A refused evacuation must not keep a Cluster from being patched.
-    due = (m for m in before if not (m.held and m.held.wait.reason == Reason.CANNOT_EVACUATE))
-    ahead = (m for m in due if m.cause in PLANNED and (after_all or not (m.held and m.held.lasts)))
+    due = (each for each in before if each.policy.planned and not (each.held and each.held.by.skipped))
+    ahead = (each for each in due if after_all or not (each.held and each.held.lasts))
     return _after(move, next(ahead, None))
 
 
 def _urgent_move(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return _after(move, next((each for each in before if each.cause not in PLANNED), None))
+    return _after(move, next((each for each in before if not each.policy.planned), None))
 
 
 def _after(move: Move, first: Move | None) -> Wait | None:
@@ -252,10 +229,8 @@ def _after(move: Move, first: Move | None) -> Wait | None:
 
 def _busy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     cluster = view.cluster
-    if cluster.hibernating:
-        return Wait(Reason.HIBERNATING, "The Cluster is hibernating")
-    if cluster.hibernation_waits:
-        return Wait(Reason.HIBERNATING, "The Cluster hibernates once it is healthy")
+    if asleep := hibernation(cluster):
+        return asleep
     if diverged := next((each for each in view.instances if each.name in cluster.diverged), None):
         return divergence(view, diverged)
     if cluster.fences.by_others:
@@ -297,78 +272,86 @@ def _extra_vm(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     return None
 
 
-def _no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+def no_slot(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     if not lacks_a_slot(view):
         return None
-    view.clock.look_again(2)
+    view.clock.awaits_slot = True
     return Wait(
         Reason.TOO_MANY_MOVES, f"As many Clusters are moving as are allowed: {view.snapshot.slot_rule}"
     )
 
 
-def _no_slot_to_repair(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    """A zone that sells out hits many Clusters at once, so they take turns unless their writes wait."""
-    return None if quorum.is_short(view) else _no_slot(view, move, before)
-
-
-def _unsafe_to_stop(view: View, move: Move, seconds: float) -> Wait | None:
+def _unsafe_for(view: View, move: Move, seconds: float) -> Wait | None:
     """What the instances' answers, or a dry run of the next pod, have shown for at least that long."""
     if move.down and not move.discards:
         return None
     wait = wal.why_others_are_behind(view, move.instance) or wal.refusal(view, move.instance)
     anchor = move.source or move.target
-    return wait if wait and (anchor is None or view.clock.waited(anchor, "unsafe", seconds)) else None
+    return wait if wait and (anchor is None or view.clock.waited(anchor, Timer.UNSAFE, seconds)) else None
 
 
 def _unsafe_for_long(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return _unsafe_to_stop(view, move, view.config.timeouts.instance_start)
+    return _unsafe_for(view, move, view.config.timeouts.instance_start)
 
 
 def _unsafe(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    return _unsafe_to_stop(view, move, CATCH_UP_SECONDS)
+    return _unsafe_for(view, move, CATCH_UP_SECONDS)
 
 
 def _catching_up(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    if (wait := _unsafe_to_stop(view, move, 0)) is None or wait.reason == Reason.POD_REFUSED:
-        return wait
+    if not (_unsafe_for(view, move, 0) and wal.why_others_are_behind(view, move.instance)):
+        return None
     wal.survey(view, wal.HURRIED_SECONDS)
     return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every replica to catch up with the primary")
 
 
+def _just_refused(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    return _unsafe_for(view, move, 0)
+
+
 def _rollout(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
-    if move.strategy is Strategy.SURGE and extra.raised(view):
-        return None  # the extra replica shows whether the settings work here
-    if move.repairs:
+    # An extra replica that is already there shows by itself whether the settings work for this Cluster.
+    if move.repairs or (move.strategy is Strategy.SURGE and move.terms.committed):
         return None
     if wait := stopped_rollout(view):
-        view.clock.look_again(10)  # nothing tells us when another Cluster's failure is dismissed
+        view.clock.look_again(RECHECK_SECONDS)  # for a failure in another Cluster to be dismissed
     return wait
 
 
-_AND_HUNG = PLANNED | {Cause.HUNG}
-_SOLD_OUT = frozenset({Cause.SOLD_OUT})
+# These two hold some repairs as well.
+ONLY_COPY = Hold(_only_copy, Keeps.NOTHING, BEFORE_ANY_HARM, even_if_down=True, phase=Phase.BLOCKED)
+BY_AN_ADMIN = Hold(_admin, Keeps.VM, BEFORE_ANY_HARM, even_if_down=True)
 
-HOLDS = (
-    Hold(_bad_parameters, stages=BEFORE_ANY_HARM, even_if_down=True),
-    Hold(_local_volume, _AND_HUNG, BEFORE_ANY_HARM, even_if_down=True, lasts=True),
-    Hold(_cannot_evacuate, frozenset({Cause.EVACUATED}), BEFORE_ANY_HARM, even_if_down=True, lasts=True),
-    Hold(_approval, lasts=True),
-    Hold(_surge_reset, lasts=True),
-    Hold(_rollout, even_if_down=True, lasts=True),
-    Hold(_window, lasts=True),
-    Hold(_turn),
-    Hold(_admin, _AND_HUNG | _SOLD_OUT, BEFORE_ANY_HARM, even_if_down=True),
-    Hold(_surge, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
-    Hold(_urgent_move, keeps_slot=True),
-    Hold(_busy),
-    Hold(_unhealthy, keeps_slot=True),
-    Hold(_spare_copy, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
-    Hold(_extra_vm, stages=frozenset({Stage.NEED_VM}), keeps_slot=True),
-    Hold(_no_slot),
-    Hold(_no_slot_to_repair, _SOLD_OUT, BEFORE_ANY_HARM, even_if_down=True),
+OF_PLANNED_MOVES = (
+    Hold(_bad_parameters, Keeps.VM, BEFORE_ANY_HARM, even_if_down=True),
+    ONLY_COPY,
+    Hold(_local_volume, Keeps.NOTHING, BEFORE_ANY_HARM, even_if_down=True, phase=Phase.BLOCKED),
+    # A refused evacuation must not keep a Cluster from being patched.
+    Hold(_cannot_evacuate, Keeps.NOTHING, BEFORE_ANY_HARM, even_if_down=True, skipped=True),
+    Hold(_approval, Keeps.NOTHING),
+    Hold(lambda view, move, before: move.terms.refusal, Keeps.NOTHING),
+    Hold(_rollout, Keeps.NOTHING, even_if_down=True),
+    Hold(_window, Keeps.NOTHING, scheduled=True),
+    Hold(_turn, Keeps.VM, of_turns=True),
+    BY_AN_ADMIN,
+    Hold(
+        lambda view, move, before: move.terms.wait,
+        Keeps.SLOT,
+        BEFORE_ANY_HARM,
+        even_if_down=True,
+        of_turns=True,
+    ),
+    Hold(_urgent_move, Keeps.SLOT, of_turns=True),
+    Hold(_busy, Keeps.VM),
+    Hold(_unhealthy, Keeps.CORDON),
+    Hold(_permission, Keeps.VM),
+    Hold(_spare_copy, Keeps.SLOT, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_extra_vm, Keeps.SLOT, frozenset({Stage.NEED_VM}), of_turns=True),
+    Hold(no_slot, Keeps.VM),
     # These come after the slot, so that the instances of a Cluster that only queues are not asked.
-    Hold(_unsafe_for_long, stages=BEFORE_ANY_HARM, even_if_down=True, lasts=True),
-    Hold(_unsafe, stages=BEFORE_ANY_HARM, even_if_down=True),
-    Hold(_catching_up, stages=BEFORE_ANY_HARM, even_if_down=True, keeps_slot=True),
-    Hold(_window_opens_soon, stages=BEFORE_THE_STOP - {Stage.NEED_VM}, keeps_slot=True),
+    Hold(_unsafe_for_long, Keeps.NOTHING, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_unsafe, Keeps.VM, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_catching_up, Keeps.CORDON, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_just_refused, Keeps.SLOT, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_window_opens_soon, Keeps.SLOT, BEFORE_SHUTDOWN - {Stage.NEED_VM}, scheduled=True),
 )

@@ -1,11 +1,11 @@
 """The maintenance window: when a planned move may begin to disturb its instance."""
 
+from cnpg_nstance.config.window import Window
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves.move import Move, Stage
-from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.view import View
 
-# The first VM is bought this long before the window opens.
+# The first VM is created this long before the window opens.
 LEAD_SECONDS = 300
 # The wall clock can be set while we wait.
 RECHECK_SECONDS = 600
@@ -16,19 +16,22 @@ def is_closed(view: View) -> bool:
 
 
 def wait_for_window(view: View, move: Move, *, lead: float = 0) -> Wait | None:
-    """None if it is open, or opens within `lead`. A move whose cordon or surge stands is finished."""
+    """None if it is open, or opens within `lead`. A move that has begun to disturb is finished."""
     window, source = view.wanted.window, move.source
-    if window is None or move.urged or extra.raised(view) or (source and source.cordoned_by_us):
+    if window is None or move.urged or move.terms.committed or (source and source.cordoned_by_us):
         return None
     opens = _next_opening(view, needed=_boot_seconds(move) if move.stage is Stage.NEED_VM else 0)
     if opens is None or view.clock.reached(opens - lead - view.snapshot.wall_offset):
         return None
     view.clock.look_again(RECHECK_SECONDS)
-    name = move.instance.name
+    return closed_until(window, opens, move.instance.name, view.snapshot.namespace)
+
+
+def closed_until(window: Window, opens: float, name: str, namespace: str) -> Wait:
     return Wait(
         Reason.OUTSIDE_WINDOW,
         f"{name} moves in the maintenanceWindow, which next opens {window.show(opens)}. "
-        f"`cnpg-nstance replace {name} -n {view.snapshot.namespace} --now` does not wait",
+        f"`cnpg-nstance replace {name} -n {namespace} --now` does not wait",
     )
 
 
@@ -47,7 +50,7 @@ def _next_opening(view: View, needed: float = 0) -> float | None:
 
 
 def _boot_seconds(move: Move) -> float:
-    """As the old VM took, so that none is bought too late to be used. Zero if its Node has faltered since."""
+    """As the old VM took, so that none is created too late to be used. Zero if that is not known."""
     record = move.source.record if move.source else None
     took = record.ready_since - record.meta.created if record else 0
     return took if 0 < took < LEAD_SECONDS else 0

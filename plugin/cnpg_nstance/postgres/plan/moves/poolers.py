@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import PausePooler, ResumePooler, StopPod, Why
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import stop
 from cnpg_nstance.postgres.plan.moves.move import Step
 from cnpg_nstance.postgres.plan.observe import copies
@@ -33,7 +34,7 @@ def pause_around(view: View, steps: list[Step]) -> tuple[list[Step], list[PauseP
     step = next((each for each in steps if view.wanted.pause_poolers and _interrupts(view, each)), None)
     resumptions = _resume(view, needed=step is not None)
     anchor = (step.move.source or step.move.target) if step else None
-    if step is None or anchor is None or view.clock.waited(anchor, "pause", REFUSED_SECONDS):
+    if step is None or anchor is None or view.clock.waited(anchor, Timer.PAUSE, REFUSED_SECONDS):
         return steps, [*resumptions]
 
     poolers, now = view.snapshot.poolers, view.clock.now
@@ -105,5 +106,5 @@ def _is_interrupted(view: View) -> bool:
     if primary.home is None:
         return False
     if primary.home.cordoned_by_us:
-        return not view.clock.waited(primary.home, "paused-switchover", SWITCHOVER_SECONDS)
-    return not view.clock.waited(primary.home, "routing", ROUTING_SECONDS)
+        return not view.clock.waited(primary.home, Timer.PAUSED_SWITCHOVER, SWITCHOVER_SECONDS)
+    return not view.clock.waited(primary.home, Timer.ROUTING, ROUTING_SECONDS)

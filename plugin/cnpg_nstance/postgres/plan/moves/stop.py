@@ -37,13 +37,13 @@ def evict(view: View, step: Step) -> Step:
     view.clock.look_again(EVICTION_RETRY_SECONDS)
     why = Why("Moving", f"Stopping {instance.name}: {step.move.why}")
     wait = Wait(Reason.STOPPING, f"Waiting for pod {instance.name} to be evicted and to shut down")
-    return replace(step, wait=wait, effects=(*step.effects, StopPod(pod, Stop.EVICT, why=why)))
+    return replace(step, wait=wait, stopping=True, effects=(*step.effects, StopPod(pod, Stop.EVICT, why=why)))
 
 
 def fence_and_delete(view: View, step: Step, *, overdue: bool = False) -> Step:
     move, instance, pod = step.move, step.move.instance, step.move.instance.pod
     waiting = Wait(Reason.STOPPING, f"Waiting for pod {instance.name} to shut down")
-    step = replace(step, wait=step.wait or waiting)
+    step = replace(step, wait=waiting, stopping=True)
     if pod is None or pod.meta.deleting or not pod.node:
         return step
     fence = own_fence(view, instance)

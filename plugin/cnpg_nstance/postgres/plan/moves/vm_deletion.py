@@ -22,6 +22,12 @@ def end_vm(view: View, machine: Machine, call: Call, why: Why | None = None) -> 
     return (*liveness.note_ending(machine, view.clock.now), *asking) if asking and in_reach else asking
 
 
+def shares_its_group(view: View, machine: Machine) -> bool:
+    """In groups mode a VM is deleted with its group, which would take another live VM there too."""
+    mates = (each for each in view.machines if each.spec.group == machine.spec.group and each is not machine)
+    return machine.spec.mode == "groups" and any(not each.spec.gone for each in mates)
+
+
 def volume_on(view: View, machine: Machine) -> Wait:
     """For a VM that is kept for its `local_volumes`."""
     if certain := set(machine.local_volumes) - set(machine.unsure_volumes):

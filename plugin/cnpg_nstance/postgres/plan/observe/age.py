@@ -11,7 +11,10 @@ TURN_SECONDS = 900
 
 
 def is_too_old(wanted: Wanted, clock: Clock, machine: Machine, of_primary: Machine | None) -> bool:
-    """A Cluster's VMs come of age minutes apart, and each primary in turn would cost a switchover."""
+    """When the primary's VM reaches `max_age`, nearly expired replicas are replaced first.
+
+    Otherwise the new primary expires next, and forces a second switchover.
+    """
     if (ends := _end_of_life(wanted, machine)) is None:
         return False
     leader_ends = _end_of_life(wanted, of_primary) if of_primary and of_primary is not machine else None

@@ -71,8 +71,8 @@ def _next_vm(view: View, instance: Instance, unclaimed: list[Machine]) -> Machin
         known = fit.next_pod(instance) is not None or fit.is_labelled(machine, instance)
         return known and not fit.obstacle(view, instance, machine)
 
-    # An outdated VM that is still booting is not worth the wait, unless it was bought as a stopgap.
-    wanted_fails = any(m.spec.failure and view.wanted.would_buy_again(m) for m in view.machines)
+    # An outdated VM that is still booting is not worth the wait, unless it was created as a stopgap.
+    wanted_fails = any(m.spec.failure and view.wanted.would_create_again(m) for m in view.machines)
     own = [
         m
         for m in view.assigned(instance)

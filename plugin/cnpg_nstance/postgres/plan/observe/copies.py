@@ -15,7 +15,7 @@ from cnpg_nstance.text.wording import listed
 
 # A replica under notice is worth switching over to if its VM outlasts the primary's by this much.
 OUTLAST_SECONDS = 90
-# How old a shard's word may be that a VM is running.
+# How old a shard's answer may be that a VM is running.
 PROOF_OF_LIFE_SECONDS = 10
 
 

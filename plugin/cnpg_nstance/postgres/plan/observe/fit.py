@@ -1,7 +1,9 @@
 """Whether the scheduler would put an instance's pod on a VM's Node. It only spares a vain attempt."""
 
 import re
+from enum import Enum, auto
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance import names
@@ -21,6 +23,7 @@ from cnpg_nstance.kube.scheduling import (
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -32,15 +35,48 @@ _STARTUP_TAINT = re.compile(r"^node\.(cloudprovider\.)?kubernetes\.io/|(not-?|un
 UNKNOWN_TAINT_SECONDS = 45
 # For the DaemonSets that waited for a start-up taint to take their room.
 SETTLE_SECONDS = 3
+RECHECK_SECONDS = 10
 
 
-def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
+class Lack(Enum):
+    STARTING = auto()  # the VM, or something on it, has yet to come up
+    NOT_READY = auto()
+    CORDONED = auto()  # by someone else
+    MISFIT = auto()  # the pod and the Node do not match, until a person changes one
+
+
+_REASONS = {
+    Lack.STARTING: Reason.NEW_VM,
+    Lack.NOT_READY: Reason.NODE_NOT_READY,
+    Lack.CORDONED: Reason.NODE_CORDONED,
+    Lack.MISFIT: Reason.DOES_NOT_FIT,
+}
+
+
+class Obstacle(Struct, frozen=True):
+    lack: Lack
+    message: str
+
+    @property
+    def wait(self) -> Wait:
+        return Wait(_REASONS[self.lack], self.message)
+
+
+def wait_for(view: View, machine: Machine, found: Obstacle) -> Wait:
+    """Keeps watching an obstacle that something waits for. No event tells when other pods leave a Node."""
+    view.clock.look_again(RECHECK_SECONDS)
+    if found.lack is Lack.MISFIT:
+        view.clock.started(machine, Timer.MISFIT)
+    return found.wait
+
+
+def obstacle(view: View, instance: Instance, machine: Machine) -> Obstacle | None:
     """What keeps the instance's next pod off the Node, apart from our own labels and cordon."""
     node = machine.node
     if node is None or not node.ready or not machine.joined:
         if machine.joined:
-            return Wait(Reason.NODE_NOT_READY, f"Node {machine.spec.node_name} is not Ready")
-        return Wait(Reason.NEW_VM, f"Waiting for {machine.name} to join")
+            return Obstacle(Lack.NOT_READY, f"Node {machine.spec.node_name} is not Ready")
+        return Obstacle(Lack.STARTING, f"Waiting for {machine.name} to join")
     name = node.meta.name
     if machine.cordoned_by_others:
         return cordoned(view, instance, machine)
@@ -50,7 +86,7 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
         # A storage driver puts its own labels on once it runs there.
         if lacking[0].key not in labels and (coming := _awaited_driver(view, instance, machine)):
             return coming
-        return Wait(Reason.DOES_NOT_FIT, f"{message}. Check shards.<id>.zone, and the template's labels")
+        return Obstacle(Lack.MISFIT, f"{message}. Check shards.<id>.zone, and the template's labels")
     if broken := broken_rule(view, instance, machine):
         return broken
     pod = next_pod(instance)
@@ -59,16 +95,16 @@ def obstacle(view: View, instance: Instance, machine: Machine) -> Wait | None:
     if too_small := _lack_of_room(view, instance, machine, node, pod):
         return too_small
     if lacking := unmet(_without_our_pin(instance, pod), name, labels):
-        return Wait(
-            Reason.DOES_NOT_FIT,
+        return Obstacle(
+            Lack.MISFIT,
             f"The selector or affinity of {instance.name} needs the label {lacking[0]}, which excludes Node "
             f"{name}. Drop that rule, or have the template or node_labels in the plugin's config meet it",
         )
     if taint := untolerated_taint(instance, machine):
-        return _awaited_taint(view, machine, taint) or Wait(
-            Reason.DOES_NOT_FIT,
+        return _awaited_taint(view, machine, taint) or Obstacle(
+            Lack.MISFIT,
             f"{instance.name} does not tolerate the taint {taint.key} of Node {name}. Add it to the "
-            "Cluster's affinity.tolerations, or mend what sets it or should lift it",
+            "Cluster's affinity.tolerations, or fix what sets it or should lift it",
         )
     return None
 
@@ -82,34 +118,34 @@ def _without_our_pin(instance: Instance, pod: Pod) -> Terms:
     return tuple(tuple(need for need in term if not is_pin(need)) for term in pod.needs.terms)
 
 
-def cordoned(view: View, instance: Instance, machine: Machine) -> Wait:
+def cordoned(view: View, instance: Instance, machine: Machine) -> Obstacle:
     """For a Node that someone else has cordoned."""
     node, namespace = machine.node_name, view.snapshot.namespace
     if machine is not instance.vm:
         remedy = f"delete PostgresMachine {machine.name} to get another"
-        return Wait(Reason.NODE_CORDONED, f"Someone cordoned the new Node {node}. Uncordon it, or {remedy}")
+        return Obstacle(Lack.CORDONED, f"Someone cordoned the new Node {node}. Uncordon it, or {remedy}")
     stuck = "waits for it"
     if instance.running:
         stuck = "stays there" if view.others(instance) else "cannot be evicted, so a drain does not finish"
     hint = "" if view.wanted.replace_on_drain else ", as onDrain: replace would do"
-    return Wait(
-        Reason.NODE_CORDONED,
+    return Obstacle(
+        Lack.CORDONED,
         f"Someone cordoned Node {node}, and {instance.name} {stuck}. Run `kubectl uncordon {node}`, or move "
         f"it to a new VM with `cnpg-nstance replace {instance.name} -n {namespace}`{hint}",
     )
 
 
-def still_starting(view: View, instance: Instance, machine: Machine) -> Wait | None:
+def still_starting(view: View, instance: Instance, machine: Machine) -> Obstacle | None:
     """Why a Node that would take the pod is not yet worth stopping a running instance for."""
     if not instance.ready or machine.node is None:
         return None
     # Even one that the pod tolerates: it says that the network or the storage is not up.
     taint = next((each for each in machine.node.taints if _is_startup_taint(each)), None)
-    if wait := (taint and _awaited_taint(view, machine, taint)) or _awaited_driver(view, instance, machine):
-        return wait
-    settling = not taint and {"taint", "settling"} & machine.notes.timers.keys()
-    if settling and not view.clock.waited(machine, "settling", SETTLE_SECONDS):
-        return Wait(Reason.NEW_VM, f"Waiting for the DaemonSets of Node {machine.node_name}")
+    if found := (taint and _awaited_taint(view, machine, taint)) or _awaited_driver(view, instance, machine):
+        return found
+    settling = not taint and {Timer.TAINT, Timer.SETTLING} & machine.notes.timers.keys()
+    if settling and not view.clock.waited(machine, Timer.SETTLING, SETTLE_SECONDS):
+        return Obstacle(Lack.STARTING, f"Waiting for the DaemonSets of Node {machine.node_name}")
     return None
 
 
@@ -117,29 +153,31 @@ def _is_startup_taint(taint: Taint) -> bool:
     return taint.key not in _CHECKED_ELSEWHERE and _STARTUP_TAINT.search(taint.key) is not None
 
 
-def _awaited_taint(view: View, machine: Machine, taint: Taint) -> Wait | None:
+def _awaited_taint(view: View, machine: Machine, taint: Taint) -> Obstacle | None:
     """None once it has had its time."""
     limit = view.config.timeouts.node_join if _is_startup_taint(taint) else UNKNOWN_TAINT_SECONDS
-    if view.clock.waited(machine, "taint", limit):
+    if view.clock.waited(machine, Timer.TAINT, limit):
         return None
-    return Wait(Reason.NEW_VM, f"Waiting for the taint {taint.key} of Node {machine.node_name} to be lifted")
+    return Obstacle(
+        Lack.STARTING, f"Waiting for the taint {taint.key} of Node {machine.node_name} to be lifted"
+    )
 
 
-def _awaited_driver(view: View, instance: Instance, machine: Machine) -> Wait | None:
+def _awaited_driver(view: View, instance: Instance, machine: Machine) -> Obstacle | None:
     if machine.drivers is None or not (missing := instance.drivers - machine.drivers):
         return None
     what = f"storage driver {min(missing)} on Node {machine.node_name}"
-    if not view.clock.waited(machine, "driver", view.config.timeouts.node_join):
-        return Wait(Reason.NEW_VM, f"Waiting for the {what}")
-    return Wait(
-        Reason.DOES_NOT_FIT,
+    if not view.clock.waited(machine, Timer.DRIVER, view.config.timeouts.node_join):
+        return Obstacle(Lack.STARTING, f"Waiting for the {what}")
+    return Obstacle(
+        Lack.MISFIT,
         f"{instance.name} needs the {what}, where it does not run. "
         f"Its DaemonSet has to tolerate the taint {names.TAINT}",
     )
 
 
 def is_too_small(instance: Instance, machine: Machine) -> bool:
-    """In cores or memory, which only another type can mend."""
+    """In cores or memory, which only another type can fix."""
     pod, node = next_pod(instance), machine.node
     if pod is None or node is None:
         return False
@@ -153,7 +191,7 @@ def is_too_small(instance: Instance, machine: Machine) -> bool:
 def misfits(view: View, instance: Instance, machine: Machine) -> bool:
     """In a way that does not pass by itself."""
     found = obstacle(view, instance, machine)
-    return found is not None and found.reason in (Reason.DOES_NOT_FIT, Reason.NODE_CORDONED)
+    return found is not None and found.lack in (Lack.MISFIT, Lack.CORDONED)
 
 
 def untolerated_taint(instance: Instance, machine: Machine) -> Taint | None:
@@ -165,7 +203,7 @@ def untolerated_taint(instance: Instance, machine: Machine) -> Taint | None:
     return None
 
 
-def broken_rule(view: View, instance: Instance, machine: Machine) -> Wait | None:
+def broken_rule(view: View, instance: Instance, machine: Machine) -> Obstacle | None:
     """One of the user's rules about other pods. On a cached read none is known, and so none is broken."""
     node = machine.node
     if node is None:
@@ -177,8 +215,8 @@ def broken_rule(view: View, instance: Instance, machine: Machine) -> Wait | None
         domain = node.labels.get(rule.key)
         if not _is_met(view, rule, _sibling_domains(view, instance, rule), domain):
             where = "has no such label" if domain is None else f"is in {domain}"
-            return Wait(
-                Reason.DOES_NOT_FIT,
+            return Obstacle(
+                Lack.MISFIT,
                 f"{instance.name} cannot meet its {rule} on Node {node.meta.name}, which {where}. "
                 "Loosen the rule, or have the template start its VMs elsewhere and use `replace`",
             )
@@ -234,7 +272,7 @@ def _sibling_domains(view: View, instance: Instance, rule: PodRule) -> list[str]
     return [node.labels[rule.key] for node in nodes if node and rule.key in node.labels]
 
 
-def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, pod: Pod) -> Wait | None:
+def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, pod: Pod) -> Obstacle | None:
     # If we are wrong to leave a request to the scheduler, such a Cluster would lose the instance's volumes.
     at_stake = view.cluster.discards_unschedulable and instance.complete and not instance.running
     for resource, amount in pod.needs.requests:
@@ -245,8 +283,8 @@ def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, 
             settings = machine.spec.settings
             typed = settings.instance_type and machine.spec.cloud is not Cloud.PROXMOX
             kind = f"instance type {settings.instance_type}" if typed else f"template {settings.template}"
-            return Wait(
-                Reason.DOES_NOT_FIT,
+            return Obstacle(
+                Lack.MISFIT,
                 f"{instance.name} requests {_amount(resource, amount)} of {resource}, but Node "
                 f"{node.meta.name} ({kind}) offers {_amount(resource, free)}. {_remedy(resource, machine)}",
             )

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Member, Pod
 from cnpg_nstance.kube.scheduling import Terms, admits_zone, with_zone_names
-from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.record import Failed
 
 
 class Instance(Struct, frozen=True):
@@ -36,6 +36,7 @@ class Instance(Struct, frozen=True):
 
     ready: bool = False  # its pod and that pod's Node both are
     vm: Machine | None = None  # its home, or else the VM that its next pod goes to
+    extra: bool = False  # a surge has added it, and removes it rather than moving it
 
     @property
     def pods(self) -> list[Pod]:
@@ -129,6 +130,13 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     return [_located(snapshot, _with_volumes(snapshot, cluster, each), machines) for each in found]
 
 
+def successor_of(snapshot: Snapshot, instance: Instance) -> Instance:
+    """What a replica that is cloned in the instance's place needs of a VM: the same pod, on new volumes."""
+    classes = filter(None, (snapshot.storage_classes.get(claim.storage_class) for claim in instance.claims))
+    terms = tuple(with_zone_names(each.terms, zone_ids(snapshot)) for each in classes)
+    return replace(instance, name="the extra replica", network_terms=terms, bound_to_zone=False)
+
+
 def zone_ids(snapshot: Snapshot) -> dict[str, str]:
     """Of every shard's zone. Empty where neither the config nor a Node tells it."""
     shards = snapshot.config.shards.values()
@@ -212,7 +220,7 @@ def returned_to(instance: str, machines: Sequence[Machine]) -> str:
     own = [machine for machine in machines if machine.spec.instance == instance]
     if any(not (m.spec.failure or m.deleting or m.lost) for m in own):
         return ""
-    failed = (m for m in own if m.spec.failure and m.spec.failure.reason == Reason.NEVER_READY)
+    failed = (m for m in own if m.spec.failed == Failed.NEVER_READY)
     return next((machine.notes.fallback_node for machine in failed), "")
 
 

@@ -20,19 +20,21 @@ DISOWNED_SECONDS = 90
 TOGETHER_SECONDS = 60
 # How long before the first not-found the shard may have replaced the VM.
 REPLACEMENT_SECONDS = 120
-# With this many Nodes silent together, we end none of their VMs on less than the cloud's word that it is off.
+# With this many Nodes silent together, a VM among them is deleted only if its cloud says that it is off.
 MANY = 3
 
 
 def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
-    """The change to the record that the shard's latest word calls for."""
+    """The change to the record that the shard's latest answer calls for."""
     sighting = machine.contact.sighting
     if machine.silent and is_proved_gone(snapshot, machine):
         message = f"The VM of {machine.name} is gone: shard {machine.spec.shard} no longer has it"
         why = None if _was_given_up(machine) else Why("VMLost", message, warning=True)
         return Edit(machine.name, {"gone": True}, why=why)
     if _has_joined_after_all(machine):
-        why = Why("NodeReturned", f"The VM of {machine.name} runs, though its shard denied it", warning=True)
+        why = Why(
+            "NodeReturned", f"The VM of {machine.name} runs, though its shard did not find it", warning=True
+        )
         return Edit(machine.name, {"gone": False}, why=why)
     if machine.notes.disowned:
         return Edit(machine.name, notes={"disowned": 0}) if sighting.seen is Seen.ALIVE else None
@@ -119,11 +121,11 @@ def doubt(snapshot: Snapshot, machine: Machine) -> str:
     if spec.assume_lost or (reclaimed and not machine.ready and spec.cloud is not Cloud.PROXMOX):
         return ""
     if machine.notes.disowned:
-        return "it denied this VM while its Node was Ready"
+        return "it did not find this VM even while its Node was Ready"
     if spec.cloud is Cloud.PROXMOX and machine.joined and not _was_ending(machine):
         return "on Proxmox it also forgets the VMs of a host that does not answer"
     if witness.denied and machine.record.meta.created <= witness.denied_since:
-        return f"it also denies {witness.denied}, whose Node is Ready"
+        return f"it does not find {witness.denied} either, whose Node is Ready"
     if (count := silent_together(snapshot, machine)) > 1 and not _has_its_rows(machine, witness):
         return f"{count} Nodes went silent together"
     return ""
@@ -138,7 +140,7 @@ def silent_together(snapshot: Snapshot, machine: Machine) -> int:
 
 
 def canary_to_ask(snapshot: Snapshot, machine: Machine) -> Machine | None:
-    """The canary, while the shard has not been asked about it since it began to deny this VM."""
+    """The canary, while the shard has not been asked about it since it stopped finding this VM."""
     canary, sighting = witness_for(snapshot, machine).canary, machine.contact.sighting
     if canary is None or sighting.seen is not Seen.ABSENT or machine.spec.assume_lost:
         return None

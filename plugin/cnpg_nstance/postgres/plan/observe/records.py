@@ -62,7 +62,7 @@ def why_keep_claims(snapshot: Snapshot, instance: str) -> Wait | None:
 
 
 def free_names(cluster: str, machines: Sequence[Machine]) -> Iterator[str]:
-    """The lowest first, so that repeating a plan collides with its own record and buys nothing."""
+    """The lowest first, so that repeating a plan collides with its own record and creates no VM."""
     taken = {machine.name for machine in machines}
     return (name for serial in count(1) if (name := f"{cluster}-vm{serial}") not in taken)
 
@@ -74,7 +74,7 @@ def _edits(
     if not machine.record.finalized:
         yield Edit(machine.name)  # every amendment restores the finalizer
     if spec.assume_lost and not machine.lost:
-        # Left standing, the word would write off a live VM the next time that its Node falters.
+        # If `assumeLost` stayed set, this live VM would be given up the next time that its Node is not Ready.
         why = Why("NodeReturned", f"The VM of {machine.name} is not lost, and is left in good order")
         yield Edit(machine.name, {"assume_lost": False, "replace": True}, why=why)
     if not spec.provider_id and not spec.gone:

@@ -1,9 +1,10 @@
 """An instance's first start on a VM: whether it is under way, and whether it has taken too long."""
 
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.instances import Instance
-from cnpg_nstance.postgres.plan.observe.view import UNSTARTABLE, View
+from cnpg_nstance.postgres.plan.observe.view import View
 
 # The scheduler has given its answer by then, and seldom changes it.
 UNSCHEDULABLE_SECONDS = 30
@@ -22,8 +23,8 @@ def is_arriving(view: View, instance: Instance) -> bool:
     back = next((m for m in view.assigned(instance) if m.spec.instance_id == vm.notes.fallback_vm), None)
     if back is None:
         return bool(vm.notes.fallback_node)
-    # A Node that falters for a while is still the way back.
-    return back.ready or not view.clock.waited(back, "way-back", view.config.timeouts.instance_start)
+    # An old VM whose Node is not Ready for a while can still be rolled back to.
+    return back.ready or not view.clock.waited(back, Timer.OLD_VM_DOWN, view.config.timeouts.instance_start)
 
 
 def is_late(view: View, instance: Instance) -> bool:
@@ -44,13 +45,13 @@ def is_late(view: View, instance: Instance) -> bool:
         or cluster.fences.by_others
     ):
         return False
-    # A replica may only be waiting for its primary, but not one that crashes and has a way back.
+    # A replica may only be waiting for its primary, but not one that crashes and can be rolled back.
     crashes = arriving and pod is not None and pod.restarts > 0
     if not (view.is_primary(instance) or copies.healthy_primary(view, instance) or crashes):
         return False
     limit = min(UNSCHEDULABLE_SECONDS, view.config.timeouts.instance_start)
-    refused = pod is not None and pod.unschedulable and view.clock.waited(vm, "unschedulable", limit)
-    return view.clock.waited(vm, "start", time_to_start(view, instance)) or refused
+    refused = pod is not None and pod.unschedulable and view.clock.waited(vm, Timer.UNSCHEDULABLE, limit)
+    return view.clock.waited(vm, Timer.START, time_to_start(view, instance)) or refused
 
 
 def missing_pod(view: View, instance: Instance) -> Wait | None:
@@ -59,7 +60,7 @@ def missing_pod(view: View, instance: Instance) -> Wait | None:
     busy = cluster.switching or cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled
     if anchor is None or busy or instance is not _next_to_get_a_pod(view):
         return None
-    if not view.clock.waited(anchor, "no-pod", NO_POD_SECONDS):
+    if not view.clock.waited(anchor, Timer.NO_POD, NO_POD_SECONDS):
         return None
     where = "CloudNativePG's log"
     if jobs := instance.unfinished_jobs:
@@ -90,22 +91,24 @@ def watch_for_a_bad_vm(view: View, instance: Instance) -> None:
     vm = instance.vm
     if vm is None or instance.ready or not vm.notes.untried or vm.spec.failure or is_arriving(view, instance):
         return
-    if instance.hosts and not copies.healthy_primary(view, instance):
+    if instance.running and is_late(view, instance):
+        view.clock.started(vm, Timer.LATE)  # the brake counts this as a failed move
+    if instance.extra or (instance.hosts and not copies.healthy_primary(view, instance)):
         return
     down_before = vm.record.meta.created - (view.cluster.unready_since or view.clock.now)
     patience = max(time_to_start(view, instance), min(down_before, LONGEST_RETRY_SECONDS))
-    if UNSTARTABLE in vm.notes.timers or (
-        is_late(view, instance) and view.clock.waited(vm, "start", patience)
+    if Timer.UNSTARTABLE in vm.notes.timers or (
+        is_late(view, instance) and view.clock.waited(vm, Timer.START, patience)
     ):
-        view.clock.started(vm, UNSTARTABLE)
+        view.clock.started(vm, Timer.UNSTARTABLE)
 
 
 def remember_bad_vms(view: View) -> None:
     """Keeps the mark once its instance is discarded, so that the next one of that name goes elsewhere."""
     in_use = {each.vm.name for each in view.instances if each.vm and each.complete}
     for machine in view.usable:
-        if UNSTARTABLE in machine.notes.timers and machine.name not in in_use:
-            view.clock.started(machine, UNSTARTABLE)
+        if Timer.UNSTARTABLE in machine.notes.timers and machine.name not in in_use:
+            view.clock.started(machine, Timer.UNSTARTABLE)
 
 
 def time_to_start(view: View, instance: Instance | None) -> float:

@@ -1,7 +1,8 @@
 """Whether a suspect is off, long before its Node says so. `postgres/probes.py` raises the suspicion.
 
-It takes the cloud's word, or a not-found from a shard that has just shown that it has its records. A VM that
-the cloud calls running, or only stopping, may still take commits. A suspended one may wake as the primary.
+The cloud has to say so, or a shard that has just shown that it has its records must fail to find the VM.
+One that the cloud calls running, or only stopping, may still take commits. A suspended one may wake as the
+primary.
 """
 
 from cnpg_nstance.nstance.sighting import DELETED, PROOF_SECONDS, STOPPED, Seen
@@ -9,21 +10,21 @@ from cnpg_nstance.postgres.plan.model.actions import Edit, Why
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.plan.observe import liveness
 
-# How old the shard's word may be. A VM that was stopped can be started again.
+# How old the shard's answer may be. A VM that was stopped can be started again.
 FRESH_SECONDS = 5
 # A suspicion comes this long after a death at the most.
 DETECTION_SECONDS = 15
 
 
 def track(snapshot: Snapshot, machine: Machine) -> Edit | None:
-    """The change to the record that the shard's latest word on a suspect calls for."""
+    """The change to the record that the shard's latest answer on a suspect calls for."""
     contact, sighting, name = machine.contact, machine.contact.sighting, machine.name
     if machine.spec.gone:
         return None
     if machine.notes.halted:
         why = Why("NodeReturned", f"The VM of {name} was started again")
         return Edit(name, notes={"halted": 0}, why=why) if sighting.seen is Seen.ALIVE else None
-    if not (contact.suspected_at and machine.ready and has_fresh_word(snapshot, machine)):
+    if not (contact.suspected_at and machine.ready and has_fresh_answer(snapshot, machine)):
         return None
     if not replicas_have_answered(snapshot, machine):
         return None
@@ -43,13 +44,13 @@ def is_stopped(machine: Machine) -> bool:
     return (machine.contact.sighting.seen, machine.contact.sighting.detail) == (Seen.OFF, STOPPED)
 
 
-def has_fresh_word(snapshot: Snapshot, machine: Machine) -> bool:
+def has_fresh_answer(snapshot: Snapshot, machine: Machine) -> bool:
     contact = machine.contact
     return contact.sighting.at >= max(contact.suspected_at, snapshot.now - FRESH_SECONDS)
 
 
 def canary_has_vouched(snapshot: Snapshot, machine: Machine) -> float:
-    """When the shard last found an older VM, if it has since it began to deny this one."""
+    """When the shard last found an older VM, if it has since it stopped finding this one."""
     sighting, canary = machine.contact.sighting, liveness.witness_for(snapshot, machine).canary
     if canary is None or canary.record.meta.created > machine.record.meta.created:
         return 0

@@ -7,16 +7,15 @@ from cnpg_nstance.cnpg.cluster import Cluster, Stanza
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.model.clock import Clock
-from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe import age
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.wanted import Wanted
+from cnpg_nstance.postgres.record import Failed
 
 # How long a cordon must stand on a VM that has itself replaced a cordoned one.
 REPEATED_DRAIN = Backoff(600, 24 * 3600)
-# The timer that runs on a VM for as long as its instance is to leave it because it does not start there.
-UNSTARTABLE = "unstartable"
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,17 @@ class View:
         name = "" if self.cluster.switching else self.cluster.current_primary
         return next((each for each in self.instances if each.name == name and not each.departing), None)
 
+    @property
+    def members(self) -> list[Instance]:
+        """The instances, without those of which only a pod is left."""
+        return [instance for instance in self.instances if not instance.departing]
+
+    @property
+    def spare_for_a_clone(self) -> Machine | None:
+        """The VM that a move has created for a new replica, until CloudNativePG has added that replica."""
+        spares = (machine for machine in self.free if machine.notes.planned and not machine.spec.instance)
+        return min(spares, key=lambda each: (self.in_evacuated_zone(each), not each.ready), default=None)
+
     def is_primary(self, instance: Instance) -> bool:
         """During a switchover, both the old and the new one are."""
         return self.cluster.is_primary(instance.name)
@@ -73,7 +83,7 @@ class View:
             return "its PostgresMachine was deleted"
         if spec.replace or spec.assume_lost:
             return "a fresh VM was asked for"
-        if UNSTARTABLE in machine.notes.timers:
+        if Timer.UNSTARTABLE in machine.notes.timers:
             return "it does not start on its VM"
         if not self.wanted.accepts(spec):
             return "its VM's parameters changed"
@@ -92,7 +102,7 @@ class View:
         if not (self.wanted.replace_on_drain and machine.cordoned_by_others) or machine.notes.untried:
             return False
         repeats = self.recent_drains(machine)
-        return not repeats or self.clock.waited(machine, "cordoned", REPEATED_DRAIN.delay(repeats - 1))
+        return not repeats or self.clock.waited(machine, Timer.CORDONED, REPEATED_DRAIN.delay(repeats - 1))
 
     def recent_drains(self, machine: Machine) -> int:
         is_young = self.clock.now - machine.record.meta.created < REPEATED_DRAIN.longest
@@ -117,19 +127,16 @@ class View:
 
     def in_reach(self, instance: Instance, machine: Machine) -> bool:
         """Of the instance's network volumes."""
-        # Either zone will do. Dropping a VM whose Node disagrees with the config would buy it again for ever.
+        # Either zone will do. A VM whose Node disagrees with the config would otherwise be replaced for ever.
         node_zone = machine.node.zone if machine.node else ""
         return instance.can_live_in(self.zone(machine)) or (
             bool(node_zone) and instance.can_live_in(node_zone)
         )
 
-    def failures(self, reason: Reason) -> list[Machine]:
+    def failures(self, how: Failed) -> list[Machine]:
         """VMs of the wanted settings that failed in this way, and that no person has dismissed."""
         return [
             machine
             for machine in self.machines
-            if machine.spec.failure
-            and machine.spec.failure.reason == reason
-            and self.wanted.would_buy_again(machine)
-            and not machine.deleting
+            if machine.spec.failed == how and self.wanted.would_create_again(machine) and not machine.deleting
         ]

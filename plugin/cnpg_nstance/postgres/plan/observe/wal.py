@@ -1,4 +1,4 @@
-"""Where the instances' WAL is, by their own answers. `postgres/surveys.py` asks them.
+"""Where the instances' WAL is, by their own answers. `controller/surveys.py` asks them.
 
 A replica is Ready however far behind it is, even with no connection to its primary. So Ready never counts
 as having the primary's commits, and an instance that gives no answer is never taken to have them.
@@ -88,12 +88,17 @@ def is_out_of_reach(instance: Instance) -> bool:
     return home is not None and (not home.ready or bool(home.contact.suspected_at))
 
 
+def _positions(view: View, replica: Instance) -> tuple[Answer | None, Answer | None]:
+    """The primary's answer, and the replica's."""
+    return answer(view, view.primary) if view.primary else None, answer(view, replica)
+
+
 def why_behind(view: View, replica: Instance) -> Wait | None:
     """Why this replica must not be relied on. None if it has caught up, or has not been asked yet."""
     primary = view.primary
     if primary is None or replica.name == primary.name:
         return None
-    written, received = answer(view, primary), answer(view, replica)
+    written, received = _positions(view, replica)
     if written is None or received is None:
         return None
     if unknown := _why_unknown(replica, received) or _why_unknown(primary, written):
@@ -149,16 +154,16 @@ def has_caught_up(view: View, instance: Instance) -> bool:
 
 
 def gets_no_wal(view: View, replica: Instance) -> bool:
-    """By its own word, while the primary runs."""
+    """By its own answer, while the primary runs."""
     if view.is_primary(replica):
         return False
-    written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
+    written, received = _positions(view, replica)
     return bool(written and written.lsn and received and received.lsn and not received.receiving)
 
 
 def is_near(view: View, replica: Instance) -> bool:
     """It is known to stream, and to lack so little that a switchover to it ends in a moment."""
-    written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
+    written, received = _positions(view, replica)
     if not (written and written.lsn and received and received.receiving):
         return is_preview(view)
     return written.lsn - received.lsn <= NEAR_BYTES and not has_stalled(view, replica)
@@ -166,7 +171,7 @@ def is_near(view: View, replica: Instance) -> bool:
 
 def has_stalled(view: View, replica: Instance) -> bool:
     """It is behind and gets no further, but counts as connected until `wal_receiver_timeout` has passed."""
-    written, received = answer(view, view.primary) if view.primary else None, answer(view, replica)
+    written, received = _positions(view, replica)
     if not (written and received and received.receiving):
         return False
     return received.lsn < written.lsn and not received.advancing

@@ -1,4 +1,4 @@
-"""The wish: what a Cluster's VMs should be made from, apart from what any of them is."""
+"""What a Cluster's VMs should be made from, apart from what any of them is."""
 
 from collections.abc import Mapping, Sequence
 
@@ -105,7 +105,7 @@ class Wanted(Struct, frozen=True):
             if each != wanted_type
         ]
 
-    def would_buy_again(self, machine: Machine) -> bool:
+    def would_create_again(self, machine: Machine) -> bool:
         """Whether its failure says something about the VMs that are wanted now."""
         kind = self.renewal(machine) if machine.notes.renewal else self.best
         kinds = (kind, *self.fallbacks(kind)) if kind else ()
@@ -123,7 +123,7 @@ class Wanted(Struct, frozen=True):
         return ""
 
     def earlier(self, machines: Sequence[Machine], instance: str) -> Candidate | None:
-        """The kind of VM that the instance, or else its Cluster, ran on before the wish changed."""
+        """The kind of VM that the instance, or else its Cluster, ran on before the parameters changed."""
         proven = [m for m in machines if m.joined and not m.spec.failure and not self.accepts(m.spec)]
         if not proven:
             noted = (m.notes.earlier for m in machines if m.notes.earlier and self.accepts(m.spec))

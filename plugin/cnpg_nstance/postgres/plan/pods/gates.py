@@ -23,7 +23,8 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.observe import copies, extra, fit
+from cnpg_nstance.postgres.plan.model.timers import Timer
+from cnpg_nstance.postgres.plan.observe import copies, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.pods import parking, scratch
@@ -38,8 +39,10 @@ _STALE = "it does not fit its VM, and the Cluster may have been corrected since 
 _REPLICA_JOBS = ("join", "snapshot-recovery")
 
 
-def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> Iterator[Effect | Wait]:
-    """`open_vms` has, by instance, the VM that its next pod is to go to."""
+def attend(
+    view: View, instance: Instance, open_vms: Mapping[str, Machine], placeholder: str
+) -> Iterator[Effect | Wait]:
+    """`open_vms` has, by instance, the VM for its next pod. The pod of `placeholder` has to stay."""
     machine = open_vms.get(instance.name)
     obstacle = fit.obstacle(view, instance, machine) if machine and instance.pending else None
     has_a_place = machine is not None and obstacle is None
@@ -47,13 +50,16 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
     yield from parking.settle(view, instance, has_a_place=place is not None)
     yield from scratch.renew(view, instance, place)
     if instance.pod and instance.pod.restoring:
-        yield from _await_restore(view, instance, place, obstacle)
+        yield from _await_restore(view, instance, place)
+        if machine and obstacle and obstacle.lack is fit.Lack.MISFIT:
+            yield fit.wait_for(view, machine, obstacle)
+        yield _restoring(instance)
         return
     yield from _note_misfit(view, instance, machine, obstacle)
     stale = _stale_misfit(view, instance)
     if cause := _why_abandon_join(view, instance, has_a_place, stale):
         why = Why("Unblocking", f"Abandoning the join of {instance.name}: {cause}", warning=True)
-        # The Job goes last: it is what brings us back here after a crash. A pod goes once its claims have.
+        # The Job goes last, so that a plan after a crash still finds the join. Its pod follows the claims.
         yield from (DeleteClaim(claim, why=why if instance.joining else None) for claim in instance.claims)
         yield from (DeleteJob(job, why=why) for job in _open_jobs(view, instance))
         return
@@ -72,13 +78,13 @@ def attend(view: View, instance: Instance, open_vms: Mapping[str, Machine]) -> I
         yield StopPod(own, Stop.DELETE, why=Why("Unblocking", message))
     awaits_drain = _awaits_drain(view, instance, machine)
     for pod in (*instance.pending, *abandoned):
-        if not pod.of_job and (cause := _why_remove(view, instance, pod, has_a_place)):
+        stays = pod.of_job or (instance.departing and instance.name == placeholder)
+        if not stays and (cause := _why_remove(view, instance, pod, has_a_place)):
             yield StopPod(
                 pod, Stop.DELETE, why=Why("Unblocking", f"Deleting waiting pod {pod.meta.name}: {cause}")
             )
         elif machine and obstacle and machine.ready:
-            view.clock.look_again(10)
-            yield obstacle
+            yield fit.wait_for(view, machine, obstacle)
         elif (
             machine
             and has_a_place
@@ -104,17 +110,15 @@ def _is_away_from_its_data(view: View, instance: Instance, pod: Pod, place: Mach
     return astray and crashes and not pod.pinned_to and view.cluster.stanza is Stanza.ENABLED
 
 
-def _await_restore(
-    view: View, instance: Instance, place: Machine | None, obstacle: Wait | None
-) -> Iterator[Effect | Wait]:
+def _await_restore(view: View, instance: Instance, place: Machine | None) -> Iterator[Effect | Wait]:
     """The pod is never deleted: CloudNativePG would stop waiting for it, and adopt its volumes empty."""
     for pod in instance.pending:
         if place and _is_open(view, place, instance, pod):
             yield from _admit(view, place, instance, pod)
-    if obstacle and obstacle.reason == Reason.DOES_NOT_FIT:
-        view.clock.look_again(10)
-        yield obstacle
-    yield Wait(
+
+
+def _restoring(instance: Instance) -> Wait:
+    return Wait(
         Reason.RESTORING,
         f"A restore fills the volumes of {instance.name} through its pod. CloudNativePG adopts them once the "
         "pod's init containers have finished",
@@ -122,14 +126,14 @@ def _await_restore(
 
 
 def _note_misfit(
-    view: View, instance: Instance, machine: Machine | None, obstacle: Wait | None
+    view: View, instance: Instance, machine: Machine | None, obstacle: fit.Obstacle | None
 ) -> Iterator[Edit]:
     """Marks a waiting pod or Job that does not fit for deletion, once for each change of the Cluster's spec.
 
     CloudNativePG updates neither a Job nor a gated pod, so corrected requests would never reach them.
     """
     generation, waiting = view.cluster.generation, _never_started(instance)
-    if machine is None or waiting is None or obstacle is None or obstacle.reason != Reason.DOES_NOT_FIT:
+    if machine is None or waiting is None or obstacle is None or obstacle.lack is not fit.Lack.MISFIT:
         return
     if view.cluster.reconciliation_disabled or view.cluster.upgrading or not view.wants_vms:
         return
@@ -155,7 +159,7 @@ def _awaits_drain(view: View, instance: Instance, machine: Machine | None) -> bo
     old = next((m for m in view.usable if m.spec.instance == instance.name and m.cordoned_by_others), None)
     if old is None or (old is machine and len(view.assigned(instance)) < 2):
         return False
-    return not view.clock.waited(old, "drain-retry", DRAIN_RETRY_SECONDS)
+    return not view.clock.waited(old, Timer.DRAIN_RETRY, DRAIN_RETRY_SECONDS)
 
 
 def _admit(view: View, machine: Machine, instance: Instance, pod: Pod) -> Iterator[Action | Wait]:
@@ -165,10 +169,10 @@ def _admit(view: View, machine: Machine, instance: Instance, pod: Pod) -> Iterat
         pins = bool(instance.hosts) and any(volume.unpinned for volume in volumes)
         host = machine.node.labels.get(HOSTNAME_LABEL, "") if pins and machine.node else ""
         discards = view.cluster.discards_unschedulable
-        if not discards or view.clock.waited(machine, "scheduler", SCHEDULER_LAG_SECONDS):
+        if not discards or view.clock.waited(machine, Timer.SCHEDULER, SCHEDULER_LAG_SECONDS):
             yield LiftGate(pod, risky=discards or bool(view.cluster.pod_rules), host=host)
     # It may only have tried before the Node was open.
-    elif pod.unschedulable and view.clock.waited(machine, "refused", SCHEDULER_LAG_SECONDS * 3):
+    elif pod.unschedulable and view.clock.waited(machine, Timer.REFUSED, SCHEDULER_LAG_SECONDS * 3):
         yield Wait(Reason.UNSCHEDULABLE, f"The scheduler refuses pod {pod.meta.name}: {pod.scheduler_says}")
 
 
@@ -185,8 +189,6 @@ def _is_open(view: View, machine: Machine, instance: Instance, pod: Pod) -> bool
 def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> str:
     """A selector cannot be added or taken back, but CloudNativePG makes a deleted pod again."""
     enabled = view.cluster.stanza is Stanza.ENABLED
-    if instance.departing and _holds_a_place(view, instance):
-        return ""
     if instance.departing and (pod.pinned_to or enabled):
         return "its claims are gone"
     if not pod.pinned_to:
@@ -206,13 +208,6 @@ def _why_remove(view: View, instance: Instance, pod: Pod, has_a_place: bool) -> 
     return ""
 
 
-def _holds_a_place(view: View, instance: Instance) -> bool:
-    """Until a surge's `instances` is lowered, the old instance's pod keeps CloudNativePG from making more."""
-    surge, others = extra.raised(view), view.others(instance)
-    replaced = surge is not None and surge.leaving == instance.name and len(others) == surge.instances
-    return replaced and all(other.ready for other in others)
-
-
 def _primary_is_shut_out(view: View) -> bool:
     """The primary has no pod, no replica can take over, and its pod would be made first."""
     primary, cluster = view.primary, view.cluster
@@ -225,7 +220,9 @@ def _primary_is_shut_out(view: View) -> bool:
     if primary.name in cluster.fences.own or not any(instance.ready for instance in view.instances):
         return True
     vm = next(iter(view.assigned(primary)), None)
-    return vm is not None and not cluster.switching and view.clock.waited(vm, "election", ELECTION_SECONDS)
+    return (
+        vm is not None and not cluster.switching and view.clock.waited(vm, Timer.ELECTION, ELECTION_SECONDS)
+    )
 
 
 def _why_abandon_join(view: View, instance: Instance, has_a_place: bool, stale: Job | Pod | None) -> str:
@@ -245,7 +242,7 @@ def _why_abandon_join(view: View, instance: Instance, has_a_place: bool, stale: 
         if heirs:
             return f"the primary is lost, and it keeps {heirs[0]} from taking over"
     lacking = [other.name for other in others if other.lacks_a_pod]
-    if lacking and instance is extra.replica(view):
+    if lacking and instance.extra:
         return f"it is only the extra replica, and keeps {lacking[0]} from getting a pod"
     if instance.running or has_a_place or not instance.pending:
         return ""
@@ -256,5 +253,5 @@ def _why_abandon_join(view: View, instance: Instance, has_a_place: bool, stale: 
 
 def _open_jobs(view: View, instance: Instance) -> list[Job]:
     """A failed Job stops CloudNativePG too, and the extra replica's is ours to remove."""
-    failed = [job for job in instance.jobs if job.failed and instance is extra.replica(view)]
+    failed = [job for job in instance.jobs if job.failed and instance.extra]
     return [*instance.unfinished_jobs, *failed]

@@ -6,8 +6,7 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.volumes import Volume
-from cnpg_nstance.postgres.plan.model.reasons import Reason
-from cnpg_nstance.postgres.record import Record
+from cnpg_nstance.postgres.record import Failed, Record
 
 
 def place(
@@ -23,9 +22,7 @@ def place(
     own = [record for record in records if record.spec.instance == instance]
     assigned = [r for r in own if not (r.meta.deleting or r.spec.gone or r.spec.failure or r.spec.notice)]
     holders = [record for record in records if record.spec.hosts & hosts]
-    sent_back = any(
-        r.notes.fallback_node and r.spec.failure and r.spec.failure.reason == Reason.NEVER_READY for r in own
-    )
+    sent_back = any(r.notes.fallback_node and r.spec.failed == Failed.NEVER_READY for r in own)
     # With a VM assigned, the replica is being rebuilt there, and must not come back to its old volume.
     if (hosts or sent_back) and not assigned and not holders:
         return Placement.ELSEWHERE

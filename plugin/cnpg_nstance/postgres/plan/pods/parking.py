@@ -9,6 +9,7 @@ promoted.
 
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import ParkClaim, Why
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -54,9 +55,11 @@ def _should_yield(view: View, instance: Instance, other: Instance, *, has_a_plac
     assert other.vm is not None
     if _is_parked(instance):
         # Without a pod to measure, a VM that is too small looks like a place. So that alone ends nothing.
-        return not (has_a_place and instance.vm and view.clock.waited(instance.vm, "yield", YIELD_SECONDS))
+        return not (
+            has_a_place and instance.vm and view.clock.waited(instance.vm, Timer.YIELD, YIELD_SECONDS)
+        )
     patience = PRIMARY_PATIENCE_SECONDS if view.is_primary(instance) else PATIENCE_SECONDS
-    return not (has_a_place or instance.elsewhere) and view.clock.waited(other.vm, "shut-out", patience)
+    return not (has_a_place or instance.elsewhere) and view.clock.waited(other.vm, Timer.SHUT_OUT, patience)
 
 
 def _is_parked(instance: Instance) -> bool:

@@ -1,1 +1,1 @@
-"""Decisions about VMs: which to buy, what each is for, and how it comes and goes."""
+"""Decisions about VMs: which to create, what each is for, and how it comes and goes."""

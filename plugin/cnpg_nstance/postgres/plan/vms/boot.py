@@ -11,10 +11,11 @@ from cnpg_nstance.postgres.plan.model.actions import Call, Edit, Effect, Why
 from cnpg_nstance.postgres.plan.model.calls import ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import vm_deletion
 from cnpg_nstance.postgres.plan.observe import fit, liveness
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.record import Failure
+from cnpg_nstance.postgres.record import Failed, Failure
 from cnpg_nstance.text.values import format_time
 
 # Longer than a shard's leader failover.
@@ -22,7 +23,7 @@ PASS_OVER_SECONDS = 30
 # A create that has shown no VM for this long, with no call of ours waiting on it, was cut short.
 CUT_SHORT_SECONDS = 60
 JOIN_POLL_SECONDS = 30
-# A new VM whose Node falters for less than this is kept. That covers a reboot.
+# A new VM whose Node is not Ready for less than this is kept. That covers a reboot.
 SILENT_SECONDS = 120
 
 
@@ -40,7 +41,7 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
             yield Edit(machine.name, {"node_aliases": _aliases(machine, node)})
         if _is_a_useless_fallback(view, machine):
             message = f"The fallback type {machine.spec.settings.instance_type} is too small for the pod"
-            yield _fail(view, machine, Reason.DOES_NOT_FIT, message)
+            yield _fail(view, machine, Failed.DOES_NOT_FIT, message)
         elif _is_silent_and_empty(view, machine):
             yield from _replace_silent(view, machine)
     elif node and node.ready:
@@ -53,12 +54,12 @@ def bring_up(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     elif machine.contact.busy and not machine.spec.provider_id:
         yield _waiting_for_shard(machine)
     elif sighting.seen is Seen.REFUSED:
-        yield _fail(view, machine, Reason.CREATE_FAILED, sighting.detail, gone=True)
+        yield _fail(view, machine, Failed.CREATE_FAILED, sighting.detail, gone=True)
     elif sighting.seen is Seen.FAILED:
         yield _fail_unaccounted(view, machine, sighting.detail, gone=True)
     elif liveness.is_proved_gone(view.snapshot, machine):
         yield _fail(
-            view, machine, Reason.NEVER_JOINED, "The VM was deleted before it became a Node", gone=True
+            view, machine, Failed.NEVER_JOINED, "The VM was deleted before it became a Node", gone=True
         )
     elif not machine.spec.provider_id:
         yield from _launch(view, machine)
@@ -88,17 +89,14 @@ def _replace_silent(view: View, machine: Machine) -> Iterator[Effect]:
         limit: float | None = timeouts.node_join if many else min(SILENT_SECONDS, timeouts.node_join)
     else:
         limit = None if many else timeouts.node_hung
-    if limit is None or not view.clock.waited(machine, "empty", limit):
+    if limit is None or not view.clock.waited(machine, Timer.EMPTY, limit):
         return
     message = f"Node {spec.node_name} has not been Ready for {limit:g} s, and has no instance"
     if machine.notes.untried and not any(each.vm is machine and each.complete for each in view.instances):
-        yield _fail(view, machine, Reason.NEVER_JOINED, message)
+        yield _fail(view, machine, Failed.NEVER_JOINED, message)
         return
     # Kubernetes removes the pods of a deleted Node, so PostgreSQL may still run there. The VM ends first.
-    shared = spec.mode == "groups" and any(
-        m.spec.group == spec.group and m is not machine and not m.spec.gone for m in view.machines
-    )
-    if machine.contact.sighting.seen is Seen.ALIVE and not shared:
+    if machine.contact.sighting.seen is Seen.ALIVE and not vm_deletion.shares_its_group(view, machine):
         why = Why("EndingHungVM", f"Deleting the VM of {machine.name}: {message}", warning=True)
         yield from vm_deletion.end_vm(view, machine, Call.DESTROY, why)
 
@@ -116,11 +114,11 @@ def _launch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     if sighting.at - sighting.since >= patience:
         detail = sighting.detail or "The shard started no VM"
         if sighting.seen is Seen.UNREACHABLE:
-            yield _fail(view, machine, Reason.SHARD_UNAVAILABLE, detail)
+            yield _fail(view, machine, Failed.SHARD_UNAVAILABLE, detail)
         elif machine.spec.mode == "instances":
             yield _fail_unaccounted(view, machine, detail)
         else:
-            yield _fail(view, machine, Reason.CREATE_FAILED, detail)
+            yield _fail(view, machine, Failed.CREATE_FAILED, detail)
         return
     reached_shard = sighting.seen in (Seen.STARTING, Seen.ALIVE, Seen.OFF)
     # A group's VM follows its upsert within moments.
@@ -140,9 +138,9 @@ def _await_node(view: View, machine: Machine) -> Iterator[Effect | Wait]:
     timeout, sighting, spec = view.config.timeouts.node_join, machine.contact.sighting, machine.spec
     by_name = spec.cloud is Cloud.PROXMOX and spec.mode == "instances"
     mark = f"named {spec.instance_id}" if by_name else f"with provider id {spec.provider_id}"
-    if view.clock.waited(machine, "join", timeout):
+    if view.clock.waited(machine, Timer.JOIN, timeout):
         message = f"No Node {mark} became Ready within {timeout:g} s"
-        yield _fail(view, machine, Reason.NEVER_JOINED, message)
+        yield _fail(view, machine, Failed.NEVER_JOINED, message)
         return
     yield Wait(Reason.JOINING, f"Waiting for a Ready Node {mark}")
     if sighting.seen is Seen.ABSENT or view.clock.reached(sighting.at + JOIN_POLL_SECONDS):
@@ -154,11 +152,9 @@ def _fail_unaccounted(view: View, machine: Machine, detail: str, *, gone: bool =
         f"{detail.rstrip('.')}. That can leave a VM which the shard does not know: "
         f"look in the cloud for the name or tag {machine.spec.instance_id}, and delete it"
     )
-    edit = _fail(view, machine, Reason.CREATE_FAILED, message, gone=gone)
+    edit = _fail(view, machine, Failed.CREATE_FAILED, message, gone=gone)
     return replace(edit, notes={"unaccounted": True}, why=Why(Reason.CREATE_FAILED, message, warning=True))
 
 
-def _fail(view: View, machine: Machine, reason: Reason, message: str, *, gone: bool = False) -> Edit:
-    return Edit(
-        machine.name, {"failure": Failure(format_time(view.clock.now), reason, message), "gone": gone}
-    )
+def _fail(view: View, machine: Machine, how: Failed, message: str, *, gone: bool = False) -> Edit:
+    return Edit(machine.name, {"failure": Failure(format_time(view.clock.now), how, message), "gone": gone})

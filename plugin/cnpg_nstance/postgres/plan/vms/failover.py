@@ -64,7 +64,7 @@ def hasten(view: View, machine: Machine) -> Iterator[Effect]:
     pods = [
         pod for pod in view.snapshot.pods if pod.meta.name in machine.pods and pod.node == machine.node_name
     ]
-    still_off = suspects.is_stopped(machine) and suspects.has_fresh_word(view.snapshot, machine)
+    still_off = suspects.is_stopped(machine) and suspects.has_fresh_answer(view.snapshot, machine)
     if not (machine.notes.halted and pods and (machine.spec.gone or still_off)):
         return
     # The taint first, or the next pod could be scheduled onto the dead Node.

@@ -6,9 +6,10 @@ from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.postgres.plan.model.actions import Edit
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import Candidate
-from cnpg_nstance.postgres.record import Settings
+from cnpg_nstance.postgres.record import Failed, Settings
 from cnpg_nstance.text.values import parse_time
 
 BACKOFF = Backoff(10, 300)
@@ -24,16 +25,16 @@ KEPT_FAILURES = 12
 REFUSAL_SECONDS = 300
 
 
-def gave_up(view: View, kind: Candidate, wanted: int, bought: int, *, planned: bool) -> Wait | None:
-    """Paces the tries that cost a VM. `bought` is how many of the `wanted` VMs this plan has asked for."""
+def gave_up(view: View, kind: Candidate, wanted: int, created: int, *, planned: bool) -> Wait | None:
+    """Paces the tries that cost a VM. `created` is how many of the `wanted` VMs this plan has asked for."""
     kinds = [each.settings for each in (kind, *view.wanted.fallbacks(kind))]  # they share the count
     wasted = [machine for each in kinds for machine in _failed(view, each) if _cost_a_vm(machine)]
-    if len(wasted) + bought < JOIN_ATTEMPTS * wanted:
+    if len(wasted) + created < JOIN_ATTEMPTS * wanted:
         return None
     pause = PLANNED_RETRY_SECONDS if planned else RETRY_SECONDS
     braked = planned and any(_is_under(brake, view, each) for brake in view.snapshot.brakes for each in kinds)
     recent = [machine for machine in wasted if not view.clock.elapsed(pause, machine.record.meta.created)]
-    if not braked and len(recent) + bought < wanted:
+    if not braked and len(recent) + created < wanted:
         return None
     last = max(wasted, key=lambda machine: machine.record.meta.created).spec.failure
     assert last is not None
@@ -71,7 +72,7 @@ def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
     failed = _failed(view, settings, shard)
     # A VM that never joined costs money until it is gone, so the next try waits for that. If the shard
     # cannot delete it, the wait ends, but only a few such VMs may pile up.
-    lingering = [m for m in failed if _reason(m) == Reason.NEVER_JOINED and not m.spec.gone]
+    lingering = [m for m in failed if m.spec.failed == Failed.NEVER_JOINED and not m.spec.gone]
     for machine in failed:
         failure = machine.spec.failure
         assert failure is not None
@@ -87,12 +88,12 @@ def trouble(view: View, shard: str, settings: Settings) -> Wait | None:
 def was_refused(view: View, shard: str, settings: Settings) -> bool:
     """Lately, and at no cost, as when the type is sold out."""
     failed = (m.spec.failure for m in _failed(view, settings, shard) if not m.notes.unaccounted)
-    times = (parse_time(each.at) or 0 for each in failed if each and each.reason == Reason.CREATE_FAILED)
+    times = (parse_time(each.at) or 0 for each in failed if each and each.reason == Failed.CREATE_FAILED)
     return any(view.clock.now - at < REFUSAL_SECONDS for at in times)
 
 
 def was_too_small(view: View, settings: Settings) -> bool:
-    return any(_reason(machine) == Reason.DOES_NOT_FIT for machine in _failed(view, settings))
+    return any(machine.spec.failed == Failed.DOES_NOT_FIT for machine in _failed(view, settings))
 
 
 def next_attempt(view: View, shard: str, settings: Settings) -> int:
@@ -105,7 +106,7 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
     if view.wanted.problem and view.wants_vms:
         return True  # parameters that cannot be read cancel nothing
     # Or the whole Cluster would wake on the settings that failed.
-    asleep = view.cluster.hibernated and _reason(failed) == Reason.NEVER_READY
+    asleep = view.cluster.hibernated and failed.spec.failed == Failed.NEVER_READY
     if not (outstanding or asleep) and all(machine.joined for machine in view.usable):
         return False
     alike = [machine for machine in view.machines if machine.spec.settings == spec.settings]
@@ -113,7 +114,7 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
     proven = any(m.joined and not m.spec.failure for m in alike)
     if unwanted and not (proven or _could_be_a_stopgap(view, failed)):
         return False
-    if _reason(failed) == Reason.NEVER_READY:
+    if failed.spec.failed == Failed.NEVER_READY:
         return True  # until a person dismisses it
     retries = [m for m in alike if m.spec.shard == spec.shard and m.spec.attempt > spec.attempt]
     if _cost_a_vm(failed):
@@ -121,7 +122,7 @@ def still_counts(view: View, failed: Machine, *, outstanding: bool) -> bool:
         if len(later) >= KEPT_FAILURES * view.cluster.instances:
             return False
         # These add up, until one that came after them has joined.
-        joined = (m for m in retries if m.joined and _reason(m) != Reason.NEVER_JOINED)
+        joined = (m for m in retries if m.joined and m.spec.failed != Failed.NEVER_JOINED)
         return not any(m.record.meta.created >= failed.record.meta.created for m in joined)
     return not any(m.record.meta.created >= failed.record.meta.created for m in retries)
 
@@ -136,22 +137,20 @@ def _could_be_a_stopgap(view: View, failed: Machine) -> bool:
 def reconsider(view: View, failed: Machine) -> Iterator[Edit]:
     """A database that starts on its old VM no better says nothing of the new one's settings."""
     instance = next((each for each in view.instances if each.name == failed.spec.instance), None)
-    if _reason(failed) != Reason.NEVER_READY or instance is None or failed.notes.blameless:
+    if failed.spec.failed != Failed.NEVER_READY or instance is None or failed.notes.blameless:
         return
     if not (failed.notes.fallback_vm or failed.notes.fallback_node):
         return
     if instance.ready:
         yield Edit(failed.name, notes={"fallback_vm": ""})  # it is back, which settles the matter
-    elif instance.running and view.clock.waited(failed, "return", view.config.timeouts.instance_start):
+    elif instance.running and view.clock.waited(
+        failed, Timer.ROLLED_BACK, view.config.timeouts.instance_start
+    ):
         yield Edit(failed.name, notes={"blameless": True})
 
 
 def _cost_a_vm(failed: Machine) -> bool:
-    return _reason(failed) == Reason.NEVER_JOINED or failed.notes.unaccounted
-
-
-def _reason(machine: Machine) -> str:
-    return machine.spec.failure.reason if machine.spec.failure else ""
+    return failed.spec.failed == Failed.NEVER_JOINED or failed.notes.unaccounted
 
 
 def _failed(view: View, settings: Settings, shard: str | None = None) -> list[Machine]:

@@ -1,6 +1,7 @@
 """Spare VMs are created before their instances, which only CloudNativePG can add. It may never do so."""
 
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # How long spares wait for CloudNativePG. That covers a restart of the operator, or of a plugin.
@@ -22,7 +23,7 @@ def spares_worth_having(view: View, size: int, wanted: int) -> tuple[int, list[W
         return wanted, []
     if cluster.phase.startswith(_STALLED):
         # The Cluster does not say since when, so the spares keep the time. No more are created meanwhile.
-        waiting = [spare for spare in view.free if not clock.waited(spare, "idle", IDLE_SECONDS)]
+        waiting = [spare for spare in view.free if not clock.waited(spare, Timer.IDLE, IDLE_SECONDS)]
         if len(waiting) >= wanted:
             return wanted, []
         cause = f'its phase is "{cluster.phase}". {cluster.phase_reason}'.rstrip()

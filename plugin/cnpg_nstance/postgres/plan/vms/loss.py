@@ -3,7 +3,9 @@
 from collections.abc import Generator, Iterator
 
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.kube.errors import Permission
 from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
+from cnpg_nstance.kube.resources import VOLUME_ATTACHMENTS
 from cnpg_nstance.nstance.clouds import Cloud
 from cnpg_nstance.nstance.sighting import MISSING, Seen
 from cnpg_nstance.postgres.plan.model.actions import (
@@ -17,23 +19,20 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Why,
 )
 from cnpg_nstance.postgres.plan.model.calls import ask
-from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait, missing_permission
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves import vm_deletion
+from cnpg_nstance.postgres.plan.model.timers import Timer
+from cnpg_nstance.postgres.plan.moves import holds, vm_deletion
 from cnpg_nstance.postgres.plan.observe import copies, liveness, notices, records
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failover
 
-# Without the right to list VolumeAttachments, a detach is taken to last this long.
-UNSEEN_DETACH_SECONDS = 20
-# For a role that may list VolumeAttachments, but not watch them.
-DETACH_POLL_SECONDS = 2
 # These delete the claims of a Node that is deleted, the primary's too.
 _DELETE_CLAIMS_WITH_NODE = ("topolvm.io", "topolvm.cybozu.com")
 
 
 def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
-    """A Ready Node is proof of life, so such a VM costs no call to the cloud unless it was denied."""
+    """A Ready Node is proof of life, so its VM is asked about only if its shard has failed to find it."""
     sighting, spec = machine.contact.sighting, machine.spec
     if unreadable := records.unreadable_notes(view.snapshot, machine):
         yield unreadable
@@ -149,15 +148,16 @@ def _takes_claims_along(view: View, machine: Machine) -> bool:
 
 def awaited_detach(view: View, machine: Machine) -> Wait | None:
     # A VM that was ended with a volume attached gets the time again, for the forced detach.
-    timer = "forced-detach" if machine.lost else "detach"
+    timer = Timer.FORCED_DETACH if machine.lost else Timer.DETACH
     # Once a lost VM's detach has begun, nothing that we do can harm it.
     detaching = any(not (machine.lost and each.meta.deleting) for each in machine.attachments or ())
     attached = detaching or (machine.node is not None and machine.node.attached_volumes)
-    unseen = machine.attachments is None and machine.ready and not machine.contact.disposal_began
-    if unseen and not attached and not view.clock.waited(machine, "unseen-detach", UNSEEN_DETACH_SECONDS):
-        return Wait(Reason.VOLUME_ATTACHED, f"A volume may still be detaching from Node {machine.node_name}")
+    if machine.attachments is None and machine.ready and not machine.contact.disposal_began:
+        view.clock.look_again(holds.RECHECK_SECONDS)
+        refused = (
+            each for each in view.snapshot.missing_permissions if each.resource == VOLUME_ATTACHMENTS.plural
+        )
+        return missing_permission(next(refused, Permission("list", VOLUME_ATTACHMENTS.plural)))
     if not attached or view.clock.waited(machine, timer, view.config.timeouts.volume_detach):
         return None
-    if detaching:
-        view.clock.look_again(DETACH_POLL_SECONDS)
     return Wait(Reason.VOLUME_ATTACHED, f"A volume is still attached to Node {machine.node_name}")

@@ -21,22 +21,24 @@ class Order(Struct, frozen=True):
     renewal: bool = False
 
 
-def choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, bought: int) -> Order | Wait:
+def choose(view: View, demand: Demand | None, crowd: Counter[str], wanted: int, created: int) -> Order | Wait:
     """The first kind that some shard is willing to start, or else why none will start the best."""
     if view.wanted.best is None:
         return Wait(
             Reason.BAD_PARAMETERS, view.wanted.problem or "Nothing says what the VM should be made from"
         )
-    if demand and not demand.extra and (replacement := _shard_replacement(view, demand.instance)):
+    if demand and not demand.clone and (replacement := _shard_replacement(view, demand.instance)):
         return replacement
-    instance = (demand.extra or demand.instance) if demand else None
+    instance = (demand.clone or demand.instance) if demand else None
     shards = zones.ranked_shards(view, instance, crowd, evacuates=bool(demand and demand.evacuates))
     if isinstance(shards, Wait):
         return shards
     troubles = []
     for candidate in _candidates(view, demand, view.wanted.best):
         for shard, kind in _offers(view, demand, candidate, shards, crowd):
-            paced = failures.gave_up(view, candidate, wanted, bought, planned=bool(demand and demand.planned))
+            paced = failures.gave_up(
+                view, candidate, wanted, created, planned=bool(demand and demand.planned)
+            )
             trouble = paced or failures.trouble(view, shard, kind.settings)
             if trouble is None:
                 return _order(view, shard, kind)
@@ -55,7 +57,7 @@ def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Cand
         return [best]
     if holds.stopped_rollout(view):
         return [earlier]
-    if demand.extra:
+    if demand.clone:
         return [earlier, best]  # a rescue has no time to try new settings
     held = holds.admin_hold(view) or holds.lacks_a_slot(view) or holds.approval(view, instance)
     return [earlier, best] if (held or maintenance.is_closed(view)) and instance.complete else [best, earlier]
@@ -66,7 +68,7 @@ def _offers(
 ) -> list[tuple[str, Candidate]]:
     """The kind in each shard, and its fallback types where it has just been refused; best first.
 
-    A fallback type in the emptier zone beats the wanted one in a fuller: the next move mends the type, but
+    A fallback type in the emptier zone beats the wanted one in a fuller: the next move fixes the type, but
     a volume stays in its zone. What was not refused yet goes before any second try.
     """
     offers = [(shard, candidate) for shard in shards]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from cnpg_nstance import names
 from cnpg_nstance.nstance.sighting import Seen
 from cnpg_nstance.postgres.plan.model.actions import (
-    Buy,
     Call,
+    CreateVm,
     Edit,
     Effect,
     EvictGuests,
@@ -19,6 +19,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 from cnpg_nstance.postgres.plan.model.calls import LONGEST_POLL, ask
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import vm_deletion
 from cnpg_nstance.postgres.plan.observe import liveness
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -73,7 +74,9 @@ def _abandoned_pods(view: View, machine: Machine) -> list[StopPod]:
         for pod in view.snapshot.pods
         if pod.node == machine.node_name and pod.meta.deleting and pod.instance not in kept
     ]
-    overdue = pods and machine.silent and view.clock.waited(machine, "abandoned", view.config.timeouts.drain)
+    overdue = (
+        pods and machine.silent and view.clock.waited(machine, Timer.ABANDONED, view.config.timeouts.drain)
+    )
     return [StopPod(pod, Stop.FORCE) for pod in pods] if overdue else []
 
 
@@ -136,9 +139,9 @@ def _was_just_listed(view: View, machine: Machine) -> bool:
 
 def _awaited_drain(view: View, machine: Machine) -> Wait | None:
     # A cached read shows no guests, so the timer is kept running until the VM is gone.
-    if not (is_being_drained(machine) or "drain" in machine.notes.timers):
+    if not (is_being_drained(machine) or Timer.DRAIN in machine.notes.timers):
         return None
-    if view.clock.waited(machine, "drain", view.config.timeouts.drain) or not is_being_drained(machine):
+    if view.clock.waited(machine, Timer.DRAIN, view.config.timeouts.drain) or not is_being_drained(machine):
         return None
     return Wait(
         Reason.PODS_RUNNING,
@@ -166,7 +169,7 @@ def _remove_record(view: View, machine: Machine) -> Iterator[Effect | Wait]:
 def _drop_idle_group(view: View, machine: Machine, supply: Supply) -> Iterator[Effect | Wait]:
     """For a record that stays. A size-1 group would keep a VM running, and any group pins its template."""
     spec = machine.spec
-    inherited = any(isinstance(each, Buy) and each.spec.group == spec.group for each in supply.effects)
+    inherited = any(isinstance(each, CreateVm) and each.spec.group == spec.group for each in supply.effects)
     if spec.gone and not inherited and _is_last_of_group(view, machine):
         yield from _drop_group(view, machine)
 

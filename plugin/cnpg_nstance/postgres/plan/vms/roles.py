@@ -3,10 +3,9 @@
 from enum import Enum, auto
 
 from cnpg_nstance.cnpg.cluster import Stanza
+from cnpg_nstance.postgres.plan.agenda import Agenda
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
-from cnpg_nstance.postgres.plan.moves.advance import Steps
 from cnpg_nstance.postgres.plan.moves.move import Stage
-from cnpg_nstance.postgres.plan.observe import extra
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.vms import failures
@@ -17,7 +16,7 @@ class Role(Enum):
     SERVING = auto()  # an instance runs on it, or is about to
     TARGET = auto()  # of a move
     SPARE = auto()  # for an instance that CloudNativePG has yet to make
-    FALLBACK = auto()  # the way back, until its instance is Ready on the new VM
+    FALLBACK = auto()  # kept for a rollback, until its instance is Ready on the new VM
     PLACEHOLDER = auto()  # it is lost, and its record keeps the instance's place and settings
     BACKOFF = auto()  # it failed, and its record keeps that in mind
     FROZEN = auto()  # the stanza has enabled: false
@@ -29,12 +28,12 @@ class Role(Enum):
 IN_USE = frozenset({Role.SERVING, Role.TARGET, Role.SPARE, Role.FALLBACK})
 
 
-def assign_roles(view: View, steps: Steps, supply: Supply) -> dict[str, Role]:
+def assign_roles(view: View, agenda: Agenda, supply: Supply) -> dict[str, Role]:
     """By machine name."""
     roles = dict.fromkeys((machine.name for machine in supply.spares), Role.SPARE)
-    if view.wanted.problem and view.wants_vms and (bought := extra.spare(view)):
-        roles[bought.name] = Role.SPARE  # parameters that cannot be read cancel nothing
-    for step in steps.each:
+    if view.wanted.problem and view.wants_vms and (created := view.spare_for_a_clone):
+        roles[created.name] = Role.SPARE  # parameters that cannot be read cancel nothing
+    for step in agenda.steps:
         move = step.move
         if move.target and step.keeps_target:
             roles[move.target.name] = Role.TARGET
@@ -47,7 +46,7 @@ def assign_roles(view: View, steps: Steps, supply: Supply) -> dict[str, Role]:
         if instance.vm and not (instance.departing and instance.vm.silent):
             roles[instance.vm.name] = Role.SERVING
     # A held move counts, or a hold between two tries would wipe the failures out.
-    outstanding = bool(supply.unmet or steps.each)
+    outstanding = bool(supply.unmet or agenda.steps)
     return {
         m.name: roles.get(m.name) or _when_unused(view, m, outstanding=outstanding) for m in view.machines
     }
