@@ -87,6 +87,18 @@ async def test_a_notice_with_time_to_spare_pauses_too(stage):
 
 
 @story()
+async def test_the_pause_outlasts_an_operator_that_is_late_to_switch_over(stage):
+    db = await Pooled(stage).start(2)
+    db.resize()
+    await until(db.is_paused, "the pause")
+    hooks, stage.process.hooks = stage.process.hooks, {}
+    assert await holds_for(30, lambda: db.is_paused() and db.target() == "db-1")
+    stage.process.hooks = hooks
+    assert (await db.watch(db.is_resized))[0] == 0
+    await db.assert_resumed()
+
+
+@story()
 async def test_nothing_is_paused_without_the_parameter_or_for_a_failover(stage):
     db = await Pooled(stage).start(2)
     stage.cloud.kill(db.vm("db-1"))

@@ -28,7 +28,6 @@ class Timer(StrEnum):
 
     # Poolers
     PAUSE = "pause"  # a step waits for the Poolers to be paused
-    PAUSED_SWITCHOVER = "paused-switchover"  # they are paused, and the primary's Node is cordoned
     ROUTING = "routing"  # they are paused, and a primary serves again
 
     # A surge

@@ -21,8 +21,6 @@ LEAD_SECONDS = 2
 REFUSED_SECONDS = 10
 # A VM with less time left than this cannot spare the lead.
 SPARE_SECONDS = 20
-# CloudNativePG has begun a switchover by then, unless it refuses to.
-SWITCHOVER_SECONDS = 10
 # For the Nodes to route the Service to the new primary. After a failed try, PgBouncer waits 15 s.
 ROUTING_SECONDS = 2
 
@@ -105,6 +103,7 @@ def _is_interrupted(view: View) -> bool:
         return True
     if primary.home is None:
         return False
-    if primary.home.cordoned_by_us:
-        return not view.clock.waited(primary.home, Timer.PAUSED_SWITCHOVER, SWITCHOVER_SECONDS)
+    # CloudNativePG acts on a cordon at any time. It is late while a replica of a plugin does not answer.
+    if primary.home.cordoned_by_us and any(other.ready for other in view.others(primary)):
+        return True
     return not view.clock.waited(primary.home, Timer.ROUTING, ROUTING_SECONDS)
