@@ -55,7 +55,7 @@ class Actions:
         """Every VM that was ever launched."""
         return [{**asdict(vm), "node": vm.node} for vm in self._cloud.ledger()]
 
-    async def groups(self):
+    async def groups(self) -> list[Json]:
         return [
             {"shard": name, **asdict(group)}
             for name, shard in self._shards.items()
