@@ -12,7 +12,7 @@ from tests.e2e.expectations import assert_unharmed, ended_under_pods, promotions
 from tests.e2e.stack import install
 
 KUBELET_PORT = 10250
-# Five times what a hastened failover takes to begin, and less than a primary stays up in isolation.
+# Five times what a hastened failover takes to begin.
 TROUBLE_SECONDS = 22
 
 
@@ -101,7 +101,10 @@ def test_a_blocked_probe_costs_no_call(db):
 
 
 @pytest.mark.parametrize("shard", ["sound", "forgetful"])
-def test_a_primary_that_only_its_clients_reach(db, shard):
+def test_a_primary_that_only_its_clients_reach(new_stack, shard):
+    # By default an isolated primary stops itself after 20 to 30 s, which is CloudNativePG's doing.
+    db = Database(new_stack(install.service_with_the_lease_right), livenessProbeTimeout=60)
+
     def cut_off(db):
         with dropping(db, spare=db.stack.workers[0].address):
             lasts(db)
