@@ -8,10 +8,11 @@ from bench.chart import OURS, THEIRS, Bar, bars
 from tests.e2e.application import EVERY_CLIENT
 from tests.e2e.events import EVENTS
 from tests.e2e.pooled import POOLED_EVENTS
+from tests.e2e.resizes import HELD_FAILOVERS, ONE_EDITS
 from tests.e2e.surges import SURGES
 
-CATALOGUE = EVENTS | POOLED_EVENTS | SURGES
-# For each event, the nearest thing under CloudNativePG alone.
+CATALOGUE = EVENTS | POOLED_EVENTS | SURGES | ONE_EDITS | HELD_FAILOVERS
+# For each event, the nearest thing under CloudNativePG alone. For one edit, the same without it.
 BASELINES = {
     "resize": "promote",
     "notice": "promote",
@@ -23,6 +24,10 @@ BASELINES = {
     "notices": "promote",
     "resize-single-surge": "promote",
     "resize-local-surge": "promote",
+    "one-edit": "resize",
+    "one-edit-2": "resize-2",
+    "one-edit-surge": "resize-single-surge",
+    "power-off-held": "power-off-2",
     "resize-sync": "promote-sync",
     "resize-sync-surge": "promote-sync",
     "notices-sync": "promote-sync",

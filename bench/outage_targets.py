@@ -14,11 +14,15 @@ _RATIOS = {
     "resize": 1.1,
     "notice": 1.1,
     "resize-single-surge": 1.1,
+    "one-edit": 1.1,
+    "one-edit-2": 1.1,
+    "one-edit-surge": 1.1,
 }
 _SINGLE, _ORDER_SECONDS, _RESTARTS = "power-off-single", 5, 1.3
 _POOLED = ("resize-pooled", "resize-single-pooled")
+_HELD, _HELD_SECONDS = "power-off-held", 2
 
-HEADLINE = (*_RATIOS, _SINGLE, *_POOLED)
+HEADLINE = (*_RATIOS, _HELD, _SINGLE, *_POOLED)
 
 
 def judge(results: Results) -> Iterator[Figure]:
@@ -31,6 +35,11 @@ def judge(results: Results) -> Iterator[Figure]:
         if name in _RATIOS:
             result = f"{ours:.1f} s against {theirs:.1f} s: {ours / theirs:.2f}x"
             yield Figure(title, result, f"{_RATIOS[name]}x", safe and ours <= _RATIOS[name] * theirs)
+        elif name == _HELD:
+            result = f"{ours:.1f} s against {theirs:.1f} s"
+            yield Figure(
+                title, result, f"At most {_HELD_SECONDS} s more", safe and ours <= theirs + _HELD_SECONDS
+            )
         elif name == _SINGLE:
             ordered, limit = median(run.ordered for run in runs), BOOT_SECONDS + _RESTARTS * theirs
             met = ordered <= _ORDER_SECONDS

@@ -27,7 +27,7 @@ networkPolicy:
 fastFailover:
   enabled: false
 
-# Refuses one edit that changes a Cluster's VMs and raises its pods' requests (docs/install.md).
+# Refuses one edit that changes a Cluster's VMs and lowers max_connections or its like (docs/install.md).
 resizePolicy:
   enabled: false
 

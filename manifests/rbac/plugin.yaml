@@ -23,6 +23,10 @@ rules:
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters/scale]
     verbs: [patch]
+  # To end CloudNativePG's wait for a restarting primary whose local volume is gone.
+  - apiGroups: [postgresql.cnpg.io]
+    resources: [clusters/status]
+    verbs: [patch]
   # For pausePoolers.
   - apiGroups: [postgresql.cnpg.io]
     resources: [poolers]

@@ -42,6 +42,8 @@ REPLACE_NOW = "now"
 NUDGE_ANNOTATION = f"{PLUGIN}/nudge"
 # On a pod whose instance has no PostgresMachine to say so: why it waits.
 WAIT_ANNOTATION = f"{PLUGIN}/waiting"
+# On an instance pod under `sizing: auto`: which of its requests are ours, and for what size of VM.
+SIZED_ANNOTATION = f"{PLUGIN}/sized"
 
 # Offered to the Nstance template, so that a kubelet can register with our taint.
 TAINT_VARIABLE = "CNPG_NSTANCE_TAINT"

@@ -78,6 +78,10 @@ class Database:
             None
         }
 
+    @property
+    def size(self):
+        return self._type
+
     def vm_of(self, instance):
         return self.stack.cloud.vms[node_of(self.pods[instance])]
 
@@ -128,10 +132,11 @@ class Database:
     def step(self, text):
         self.stack.timeline.note("TEST", text)
 
-    def resize(self):
-        self.step("resize")
+    def resize(self, **spec):
+        """With the rest of the edit."""
+        self.step(f"resize {spec or ''}".strip())
         self._type = "large" if self._type == "small" else "small"
-        self._patch({"spec": self._stanza()})
+        self._patch({"spec": self._stanza() | spec})
 
     def give_notice(self, vm, seconds=NOTICE_SECONDS):
         self._noticed.append(vm)

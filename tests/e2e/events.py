@@ -147,6 +147,7 @@ _ALONE = install.without_plugin
 
 EVENTS = {
     "resize": Event("Resize", resize),
+    "resize-2": Event("Resize of 2", resize, _TWO),
     "resize-sync": Event("Resize, synchronous", resize, _SYNCHRONOUS),
     "leader-loss": Event(
         "Resize of 2, while the plugin's leader dies", lose_the_plugins_leader, _TWO, repeatable=False

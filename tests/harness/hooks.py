@@ -84,6 +84,7 @@ class Controller:
         self.answer = Placement.WAITING
         self.asked = []
         self.woken = []
+        self.shares = {}  # by instance
 
     def placement(self, *instance):
         self.asked.append(instance)
@@ -91,6 +92,15 @@ class Controller:
 
     def wake(self, namespace, cluster):
         self.woken.append((namespace, cluster))
+
+    def share(self, namespace, cluster, instance):
+        return self.shares.get(instance)
+
+    def hold_pass(self, config, cluster):
+        return 0
+
+    def hold_restart(self, config, cluster, pod):
+        return None
 
 
 class Operator:

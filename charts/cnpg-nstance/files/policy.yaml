@@ -1,6 +1,6 @@
 # Generated from manifests/policy/resize.yaml by 'make copies'.
-# Refuses one edit that changes a Cluster's VMs and raises its pods' requests. CloudNativePG would restart
-# each pod for the new requests, the primary too, before a VM exists that it fits.
+# Refuses one edit that changes a Cluster's VMs and lowers a hot-standby setting. Such an edit looks like one
+# switchover, but the primary restarts in place at once, which no plugin can hold.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -20,28 +20,28 @@ spec:
       expression: |-
         [oldObject, object].map(cluster, cluster.spec.?plugins.orValue([]).filter(
           plugin, plugin.name == 'cnpg.nstance.dev' && plugin.?enabled.orValue(true)))
-    - name: requests
-      expression: "[oldObject, object].map(cluster, cluster.spec.?resources.?requests.orValue({}))"
-    - name: limits
-      expression: "[oldObject, object].map(cluster, cluster.spec.?resources.?limits.orValue({}))"
+    - name: settings
+      expression: "[oldObject, object].map(cluster, cluster.spec.?postgresql.?parameters.orValue({}))"
+    - name: defaults
+      expression: |-
+        {'max_connections': '100', 'max_locks_per_transaction': '64', 'max_prepared_transactions': '0',
+         'max_wal_senders': '10', 'max_worker_processes': '32'}
     - name: changesVms
       expression: |-
         variables.stanzas.all(ours, size(ours) > 0) && ['instanceType', 'template'].exists(key,
           variables.stanzas[0][0].?parameters[?key].orValue('').trim() !=
           variables.stanzas[1][0].?parameters[?key].orValue('').trim())
-    # Kubernetes takes a limit for the request where there is none.
-    - name: raisesRequests
+    - name: restartsPrimary
       expression: |-
-        [variables.requests[1], variables.limits[1]].exists(resources, resources.exists(name,
-          quantity(string(variables.requests[1][?name].or(variables.limits[1][?name]).orValue(dyn(0)))).isGreaterThan(
-          quantity(string(variables.requests[0][?name].or(variables.limits[0][?name]).orValue(dyn(0)))))))
+        object.spec.?primaryUpdateStrategy.orValue('') != 'supervised' && variables.defaults.exists(name,
+          int(variables.settings[1][?name].orValue(variables.defaults[name])) <
+          int(variables.settings[0][?name].orValue(variables.defaults[name])))
   validations:
-    - expression: "!(variables.changesVms && variables.raisesRequests)"
+    - expression: "!(variables.changesVms && variables.restartsPrimary)"
       message: >-
-        This edit changes instanceType or template and also raises a request in spec.resources, so CloudNativePG
-        would restart each instance, the primary too, before its new VM exists. Split it in two. To grow, change
-        the VM first, wait until `cnpg-nstance status` shows every instance on its new VM, then raise the requests.
-        To shrink, lower the requests first.
+        This edit changes instanceType or template and also lowers max_connections or another hot-standby
+        setting. That restarts the primary in place, with no switchover. Lower the setting in an edit of its
+        own, at a time when writes may stop, or set primaryUpdateStrategy: supervised.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -41,9 +41,19 @@ config_option = click.option(
     "With a config, only this namespace is shown.",
 )
 @click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text")
+@click.option(
+    "--fail-on-downtime",
+    is_flag=True,
+    help="Exit with 1 if writes would stop for longer than a switchover, or an instance could not start.",
+)
 @kubeconfig_option
 def command(
-    files: Sequence[str], config_file: str | None, namespace: str | None, output: str, kubeconfig: str | None
+    files: Sequence[str],
+    config_file: str | None,
+    namespace: str | None,
+    output: str,
+    fail_on_downtime: bool,
+    kubeconfig: str | None,
 ) -> None:
     """Show what applying a Cluster, or a config, would do. Changes nothing."""
     if not (files or config_file):
@@ -62,6 +72,13 @@ def command(
     problems = [f"Cluster {each.namespace}/{each.name}: {each.problem}" for each in previews if each.problem]
     if not problems or len(problems) < len(previews):
         click.echo(show.as_json(previews) if output == "json" else show.as_text(previews))
+    for each in (each for each in previews if fail_on_downtime and each.fails):
+        what = (
+            "an instance could not start"
+            if each.cannot_start
+            else "writes would stop for longer than a switchover"
+        )
+        problems.append(f"Cluster {each.namespace}/{each.name}: {what}.")
     if problems:
         raise UserError("\n".join(problems))
 

@@ -7,8 +7,8 @@ import click
 import jsonpatch
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.parameters import parse_parameters
-from cnpg_nstance.cnpg.patch import build_patch
+from cnpg_nstance.cnpg.parameters import parse_parameters, sizes_itself
+from cnpg_nstance.cnpg.patch import AutoSizing, build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
 from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.config.loader import load_config
@@ -54,7 +54,13 @@ def command(cluster_file: str, object_file: str, patch_only: bool, config_file: 
         workload = decode_workload(json.dumps(target).encode())
     except UserError as error:
         raise UserError(f"{source_name(object_file)}: {error}") from None
-    patch = build_patch(cluster, workload, Placement.WAITING) if workload else []
+    parameters = cluster.stanza.raw_parameters() if cluster.stanza else {}
+    auto = (
+        AutoSizing(definition, target, None)
+        if sizes_itself(parameters, config, cluster.metadata.namespace)
+        else None
+    )
+    patch = build_patch(cluster, workload, Placement.WAITING, auto) if workload else []
 
     if not cluster.stanza:
         click.echo(f"No change: the Cluster does not enable the plugin {names.PLUGIN}.", err=True)

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.cnpg.sizing import in_words
 from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listings
 from cnpg_nstance.commands.plugin_state import Leader, read_leader
 from cnpg_nstance.commands.status import Row, overview
@@ -125,6 +126,8 @@ def _notes(row: Row) -> Iterator[str]:
     if row.fallback:
         wanted = row.instead_of or "the template's own"
         yield f"{row.machine} is of the fallback type {row.type}, in place of {wanted}"
+    if row.sizing:
+        yield f"Sizing: {in_words(row.sizing)}"
     if row.message:
         yield row.message
 

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping
 from enum import Enum, auto
+from sys import intern
 
 from msgspec import Struct
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg import settings, sizing
 from cnpg_nstance.cnpg.fences import Fences, read_fences
+from cnpg_nstance.cnpg.pod_spec import RESTARTED_AT, Resources, read_resources
 from cnpg_nstance.cnpg.surge_record import Surge, read_surge
 from cnpg_nstance.config.vm_values import split_names
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, read_meta
@@ -15,14 +18,19 @@ from cnpg_nstance.kube.ownership import Owner, owners_of
 from cnpg_nstance.kube.pod_rules import Kind, PodRule, read_rule
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import HOSTNAME_LABEL, Terms, is_zone_key, read_terms, topology_key
-from cnpg_nstance.text.values import parse_time
+from cnpg_nstance.text.values import parse_quantity, parse_time
 
 CLUSTER_LABEL = "cnpg.io/cluster"
 HIBERNATION = "cnpg.io/hibernation"  # the annotation, and the condition
 HEALTHY = "Cluster in healthy state"
 MAJOR_UPGRADE = "Upgrading Postgres major version"
+IN_PLACE_RESTART = "Primary instance is being restarted in-place"
+# CloudNativePG fails nothing over in this phase, and leaves it only once every instance is Ready.
+PRIMARY_RESTART = "Primary instance is being restarted without a switchover"
+INACTIVE = "Waiting for the instances to become active"
 # Any other value holds: whoever sets the annotation at all most likely wants that.
 _NOT_PAUSED = ("false", "off", "no", "0", "disabled")
+_SIZE_SETTINGS = (*sizing.SETTINGS, "max_connections")
 
 
 class Stanza(Enum):
@@ -72,10 +80,24 @@ class Cluster(Struct, frozen=True, gc=False):
     max_zone_skew: int | None = None
     pod_rules: tuple[PodRule, ...] = ()
     scratch_suffixes: tuple[str, ...] = ()  # of the claims of temporary tablespaces
+    volume_sizes: Mapping[str, int] = {}  # by the suffix of their claims, if they may grow while in use
+    # What its next pods get.
+    image: str = ""
+    resources: Resources = Resources()
+    restarted_at: str = ""
+    start_settings: str = ""  # a digest of the PostgreSQL settings that take a restart
+    size_settings: Mapping[str, str] = {}  # those that `sizing: auto` sets or reads
+    changes_major: bool = False  # that image is of another major version than the data
+    restarts_for_spec: bool = True  # CloudNativePG restarts a pod that it would now build otherwise
 
     @property
     def switching(self) -> bool:
         return self.current_primary != self.target_primary
+
+    @property
+    def restarts_in_place(self) -> bool:
+        """The primary does. Its pod stays Ready through the smart shutdown."""
+        return self.phase == IN_PLACE_RESTART
 
     @property
     def own_instances(self) -> int:
@@ -103,7 +125,7 @@ def read_cluster(obj: Json) -> Cluster:
     stanza = next((each for each in spec.get("plugins") or () if each.get("name") == names.PLUGIN), None)
     affinity, window = spec.get("affinity", {}), spec.get("nodeMaintenanceWindow", {})
     hibernating = annotations.get(HIBERNATION) == "on"
-    waits = hibernating and condition(obj, HIBERNATION).get("reason") == "WaitingForHealthy"
+    waits = hibernating and hibernation_waits(obj)
     required = affinity.get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     reported = status.get("instancesReportedState", {}).get(status.get("currentPrimary"), {})
     return Cluster(
@@ -121,7 +143,7 @@ def read_cluster(obj: Json) -> Cluster:
         else parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
-        primary_ip=reported.get("ip", "") if reported.get("isPrimary") or _is_replica_cluster(obj) else "",
+        primary_ip=reported.get("ip", "") if reported.get("isPrimary") or is_replica_cluster(obj) else "",
         hibernation_waits=waits,
         hibernating=hibernating and not waits,
         hibernated=hibernating and holds(obj, HIBERNATION),
@@ -136,7 +158,7 @@ def read_cluster(obj: Json) -> Cluster:
         synchronous_replicas=_synchronous_replicas(spec),
         failure_domains=_failure_domains(spec, status),
         diverged=frozenset(map(str, status.get("divergedInstances") or ())),
-        is_replica=_is_replica_cluster(obj),
+        is_replica=is_replica_cluster(obj),
         start_delay=spec.get("startDelay") or 3600,
         probes_lag=_probes_lag(spec),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
@@ -154,11 +176,40 @@ def read_cluster(obj: Json) -> Cluster:
         ),
         pod_rules=_pod_rules(obj),
         scratch_suffixes=tuple(
-            f"-tbs-{re.sub(r'[_$]', '-', re.sub(r'^_', '1', each['name'])).lower()}"
-            for each in spec.get("tablespaces") or ()
-            if each.get("temporary")
+            _suffix_of(each) for each in spec.get("tablespaces") or () if each.get("temporary")
         ),
+        volume_sizes=_volume_sizes(spec),
+        image=intern(status.get("image", "")),
+        resources=read_resources(spec),
+        restarted_at=annotations.get(RESTARTED_AT, ""),
+        start_settings=intern(settings.digest(spec)),
+        size_settings={k: v for k, v in settings.settings_of(spec).items() if k in _SIZE_SETTINGS},
+        changes_major=status.get("pgDataImageInfo", status).get("image") != status.get("image"),
+        restarts_for_spec=annotations.get("cnpg.io/reconcilePodSpec") != "disabled",
     )
+
+
+def _suffix_of(tablespace: Json) -> str:
+    return f"-tbs-{re.sub(r'[_$]', '-', re.sub(r'^_', '1', tablespace['name'])).lower()}"
+
+
+def _volume_sizes(spec: Json) -> dict[str, int]:
+    data = spec.get("storage") or {}
+    volumes = {"": data, "-wal": spec.get("walStorage") or {}}
+    volumes |= {_suffix_of(each): each.get("storage") or {} for each in spec.get("tablespaces") or ()}
+    return {
+        suffix: parse_quantity(each["size"]) if each.get("size") else _template_size(each)
+        for suffix, each in volumes.items()
+        if each and data.get("resizeInUseVolumes") is not False
+    }
+
+
+def _template_size(storage: Json) -> int:
+    return dict(read_resources(storage.get("pvcTemplate") or {}).requests).get("storage", 0)
+
+
+def hibernation_waits(obj: Json) -> bool:
+    return condition(obj, HIBERNATION).get("reason") == "WaitingForHealthy"
 
 
 def _stanza_state(stanza: Json | None) -> Stanza:
@@ -167,7 +218,7 @@ def _stanza_state(stanza: Json | None) -> Stanza:
     return Stanza.DISABLED if stanza.get("enabled") is False else Stanza.ENABLED
 
 
-def _is_replica_cluster(obj: Json) -> bool:
+def is_replica_cluster(obj: Json) -> bool:
     """Its designated primary is a standby too, so it never reports itself as a primary."""
     replica = obj.get("spec", {}).get("replica") or {}
     follows = replica.get("primary") not in (None, "", replica.get("self") or obj["metadata"]["name"])

@@ -9,6 +9,18 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
+from cnpg_nstance.cnpg.pod_spec import (
+    BOOTSTRAP,
+    MAIN_CONTAINER,
+    RESTARTED_AT,
+    Built,
+    Resources,
+    built_of,
+    main_container,
+    operator_version,
+    read_resources,
+)
+from cnpg_nstance.cnpg.sizing import Sized, read_sized
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.kube.scheduling import Terms, Toleration, read_requests, read_terms
@@ -31,11 +43,12 @@ class Member(Struct, frozen=True, gc=False):
 
 
 class Needs(Struct, frozen=True, gc=False):
-    """What a pod asks of a Node, apart from our own labels and taint."""
+    """What a pod asks of a Node, apart from our own labels, taint and requests."""
 
     requests: tuple[tuple[str, int], ...] = ()
     terms: Terms = ()
     tolerations: tuple[Toleration, ...] = ()
+    beside: tuple[tuple[str, int], ...] = ()  # the part of the requests that the Cluster does not decide
 
 
 class Pod(Member, frozen=True, gc=False):
@@ -61,6 +74,14 @@ class Pod(Member, frozen=True, gc=False):
     restarts: int = 0  # of all its containers together, init containers included
     started_at: float = 0  # when its `postgres` container began to run; 0 if it does not run now
     restoring: bool = False  # a restore created it, and has yet to fill its volumes through it
+    has_role: bool = True  # CloudNativePG has labelled it as a primary or a replica
+    given_up: bool = False  # a person has asked CloudNativePG to discard the instance
+    image: str = ""
+    restarted_at: str = ""
+    resources: Resources = Resources()  # of PostgreSQL's container, as admitted
+    built: Built | None = None
+    operator: tuple[int, ...] = ()  # the version of CloudNativePG that created it
+    sized: Sized | None = None
 
     @property
     def gated(self) -> bool:
@@ -88,6 +109,7 @@ class Claim(Member, frozen=True, gc=False):
     detached: bool = False  # as `kubectl cnpg destroy --keep-pvc` leaves it
     parked: bool = False
     selected_node: str = ""  # the Node that its volume was provisioned for
+    size: int = 0  # requested, in thousandths
 
 
 class Backup(Struct, frozen=True, gc=False):
@@ -101,8 +123,10 @@ def read_pod(obj: Json) -> Pod:
     pinned_to = selector.pop(names.NODE_CLUSTER_LABEL, "")
     selector.pop(names.NODE_INSTANCE_LABEL, None)
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    main, sized = main_container(spec), read_sized(obj)
     needs = Needs(
-        requests=tuple(sorted(read_requests(spec).items())),
+        requests=tuple(sorted(read_requests(_without(spec, sized.requests) if sized else spec).items())),
+        beside=tuple(sorted(requests_beside(spec).items())),
         terms=read_terms(affinity.get("requiredDuringSchedulingIgnoredDuringExecution"), selector),
         tolerations=msgspec.convert(spec.get("tolerations") or (), tuple[Toleration, ...]),
     )
@@ -132,7 +156,37 @@ def read_pod(obj: Json) -> Pod:
         restarts=sum(container.get("restartCount", 0) for container in _container_statuses(obj)),
         started_at=_started_at(obj),
         restoring=_is_restoring(obj),
+        has_role=labels.get(ROLE_LABEL) in ("primary", "replica"),
+        given_up=annotations.get("alpha.cnpg.io/unrecoverable") == "true",
+        image=intern(main.get("image", "")),
+        resources=read_resources(main),
+        restarted_at=annotations.get(RESTARTED_AT, ""),
+        built=built_of(obj),
+        operator=operator_version(obj),
+        sized=sized,
     )
+
+
+def requests_beside(pod_spec: Json) -> dict[str, int]:
+    """Those of its sidecars, and of the pod itself."""
+    others = {
+        key: [each for each in pod_spec.get(key) or () if not _has_the_clusters_resources(each)]
+        for key in ("containers", "initContainers")
+    }
+    return read_requests(pod_spec | others)
+
+
+def _has_the_clusters_resources(container: Json) -> bool:
+    name: str = container["name"]
+    return name == MAIN_CONTAINER or name.startswith(BOOTSTRAP)
+
+
+def _without(pod_spec: Json, ours: tuple[str, ...]) -> Json:
+    """Our requests follow the VM, so they say nothing of which VM the instance needs."""
+    main = main_container(pod_spec)
+    requests = {k: v for k, v in main.get("resources", {}).get("requests", {}).items() if k not in ours}
+    own = main | {"resources": {"requests": requests}}
+    return pod_spec | {"containers": [own if each is main else each for each in pod_spec["containers"]]}
 
 
 def read_job(obj: Json) -> Job:
@@ -158,6 +212,7 @@ def read_claim(obj: Json) -> Claim:
         parked=status == PARKED,
         selected_node=annotations_of(obj).get("volume.kubernetes.io/selected-node", ""),
         of_primary=labels.get(ROLE_LABEL) == "primary",
+        size=dict(read_resources(obj["spec"]).requests).get("storage", 0),
     )
 
 
@@ -184,7 +239,7 @@ def _container_statuses(pod: Json) -> list[Json]:
 
 def _started_at(pod: Json) -> float:
     for container in _container_statuses(pod):
-        if container.get("name") == "postgres":
+        if container.get("name") == MAIN_CONTAINER:
             return parse_time(container.get("state", {}).get("running", {}).get("startedAt")) or 0
     return 0
 
@@ -194,7 +249,7 @@ def _is_restoring(pod: Json) -> bool:
     if pod["metadata"].get("ownerReferences") or pod.get("status", {}).get("phase", "Pending") != "Pending":
         return False
     return any(
-        not container["name"].startswith("bootstrap-") and container.get("restartPolicy") != "Always"
+        not container["name"].startswith(BOOTSTRAP) and container.get("restartPolicy") != "Always"
         for container in pod["spec"].get("initContainers") or ()
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
-from cnpg_nstance.config.model import Config, MoveStrategy, OnDrain, Team
+from cnpg_nstance.config.model import Config, MoveStrategy, OnDrain, Sizing, Team
 from cnpg_nstance.config.vm_values import (
     length_problem,
     split_names,
@@ -29,6 +29,7 @@ _KEYS = (
     "maintenanceWindow",
     "fallbackTypes",
     "onDrain",
+    "sizing",
 )
 
 
@@ -52,6 +53,7 @@ class Parameters:
     maintenance_window: Window | None = None
     fallback_types: tuple[str, ...] = ()
     on_drain: str = ""
+    sizing: str = ""
 
 
 def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: str = "") -> Parameters:
@@ -82,6 +84,7 @@ def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: s
         maintenance_window=_window(raw, "maintenanceWindow"),
         fallback_types=_types(raw, "fallbackTypes"),
         on_drain=_choice(raw, "onDrain", get_args(OnDrain)),
+        sizing=_choice(raw, "sizing", get_args(Sizing)),
     )
     if config is not None:
         team = config.team_of(namespace)
@@ -109,6 +112,13 @@ def valid_parameters(raw: Mapping[str, str], config: Config, namespace: str) -> 
         for key in ("fallbackTypes", "shards")
     }
     return parse_parameters({k: v for k, v in {**raw, **lists}.items() if is_valid(k, v)}, None)
+
+
+def sizes_itself(raw: Mapping[str, str], config: Config | None, namespace: str) -> bool:
+    """Whatever is wrong with the other parameters."""
+    asked = raw.get("sizing", "").strip().lower()
+    default = config.team_of(namespace).defaults.sizing if config else ""
+    return (asked if asked in get_args(Sizing) else default) == "auto"
 
 
 def _unknown_key(key: str) -> str:

@@ -4,14 +4,18 @@ Operations are written directly, since diffing costs more than the rest of the c
 missing, so other plugins' edits survive and a second pass gives an empty patch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.payloads import Cluster, PayloadError, PodSpec, Toleration, Workload
+from cnpg_nstance.cnpg import sizing
+from cnpg_nstance.cnpg.objects import requests_beside
+from cnpg_nstance.cnpg.payloads import Cluster, Container, PayloadError, PodSpec, Toleration, Workload
 from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.cnpg.settings import settings_of
+from cnpg_nstance.kube.resources import Json
 
 Operation = dict[str, Any]
 
@@ -38,7 +42,17 @@ exit 0
 """
 
 
-def build_patch(cluster: Cluster, workload: Workload, placement: Placement) -> list[Operation]:
+class AutoSizing(msgspec.Struct, frozen=True):
+    """What `sizing: auto` needs to know."""
+
+    cluster: Json
+    pod: Json
+    share: sizing.Share | None
+
+
+def build_patch(
+    cluster: Cluster, workload: Workload, placement: Placement, auto: AutoSizing | None = None
+) -> list[Operation]:
     if cluster.stanza is None:
         return []
     patch = list(_plugin_volume(workload))
@@ -50,10 +64,13 @@ def build_patch(cluster: Cluster, workload: Workload, placement: Placement) -> l
         if _OUR_TOLERATION not in (spec.tolerations or ()):
             toleration = {"key": names.TAINT, "operator": "Exists", "effect": "NoSchedule"}
             patch.append(_append(f"{pointer}/tolerations", spec.tolerations, toleration))
-        if cluster.temporary_tablespaces and workload.main_container == "postgres":
-            patch += _prepare_tablespaces(cluster, workload)
+        if workload.main_container != "postgres":
+            auto = None  # a Job is not sized
+        elif auto or cluster.temporary_tablespaces:
+            patch += _prepare_instance(cluster, workload, auto)
         # A gated pod is never Unschedulable, so CloudNativePG will not take its volumes away.
-        if placement is not Placement.READY or cluster.discards_volumes_of_unschedulable_pods:
+        unsized = auto is not None and auto.share is None
+        if placement is not Placement.READY or unsized or cluster.discards_volumes_of_unschedulable_pods:
             patch += _gate(spec, pointer)
     return patch
 
@@ -70,34 +87,83 @@ def _plugin_volume(workload: Workload) -> Iterator[Operation]:
         yield _append(f"{pointer}/containers/{index}/volumeMounts", mounts, mount)
 
 
-def _prepare_tablespaces(cluster: Cluster, workload: Workload) -> Iterator[Operation]:
-    """The container mounts no other tablespace, so that a missing one of those stays an error."""
+def _prepare_instance(cluster: Cluster, workload: Workload, auto: AutoSizing | None) -> Iterator[Operation]:
     spec = workload.spec
-    main = next((each for each in spec.containers if each.name == workload.main_container), None)
-    if main is None or any(each.name == _PREPARE for each in spec.init_containers or ()):
+    index = next((n for n, each in enumerate(spec.containers) if each.name == workload.main_container), None)
+    if index is None:
         return
-    paths = {
-        _PGDATA.removesuffix("/pgdata"),
-        *(f"{_TABLESPACES}/{name}" for name in cluster.temporary_tablespaces),
-    }
+    main, present = spec.containers[index], {each.name for each in spec.init_containers or ()}
+    added = []
+    if cluster.temporary_tablespaces and _PREPARE not in present:
+        # It mounts no other tablespace, so that a missing one of those stays an error.
+        paths = (f"{_TABLESPACES}/{name}" for name in cluster.temporary_tablespaces)
+        added.append(_script_container(main, _PREPARE, _PREPARE_SCRIPT, [], paths))
+    if auto and sizing.CONTAINER not in present:
+        own = msgspec.json.decode(main.resources) or {}
+        added.append(_sizing_container(main, own, auto))
+        # Such a Cluster would lose the instance's volumes if the scheduler refused our requests even once.
+        may_request = not cluster.discards_volumes_of_unschedulable_pods
+        yield from _request_share(f"/spec/containers/{index}/resources", own, auto, may_request=may_request)
+    for count, container in enumerate(added):
+        yield _append("/spec/initContainers", added if count else spec.init_containers, container)
+
+
+def _script_container(
+    main: Container, name: str, script: str, values: list[str], paths: Iterable[str]
+) -> Json:
+    """It runs as PostgreSQL does, with PGDATA as its first argument."""
+    mounted = {_PGDATA.removesuffix("/pgdata"), *paths}
     copied = {
         "image": main.image,
         "imagePullPolicy": main.image_pull_policy,
         "resources": main.resources,
         "securityContext": main.security_context,
     }
-    container = {
-        "name": _PREPARE,
+    return {
+        "name": name,
         # Kubernetes expands $(NAME) in a command, and $$ is its escape.
-        "command": ["sh", "-c", _PREPARE_SCRIPT.replace("$", "$$"), _PREPARE, _PGDATA],
+        "command": ["sh", "-c", script.replace("$", "$$"), name, _PGDATA, *values],
         "volumeMounts": [
             {"name": each.name, "mountPath": each.mount_path}
             for each in main.volume_mounts or ()
-            if each.mount_path in paths
+            if each.mount_path in mounted
         ],
         **{key: value for key, raw in copied.items() if (value := msgspec.json.decode(raw))},
     }
-    yield _append(f"{workload.spec_pointer}/initContainers", spec.init_containers, container)
+
+
+def _sizing_container(main: Container, own: Json, auto: AutoSizing) -> Json:
+    connections = sizing.connections_of(settings_of(auto.cluster["spec"]))
+    pages = "huge-pages" if sizing.uses_huge_pages(own.get("limits") or {}) else "plain-pages"
+    values = [sizing.SCRATCH, str(connections), pages]
+    # Where the container has no limit, the kubelet gives what the Node can allocate.
+    sizes = {"MEMORY_MB": ("limits.memory", "1Mi"), "CORES": ("limits.cpu", "1")}
+    env = [
+        {
+            "name": name,
+            "valueFrom": {
+                "resourceFieldRef": {"containerName": main.name, "resource": resource, "divisor": unit}
+            },
+        }
+        for name, (resource, unit) in sizes.items()
+    ]
+    return _script_container(main, sizing.CONTAINER, sizing.SCRIPT, values, [sizing.SCRATCH]) | {"env": env}
+
+
+def _request_share(pointer: str, own: Json, auto: AutoSizing, *, may_request: bool) -> Iterator[Operation]:
+    """Of each resource for which the user has set neither a request nor a limit."""
+    spec, requests = auto.pod["spec"], own.get("requests") or {}
+    offered = sizing.requests_for(auto.share, requests_beside(spec)) if auto.share and may_request else {}
+    taken = {*requests, *(own.get("limits") or ())}
+    ours = {} if spec.get("resources") else {key: value for key, value in offered.items() if key not in taken}
+    if ours:
+        yield _add(pointer, own | {"requests": requests | ours})
+    note = msgspec.json.encode(sizing.Sized(auto.share, tuple(ours))).decode()
+    annotations = auto.pod["metadata"].get("annotations")
+    if annotations is None:
+        yield _add("/metadata/annotations", {names.SIZED_ANNOTATION: note})
+    else:
+        yield _add(f"/metadata/annotations/{names.SIZED_ANNOTATION.replace('/', '~1')}", note)
 
 
 def _select_node(spec: PodSpec, pointer: str, cluster_uid: str, instance: str) -> Iterator[Operation]:

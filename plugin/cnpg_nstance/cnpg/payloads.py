@@ -8,6 +8,7 @@ from msgspec import Raw, Struct, field
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.parameters import ParameterError
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.resources import Json
 
 _T = TypeVar("_T")
 
@@ -185,6 +186,7 @@ class Workload(_Fields, frozen=True):
 
 _CLUSTER = msgspec.json.Decoder(Cluster)
 _POD_OR_JOB: msgspec.json.Decoder[_Pod | _Job] = msgspec.json.Decoder(_Pod | _Job)
+_WHOLE: msgspec.json.Decoder[Json] = msgspec.json.Decoder(Json)
 _HEADER = msgspec.json.Decoder(_Header)
 _PARAMETERS: msgspec.json.Decoder[dict[str, str] | None] = msgspec.json.Decoder(dict[str, str] | None)
 _API_VERSIONS = {"Pod": "v1", "Job": "batch/v1"}
@@ -192,6 +194,11 @@ _API_VERSIONS = {"Pod": "v1", "Job": "batch/v1"}
 
 def decode_cluster(payload: bytes) -> Cluster:
     return _decode(_CLUSTER, payload, "The Cluster")
+
+
+def decode_whole(payload: bytes) -> Json:
+    """For the few answers that depend on more than these fields."""
+    return _decode(_WHOLE, payload, "The object")
 
 
 def decode_kind(payload: bytes) -> str:

@@ -22,6 +22,8 @@ class Answer(Struct, frozen=True, gc=False):
     error: str = ""  # why the instance manager gave no answer
     was_ready: bool = False  # its pod, when it was asked
     advancing: bool = False  # a replica that had to be asked again has received more since the last time
+    pending_restart: bool = False  # it has read settings that take a restart
+    restarts_itself: bool = False  # as a primary does when one of those is a lower hot-standby setting
 
     @property
     def ends_with_a_shutdown(self) -> bool:
@@ -54,6 +56,8 @@ class _Status(Struct, rename="camel"):
     current_lsn: str = "0/0"
     received_lsn: str = "0/0"
     replay_lsn: str = "0/0"
+    pending_restart: bool = False
+    pending_restart_for_decrease: bool = False
     pod: _Pod | None = None
 
 
@@ -66,7 +70,14 @@ def read_answer(body: bytes, instance: str, pod: str) -> Answer:
     if not (status.is_primary or status.is_wal_receiver_active):
         # WAL from the archive, or from before a restart, does not count as received.
         lsn = max(lsn, _read_lsn(status.replay_lsn))
-    return Answer(pod, lsn, status.is_primary, status.is_wal_receiver_active)
+    return Answer(
+        pod,
+        lsn,
+        status.is_primary,
+        status.is_wal_receiver_active,
+        pending_restart=status.pending_restart,
+        restarts_itself=status.pending_restart_for_decrease,
+    )
 
 
 def _read_lsn(text: str) -> int:

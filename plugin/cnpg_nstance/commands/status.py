@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg import sizing
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.cnpg.objects import Pod
 from cnpg_nstance.commands.cluster_objects import Listing, read_listings
@@ -13,7 +14,8 @@ from cnpg_nstance.commands.outdated import why_outdated
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Refused
-from cnpg_nstance.kube.nodes import read_node
+from cnpg_nstance.kube.nodes import Node, read_node
+from cnpg_nstance.postgres.plan.observe import fit
 from cnpg_nstance.postgres.pod_notes import RowPhase, wait_of
 from cnpg_nstance.postgres.record import Phase, Record
 from cnpg_nstance.text.values import format_time
@@ -46,12 +48,14 @@ class Row(Struct, frozen=True, rename="camel"):
     outdated: str = ""
     fallback: bool = False
     instead_of: str = ""  # the wanted type, which is empty if that is the template's own
+    sizing: Mapping[str, str] = {}  # under `sizing: auto`, the requests and settings of that pod
 
 
 async def overview(api: KubeApi, namespace: str, cluster: str = "") -> list[Row]:
     """An empty namespace or Cluster means all."""
-    listings, zones = await read_listings(api, namespace, cluster), await _zones(api)
-    return [row for listing in listings for row in rows_of(listing, zones)]
+    listings, nodes = await read_listings(api, namespace, cluster), await _nodes(api)
+    zones = {name: node.zone for name, node in nodes.items()}
+    return [_with_sizing(listing, row, nodes) for listing in listings for row in rows_of(listing, zones)]
 
 
 def rows_of(listing: Listing, zones: Mapping[str, str]) -> list[Row]:
@@ -65,10 +69,23 @@ def rows_of(listing: Listing, zones: Mapping[str, str]) -> list[Row]:
     return sorted(rows, key=lambda row: (not row.instance, row.instance, row.created))
 
 
-async def _zones(api: KubeApi) -> dict[str, str]:
+def _with_sizing(listing: Listing, row: Row, nodes: Mapping[str, Node]) -> Row:
+    pod = listing.pod_of(row.instance)
+    if not (row.pod and pod and pod.sized and listing.cluster):
+        return row
+    requests = dict(pod.resources.requests)
+    values = {f"requests.{key}": fit.in_words(key, requests.get(key, 0)) for key in pod.sized.requests}
+    if node := nodes.get(pod.node):
+        values |= sizing.settings_for(
+            node.allocatable, dict(pod.resources.limits), listing.cluster.size_settings
+        )
+    return replace(row, sizing=values)
+
+
+async def _nodes(api: KubeApi) -> dict[str, Node]:
     try:
         nodes = (read_node(obj) async for page in api.pages(resources.NODES) for obj in page)
-        return {node.meta.name: node.zone async for node in nodes}
+        return {node.meta.name: node async for node in nodes}
     except Refused:
         return {}  # a namespace's own user may not list Nodes; the shard then stands for the zone
 

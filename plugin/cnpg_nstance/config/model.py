@@ -14,6 +14,7 @@ from cnpg_nstance.config.fields import Section
 ShardMode = Literal["instances", "groups"]
 MoveStrategy = Literal["restart", "surge"]
 OnDrain = Literal["wait", "replace"]
+Sizing = Literal["manual", "auto"]
 Streams = Literal["auto", "always", "never"]
 
 # CSI drivers that keep their data on the Nodes where they run, and whose volumes do not say so.
@@ -51,6 +52,7 @@ class Defaults(Section):
     maintenance_window: form.MaintenanceWindow = None
     fallback_types: form.FallbackTypes = ()
     on_drain: Annotated[OnDrain, form.one_of(OnDrain)] = "wait"
+    sizing: Annotated[Sizing, form.one_of(Sizing)] = "manual"
 
 
 @dataclass(frozen=True)

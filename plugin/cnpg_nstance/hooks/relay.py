@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
-from cnpg_nstance.cnpg.placement import Placement, Placements
+from cnpg_nstance.cnpg.placement import Placement, Placements, RestartHold
+from cnpg_nstance.cnpg.sizing import Share
+from cnpg_nstance.config.model import Config
+from cnpg_nstance.kube.resources import Json
 
 
 class Relay:
@@ -22,3 +25,12 @@ class Relay:
     def observe(self, rpc: str, seconds: float) -> None:
         if observer := self.observer:
             observer(rpc, seconds)
+
+    def share(self, namespace: str, cluster: str, instance: str) -> Share | None:
+        return self.placements.share(namespace, cluster, instance) if self.placements else None
+
+    def hold_pass(self, config: Config, cluster: Json) -> int:
+        return self.placements.hold_pass(config, cluster) if self.placements else 0
+
+    def hold_restart(self, config: Config, cluster: Json, pod: Json) -> RestartHold | None:
+        return self.placements.hold_restart(config, cluster, pod) if self.placements else None

@@ -20,7 +20,7 @@ from cnpg_nstance.cnpg.payloads import PayloadError
 from cnpg_nstance.cnpg.placement import Placements
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.hooks.services import Answer, Hooks
+from cnpg_nstance.hooks.services import Answer, Hooks, RestartHeld
 from cnpg_nstance.hooks.unix_socket import claim_socket
 from cnpg_nstance.hooks.watchdog import Watchdog
 from cnpg_nstance.text.addresses import split_address
@@ -153,6 +153,8 @@ class HookServer:
                 return answer(request)
             except (PayloadError, ParameterError, DecodeError) as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except RestartHeld as error:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             finally:
                 self._record(rpc, time.perf_counter() - started)
 

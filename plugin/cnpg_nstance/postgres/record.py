@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
+from cnpg_nstance.cnpg.sizing import Share
 from cnpg_nstance.config.model import ShardMode
 from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
 from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES, Json
@@ -145,10 +146,18 @@ class Notes(_Stored, frozen=True):
     confined: tuple[str, ...] = ()  # of those, the ones that are known not to follow to a new VM
     # The Cluster's generation when a waiting pod or Job last did not fit, and the UID of that pod or Job.
     misfit: tuple[int, str] | None = None
+    started_with: str = ""  # the Cluster's `start_settings`, when its instance last had no restart pending
+    share: Share | None = None  # under `sizing: auto`
+    dropped: float = 0  # when that was set to zero, since a pod with it did not start
+    remade: float = 0  # when a waiting pod was last deleted, so that the next would request that share
     timers: Mapping[str, float] = {}  # by name, when each began
     # These two are not stored under their own names: see `_read_notes`.
     unread: Mapping[str, Any] = {}  # the fields that are unknown or unreadable, as they were stored
     damaged: tuple[str, ...] = ()  # the names of the unreadable ones
+
+    def has_timer(self, name: str) -> bool:
+        """For whatever subject."""
+        return any(each.partition("/")[0] == name for each in self.timers)
 
 
 _NO_NOTES = Notes()

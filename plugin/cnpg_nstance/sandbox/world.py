@@ -51,6 +51,8 @@ class World:
         self.starting: set[str] = set()
         # Nodes on which the storage driver does not run yet.
         self.driverless: set[str] = set()
+        # What the stand-in says of itself in its pods. Without an image, they use PostgreSQL's.
+        self.operator_version, self.operator_image = "1.30.0", ""
         self._node_listeners: list[Callable[[str], None]] = []
         self.nodes = self._cache(resources.NODES)
         self.classes = self._cache(resources.STORAGE_CLASSES)

@@ -6,6 +6,7 @@ import logging
 import resource
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import REGISTRY, generate_latest
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.placement import LOADING_SECONDS
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks.listeners import Listeners
@@ -58,7 +60,7 @@ def run(
     if options.health:
         pages[options.health] = {
             "/healthz": lambda: (200, b"ok\n"),
-            "/readyz": lambda: _readiness(hooks, stopping),
+            "/readyz": lambda: _readiness(hooks, stopping, process),
         }
     if options.metrics:
         relay.observer = lambda rpc, seconds: metrics.HOOK_SECONDS.labels(rpc).observe(seconds)
@@ -73,10 +75,12 @@ def run(
         asyncio.run(process.run_until(stopping))
 
 
-def _readiness(hooks: Listeners | None, stopping: threading.Event) -> tuple[int, bytes]:
+def _readiness(hooks: Listeners | None, stopping: threading.Event, process: "_Process") -> tuple[int, bytes]:
     """A Service must not send CloudNativePG to a replica that cannot answer."""
     if stopping.is_set():
         return 503, b"stopping\n"
+    if hooks and process.is_loading():
+        return 503, b"loading\n"
     return (200, b"ok\n") if hooks is None or hooks.answers else (503, b"no usable certificate\n")
 
 
@@ -86,6 +90,12 @@ class _Process:
         self._app: App | None = None
         self._caches: Caches | None = None
         self._complaints: dict[str, str] = {}  # the last that was logged, by cause
+        self._began = time.monotonic()
+
+    def is_loading(self) -> bool:
+        """Until then the hooks cannot tell which restarts to hold. No trouble makes this last."""
+        synced = self._caches is not None and self._caches.synced.is_set()
+        return not (synced or self._complaints) and time.monotonic() - self._began < LOADING_SECONDS
 
     async def run_until(self, stopping: threading.Event) -> None:
         work = asyncio.create_task(self._work())
@@ -126,13 +136,15 @@ class _Process:
 
     async def _run(self, api: KubeApi, namespace: str) -> None:
         from cnpg_nstance.postgres.controller.caches import Caches, installation_of
+        from cnpg_nstance.postgres.controller.lookups import Lookups
         from cnpg_nstance.serve.controllers import App, keep_running
 
         options = self._options
         if self._hooks:
             # A kubeconfig that loads may still be wrong. It is read again until Kubernetes has answered.
             await installation_of(api)
-            self._caches = self._relay.placements = Caches(api)
+            self._caches = Caches(api)
+            self._relay.placements = Lookups(self._caches)
         self._complaints.pop("kubernetes", None)
         async with asyncio.TaskGroup() as group:
             # They need no config, and with them a pod whose VM is Ready starts without a leader.

@@ -36,3 +36,9 @@ def parse_quantity(quantity: str | int | float) -> int:
     """In thousandths, so that sums are exact. The API server has checked the form."""
     match = _QUANTITY.fullmatch(str(quantity))
     return int(Decimal(match[1]) * _FACTORS[match[2] or " "] * 1000) if match else 0
+
+
+def format_bytes(count: int) -> str:
+    """As a quantity, in the largest binary unit that is exact."""
+    units = ((f"{suffix}i", 1024**power) for power, suffix in reversed(list(enumerate("KMGTP", start=1))))
+    return next((f"{count // size}{unit}" for unit, size in units if count % size == 0), str(count))

@@ -4,6 +4,7 @@ import asyncio
 
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import CLAIMS, EVENTS, JOBS, NODES, PODS, STORAGE_CLASSES, VOLUMES, Resource
+from cnpg_nstance.kube.scheduling import add_requests, read_quantities
 from cnpg_nstance.sandbox.objects import (
     annotation,
     claim_names,
@@ -19,7 +20,6 @@ from cnpg_nstance.sandbox.objects import (
     taint_keys,
 )
 from cnpg_nstance.sandbox.world import claim_keys
-from cnpg_nstance.text.values import parse_quantity
 from tests.harness.virtual.store import CLAIM_PROTECTION, finalizers, kind_of, labels
 
 REACTION_SECONDS = 0.02
@@ -153,13 +153,18 @@ class BuiltinControllers:
 
     def _fits(self, pod, claims, node):
         spec = pod["spec"]
+        others = [
+            each for each in self._store.all(PODS) if node_of(each) == name_of(node) and not finished(each)
+        ]
         tolerated = {each.get("key") for each in spec.get("tolerations", ())}
         return (
             ready(node)
             and not node["spec"].get("unschedulable")
             and spec.get("nodeSelector", {}).items() <= labels(node).items()
             and taint_keys(node) <= tolerated
-            and has_room(node, spec["containers"][0].get("resources", {}))
+            and has_room(
+                node, *(each["spec"]["containers"][0].get("resources", {}) for each in (pod, *others))
+            )
             and all(self._reaches(claim, node) for claim in claims)
         )
 
@@ -169,13 +174,10 @@ class BuiltinControllers:
         return annotation(claim, _SELECTED_NODE) in ("", name_of(node))
 
 
-def has_room(node, resources):
-    """For one pod's requests. What other pods take is not counted."""
-    free = node["status"].get("allocatable", {})
-    requests = resources.get("requests", {}).items()
-    return all(
-        parse_quantity(amount) <= parse_quantity(free[name]) for name, amount in requests if name in free
-    )
+def has_room(node, *resources):
+    free = read_quantities(node["status"].get("allocatable", {}))
+    requests = add_requests(read_quantities(each.get("requests", {})) for each in resources)
+    return all(amount <= free[name] for name, amount in requests.items() if name in free)
 
 
 def admits(volume, node):

@@ -7,15 +7,16 @@ from contextvars import Context
 import msgspec
 
 from cnpg_nstance.clusterapi.manager import Manager
-from cnpg_nstance.hooks.services import Hooks
+from cnpg_nstance.hooks.services import Hooks, RestartHeld
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import PODS
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.streams import Streams
 from cnpg_nstance.postgres.controller.caches import Caches
+from cnpg_nstance.postgres.controller.lookups import Lookups
 from cnpg_nstance.postgres.controller.loop import Controller
 from cnpg_nstance.postgres.controller.surveys import TIMEOUT
-from cnpg_nstance.sandbox.objects import node_of
+from cnpg_nstance.sandbox.objects import condition, node_of, primaries
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from tests.harness.virtual.apiserver import LATENCY
 from tests.harness.virtual.faults import RESTART_SECONDS, KubeWire, ShardWire
@@ -98,7 +99,7 @@ class Process:
         )
         streams.on_notice(controller.on_notice)
         streams.on_fault(controller.on_fault)
-        for service, answers in Hooks(config, caches).services().items():
+        for service, answers in Hooks(config, Lookups(caches, stage.clock)).services().items():
             self.hooks |= {f"/{service}/{method}": answer for method, answer in answers.items()}
         return [caches, controller]
 
@@ -116,11 +117,37 @@ class HookChannel:
                 raise PluginError("connection refused")
             try:
                 reply = response_deserializer(process.hooks[method](request_serializer(request)))
+            except RestartHeld as error:
+                self._judge_held_restart(request)
+                raise PluginError(str(error)) from error
             except Exception as error:
                 self._stage.referee.violation(f"{method} failed with {error!r}")
                 raise PluginError(str(error)) from error
             if method.endswith("/Pre") and reply.behavior != reply.BEHAVIOR_CONTINUE:
-                self._stage.referee.violation("Pre stopped the operator")
+                self._judge_held_pass(msgspec.json.decode(request.cluster_definition), reply)
             return reply
 
         return call
+
+    def _judge_held_pass(self, cluster, reply):
+        """No hold may delay a failover, a repair or hibernation."""
+        world, metadata = self._stage.world, cluster["metadata"]
+        up = set(cluster["status"].get("instancesStatus", {}).get("healthy", ()))
+        current, target = primaries(cluster)
+        self._stage.held_passes.append(((metadata["namespace"], metadata["name"]), self._stage.clock()))
+        asleep = metadata.get("annotations", {}).get("cnpg.io/hibernation") == "on"
+        # Until the Cluster is healthy, all that a pass would do towards it is the rollout.
+        asleep = asleep and condition(cluster, "cnpg.io/hibernation").get("reason") != "WaitingForHealthy"
+        urgent = current != target or current not in up or len(up) < cluster["spec"]["instances"] or asleep
+        if urgent or reply.behavior != reply.BEHAVIOR_REQUEUE or world.operator_version < "1.29.1":
+            self._wrong_hold("Pre stopped the operator, which had more to do than a rollout")
+
+    def _judge_held_restart(self, request):
+        metadata = msgspec.json.decode(request.object_definition)["metadata"]
+        healthy = msgspec.json.decode(request.cluster_definition)["status"]["instancesStatus"]["healthy"]
+        if metadata["name"] not in healthy:
+            self._wrong_hold(f"EVALUATE failed for {metadata['name']}, which needs a new pod")
+
+    def _wrong_hold(self, text):
+        self._stage.wrong_holds.append(text)
+        self._stage.referee.violation(text)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import msgspec
 
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import PRIMARY_RESTART
 from cnpg_nstance.kube.resources import (
     CLAIMS,
     CLUSTERS,
@@ -135,7 +136,7 @@ class Referee:
     def _judge_write(self, kind, old, new):
         removed = not deleting(old) and (not new or deleting(new))
         if kind == kind_of(CLUSTERS):
-            if not (is_fencing(old, new) or is_surging(old, new)):
+            if not (is_fencing(old, new) or is_surging(old, new) or ends_a_restart(old, new)):
                 self.violation("the plugin changed more of the Cluster than its fences and its surge")
         elif kind == kind_of(NODES):
             vm = self._stage.cloud.behind(name_of(old))
@@ -174,6 +175,14 @@ class Referee:
 
     def _clusters_of(self, obj):
         return list(filter(None, (self._store.get(CLUSTERS, *key) for key in cluster_keys(obj))))
+
+
+def ends_a_restart(old, new):
+    """Whether this write did nothing but end the phase in which CloudNativePG fails nothing over."""
+    before, after = old.get("status", {}), new.get("status", {})
+    changed = {key for key in before | after if before.get(key) != after.get(key)}
+    only_phase = old["spec"] == new["spec"] and changed == {"phase", "phaseReason"}
+    return only_phase and before.get("phase") == PRIMARY_RESTART
 
 
 def is_fencing(old, new):

@@ -63,6 +63,9 @@ class Stage:
         # Whether the plugin has to renew its watches, and so lists again now and then.
         self.watches_end = True
         self.active_at = 0
+        # The Cluster and the time of each pass that the Pre hook has held.
+        self.held_passes = []
+        self.wrong_holds = []
         self.process = None
         self._new_process = process
         self._shard_settings = {"templates": templates(), **(shard_settings or {})}

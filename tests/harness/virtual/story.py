@@ -119,3 +119,4 @@ class Database(script.Database):
         tally = self.tally()
         assert (tally.lost, tally.diverged, self.fences()) == (0, (), None)
         assert self.stage.referee.wrongly_deleted == set()
+        assert self.stage.wrong_holds == []

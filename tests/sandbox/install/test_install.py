@@ -358,47 +358,40 @@ def test_the_example_cluster_is_allowed_by_the_example_config(plane, namespace):
     )
 
 
-def spec_with(requests=None, limits=None, stanza=None, **parameters):
+def spec_with(settings=None, stanza=None, **parameters):
     """A Cluster's spec, with another plugin before ours."""
     other = {"name": "other.example", "parameters": {"instanceType": "theirs"}}
     ours = {"name": names.PLUGIN, **({"parameters": parameters} if parameters else {}), **(stanza or {})}
-    resources = {key: value for key, value in (("requests", requests), ("limits", limits)) if value}
     spec = {"instances": 3, "storage": {"size": "1Gi"}, "plugins": [other, ours]}
-    return spec | ({"resources": resources} if resources else {})
+    return spec | ({"postgresql": {"parameters": settings}} if settings else {})
 
 
 small, large = (partial(spec_with, instanceType=size) for size in ("small", "large"))
-ONE, TWO, OFF = {"memory": "1Gi"}, {"memory": "2Gi"}, {"enabled": False}
+MANY, FEW, OFF = {"max_connections": "1000"}, {"max_connections": "200"}, {"enabled": False}
 REFUSED_EDITS = {
-    "type and memory": (small(ONE), large(TWO)),
-    "template and memory": (small(ONE, template="a"), small(TWO, template="b")),
-    "a first parameter": (spec_with(ONE), large(TWO)),
-    "back to the default type": (small(ONE), spec_with(TWO)),
-    "a first request": (small(), large(ONE)),
-    "another resource": (small(ONE), large(ONE | {"ephemeral-storage": "1Gi"})),
-    "one up and one down": (small(TWO | {"cpu": 1}), large(ONE | {"cpu": 2})),
-    "an integer after a string": (small({"cpu": "900m"}), large({"cpu": 1})),
-    "larger, though it sorts first": (small({"memory": "900Mi"}), large(ONE)),
-    "a limit with no request": (small(limits=ONE), large(limits=TWO)),
-    "the request falls back to its limit": (small(ONE, TWO), large(limits=TWO)),
+    "type and connections": (large(MANY), small(FEW)),
+    "template and connections": (small(MANY, template="a"), small(FEW, template="b")),
+    "a first parameter": (spec_with(MANY), small(FEW)),
+    "back to the default type": (large(MANY), spec_with(FEW)),
+    "back to the default setting": (large(FEW), small()),
+    "below the default": (large(), small({"max_wal_senders": "5"})),
 }
 ALLOWED_EDITS = {
-    "only the type": (small(ONE), large(ONE)),
-    "only the type, with no resources": (small(), large()),
-    "only the requests": (small(ONE), small(TWO)),
-    "shrinking": (large(TWO), small(ONE)),
-    "dropping the requests": (small(ONE), large()),
-    "the same, spelled otherwise": (small(ONE | {"cpu": 1}), large({"memory": "1024Mi", "cpu": "1000m"})),
-    "a limit above its request": (small(ONE, ONE), large(ONE, TWO)),
-    "a request below the earlier limit": (small(limits=TWO), large(ONE, TWO)),
-    "another parameter": (small(ONE), small(TWO, revision="2")),
-    "the same type, with a space": (small(ONE), spec_with(TWO, instanceType="small ", template="")),
-    "a disabled stanza": (small(ONE, stanza=OFF), large(TWO, stanza=OFF)),
-    "leaving the plugin": (small(ONE), large(TWO, stanza=OFF)),
-    "adopting the plugin": (small(ONE) | {"plugins": []}, large(TWO)),
-    "another plugin's Cluster": (small(ONE, stanza={"name": "a.b"}), large(TWO, stanza={"name": "a.b"})),
-    # The CRD's pattern takes this, and the quantity parser does not.
-    "what it cannot evaluate": (small(ONE), large({"memory": "2e1.5"})),
+    "only the type": (large(MANY), small(MANY)),
+    "only the setting": (small(MANY), small(FEW)),
+    "everything up": (
+        small(FEW),
+        large(MANY | {"shared_buffers": "4GB"}) | {"resources": {"requests": {"memory": "8Gi"}}},
+    ),
+    "smaller buffers": (large({"shared_buffers": "4GB"}), small({"shared_buffers": "1GB"})),
+    "supervised": (large(MANY), small(FEW) | {"primaryUpdateStrategy": "supervised"}),
+    "another parameter": (small(MANY), small(FEW, revision="2")),
+    "the same type, with a space": (small(MANY), spec_with(FEW, instanceType="small ", template="")),
+    "a disabled stanza": (large(MANY, stanza=OFF), small(FEW, stanza=OFF)),
+    "leaving the plugin": (large(MANY), small(FEW, stanza=OFF)),
+    "adopting the plugin": (large(MANY) | {"plugins": []}, small(FEW)),
+    "another plugin's Cluster": (large(MANY, stanza={"name": "a.b"}), small(FEW, stanza={"name": "a.b"})),
+    "what it cannot evaluate": (large(MANY), small({"max_connections": "few"})),
 }
 
 
@@ -414,7 +407,7 @@ def test_the_resize_policy(plane, helm, kustomize, namespace):
         try:
             plane.kube.patch(CLUSTERS, namespace, name, [{"op": "replace", "path": "/spec", "value": after}])
         except KubeError as error:
-            if "Split it in two" not in str(error):
+            if "an edit of its own" not in str(error):
                 raise
             return True
         # What CloudNativePG and the plugin write.
@@ -423,6 +416,6 @@ def test_the_resize_policy(plane, helm, kustomize, namespace):
         plane.kube.patch(CLUSTERS, namespace, name, own)
         return False
 
-    wait_for(lambda: is_refused(small(ONE), large(TWO)), "the policy to take effect")
+    wait_for(lambda: is_refused(large(MANY), small(FEW)), "the policy to take effect")
     refused = {name for name, edit in (REFUSED_EDITS | ALLOWED_EDITS).items() if is_refused(*edit)}
     assert refused == REFUSED_EDITS.keys()

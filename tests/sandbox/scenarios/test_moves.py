@@ -101,19 +101,6 @@ def test_a_new_vm_that_a_daemon_fills_is_not_used_until_there_is_room(db, sandbo
     db.moved_from(nodes.values(), other_vms=1)
 
 
-@pytest.mark.thorough
-def test_raising_the_type_and_the_memory_in_one_edit_converges(db):
-    nodes = db.create().settled().nodes()
-    db.change(plugins=[stanza(instanceType="large")], resources={"requests": {"memory": "16Gi"}})
-
-    def all_raised():
-        asked = [pod["spec"]["containers"][0]["resources"].get("requests") for pod in db.pods().values()]
-        return asked == [{"memory": "16Gi"}] * 3 and set(nodes.values()).isdisjoint(db.nodes().values())
-
-    db.settled(all_raised)
-    assert types(db) == {"large"}
-
-
 def test_a_running_cluster_adopts_the_plugin_and_drops_it(db):
     db.create(2, plugins=[]).healthy()
     zones, mark = db.zones(), db.watcher.mark()

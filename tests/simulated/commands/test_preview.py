@@ -9,7 +9,6 @@ import pytest
 from cnpg_nstance import names
 from cnpg_nstance.commands.preview.fleet import preview
 from cnpg_nstance.commands.preview.model import Change
-from cnpg_nstance.commands.preview.show import as_text
 from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.resources import CLUSTERS
 from tests.harness.virtual.script import ANY_ONE, until
@@ -249,46 +248,3 @@ async def test_a_notice_for_the_only_local_copy_is_a_surge(stage, strategy):
         assert summary(await say(db)) == ["db-1 surge switchover"]
     await until(lambda: db.primary() == "db-2", "that switchover")
     db.assert_unharmed()
-
-
-def cpus(count):
-    return {"resources": {"requests": {"cpu": str(count)}}}
-
-
-@story()
-async def test_requests_that_the_vms_cannot_hold(stage):
-    db = await Database(stage).start(1)
-    alone = as_text([await say(db, edit(db, **cpus(4)))])
-    assert ("do not fit the present VM of db-1" in alone, "Nothing moves" in alone) == (True, False)
-    assert "do not fit" not in as_text([await say(db, edit(db, **cpus(1)))])
-
-    hour = (int(stage.clock() // 3600) + 6) % 24
-    both = edit(db, LARGE | {"maintenanceWindow": f"daily {hour}:00-{hour}:30"}, **cpus(4))
-    assert summary(await say(db, both)) == ["db-1 reattach outage"]
-    assert summary(await say(db, both | {"spec": both["spec"] | cpus(1)})) == ["db-1 reattach OutsideWindow"]
-
-
-@story()
-async def test_a_shrink_lowers_the_requests_first(stage):
-    db = Database(stage).create(1, **cpus(4))
-    db.resize()
-    await db.settled()
-    text = as_text([await say(db, edit(db, {"instanceType": "small"}, **cpus(1)))])
-    assert ("lower the requests first" in text, "type first" in text) == (True, False)
-
-
-@story()
-async def test_a_major_upgrade_is_no_rolling_restart(stage):
-    db = await Database(stage).start(2, imageName="registry.test:5000/postgresql:17.2")
-    minor = as_text([await say(db, edit(db, imageName="registry.test:5000/postgresql:17.4"))])
-    assert ("restarts every instance" in minor, "upgrade" in minor) == (True, False)
-    major = await say(db, edit(db, LARGE, imageName="registry.test:5000/postgresql:18.0"))
-    assert summary(major) == ["db-2 reattach MajorUpgrade", "db-1 reattach MajorUpgrade"]
-    assert ["PostgreSQL 18, so writes stop" in note for note in major.notes] == [True]
-
-
-@story()
-async def test_only_other_requests_are_cloudnativepgs_own_rollout(stage):
-    db = await Database(stage).start(1, **cpus(1))
-    said = [await say(db, edit(db, **cpus(count))) for count in ("1000m", "1500m")]
-    assert [(each.rollout, len(each.notes)) for each in said] == [(False, 0), (True, 1)]

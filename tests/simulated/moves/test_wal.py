@@ -294,7 +294,7 @@ async def test_a_resize_is_held_before_the_cordon_by_a_replica_that_does_not_str
     db = await beside_a_stale_replica(stage, instances)
     db.resize()
     assert f"db-{instances} is Ready, but gets no WAL" in await db.shows("ReplicaBehind")
-    await asyncio.sleep(400)
+    await asyncio.sleep(700)  # of three, the stale one has moved by then, and the next has given up
     version = stage.store.version
     assert await holds_for(600, lambda: not any(is_cordoned(db, name) for name in db.pods()))
     assert (stage.store.version, len(stage.cloud.live())) == (version, instances)

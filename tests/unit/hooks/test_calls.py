@@ -152,7 +152,7 @@ def test_a_go_client_completes_every_call(serve, files, plugin_path, tmp_path, t
     ]
     assert grpcurl(target, "cnpgi.identity.v1.Identity/Probe") == {"ready": True}
     assert grpcurl(target, f"{LIFECYCLE}/GetCapabilities")["lifecycleCapabilities"] == [
-        {"kind": "Pod", "operationTypes": [{"type": "TYPE_CREATE"}]},
+        {"kind": "Pod", "operationTypes": [{"type": "TYPE_CREATE"}, {"type": "TYPE_EVALUATE"}]},
         {"group": "batch", "kind": "Job", "operationTypes": [{"type": "TYPE_CREATE"}]},
     ]
     request = {

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.cnpg.sizing import Share
 from cnpg_nstance.kube.resources import JOBS, PODS
 from tests.harness.hooks import UID, cluster, job, pod, pod_spec
 from tests.harness.paths import ROOT
@@ -79,11 +80,10 @@ def test_bad_parameters_still_patch(operator, parameters):
     assert patched(operator, pod(), cluster(parameters))["spec"]["nodeSelector"] == SELECTOR
 
 
-def test_evaluate_gives_the_same_patch_and_has_no_effect(operator, controller):
-    evaluated = operator.patch(cluster(), pod(), "EVALUATE")
+def test_evaluate_gives_no_patch_and_has_no_effect(operator, controller):
+    """CloudNativePG would restart every running pod for one."""
+    assert operator.patch(cluster(), pod(), "EVALUATE") is None
     assert controller.woken == []
-    assert evaluated
-    assert evaluated == operator.patch(cluster(), pod())
 
 
 @pytest.mark.parametrize(
@@ -185,3 +185,47 @@ def test_the_operators_own_objects(operator, accept, name):
     assert MOUNT in stored["containers"][0]["volumeMounts"]
     assert operator.patch(of, result) is None
     assert operator.reconcile("Pre", of) == "CONTINUE"
+
+
+def sized(operator, controller, resources=None, **spec):
+    controller.answer, controller.shares["ledger-1"] = Placement.READY, Share(2000, 4096)
+    target = pod(**spec)
+    target["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "100m", "memory": "96Mi"}}
+    target["spec"]["containers"][1] |= {"resources": resources} if resources else {}
+    return patched(operator, target, cluster({"sizing": " Auto", "typo": "x"}))
+
+
+@pytest.mark.parametrize(
+    ("own", "requests"),
+    [
+        (None, {"cpu": "1900m", "memory": "4000Mi"}),
+        ({"requests": {"cpu": "1"}}, {"cpu": "1", "memory": "4000Mi"}),
+        ({"limits": {"memory": "1Gi"}}, {"cpu": "1900m"}),
+    ],
+)
+def test_a_sized_pod_requests_what_its_sidecars_and_its_user_leave(operator, controller, own, requests):
+    spec = sized(operator, controller, own)["spec"]
+    assert spec["containers"][1]["resources"] == (own or {}) | {"requests": requests}
+    assert ([each.get("resources") for each in spec["initContainers"]], "schedulingGates" in spec) == (
+        [own],
+        False,
+    )
+
+
+def test_a_sized_pod_is_patched_once_and_a_job_never(operator, controller):
+    auto = cluster({"sizing": "auto"})
+    assert operator.patch(auto, sized(operator, controller)) is None
+    assert operator.patch(auto, job()) == operator.patch(cluster(), job())
+
+
+def test_a_pod_waits_for_the_size_of_its_vm(operator, controller):
+    controller.answer = Placement.READY
+    spec = patched(operator, pod(), cluster({"sizing": "auto"}))["spec"]
+    assert (spec["schedulingGates"], "resources" in spec["containers"][1]) == ([GATE], False)
+
+
+def test_a_pod_whose_volumes_a_refusal_would_cost_gets_no_requests(operator, controller):
+    controller.shares["ledger-1"] = Share(2000, 4096)
+    at_stake = cluster({"sizing": "auto"}, nodeMaintenanceWindow={"reusePVC": False})
+    spec = patched(operator, pod(), at_stake)["spec"]
+    assert ("resources" in spec["containers"][1], len(spec["initContainers"])) == (False, 1)

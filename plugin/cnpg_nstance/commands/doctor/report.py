@@ -32,6 +32,7 @@ HEALTH: Checks = {
     "streams": shards.check_stock_operator,
     "DaemonSets": machines.check_daemon_sets,
     "Clusters": setup.check_clusters,
+    "restarts": setup.check_restart_holds,
     "instances": network.check_instances,
     "fences": leftovers.check_leftovers,
     "Nodes": machines.check_machines,

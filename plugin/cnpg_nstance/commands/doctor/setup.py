@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Stanza, read_cluster
+from cnpg_nstance.cnpg.pod_spec import HOLDS_SAFELY, operator_version
 from cnpg_nstance.commands.doctor.facts import Facts, Permission
 from cnpg_nstance.commands.doctor.findings import Finding, failure, ok, warning
 from cnpg_nstance.config.templates import known_templates, misspelling, misspelt_templates
 from cnpg_nstance.kube.lease import looks_held
-from cnpg_nstance.kube.meta import holds
+from cnpg_nstance.kube.meta import holds, labels_of
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.postgres.record import read_record
 from cnpg_nstance.serve.lease_note import Report, report_on
@@ -204,3 +205,19 @@ def check_clusters(facts: Facts) -> Iterator[Finding]:
         )
     if not stuck:
         yield ok(f"{len(ours)} use the plugin, and none is held up by a plugin.")
+
+
+def check_restart_holds(facts: Facts) -> Iterator[Finding]:
+    """By the version that each pod names, which is what the hooks go by."""
+    newest: dict[str, tuple[int, ...]] = {}
+    for pod in facts.pods or ():
+        name = f"{pod['metadata']['namespace']}/{labels_of(pod).get(CLUSTER_LABEL)}"
+        newest[name] = max(newest.get(name, ()), operator_version(pod))
+    ours = (each.meta for each in map(read_cluster, facts.clusters or ()) if each.stanza is Stanza.ENABLED)
+    titles = (f"{meta.namespace}/{meta.name}" for meta in ours)
+    if old := [name for name in titles if () < newest.get(name, ()) < HOLDS_SAFELY]:
+        yield warning(
+            f"The pods of {listed(old)} are from a CloudNativePG before 1.29.1, where holding a restart "
+            "could delay a failover. So a new image or setting restarts them at once, even in a resize.",
+            "Upgrade CloudNativePG. Until then, make such a change before or after a resize.",
+        )

@@ -23,13 +23,17 @@ from cnpg_nstance.postgres.plan.vms.supply import provide
 from cnpg_nstance.postgres.plan.vms.zones import present_zone
 
 
-def preview_cluster(snapshot: Snapshot) -> tuple[ClusterPreview, int]:
-    """Also how many of its new VMs count against the limits."""
+def preview_cluster(snapshot: Snapshot) -> tuple[ClusterPreview, View, int]:
+    """Also the view that it is made from, and how many of its new VMs count against the limits."""
     snapshot, removed = reactions.scaled_down(reactions.hibernated(snapshot))
     view = view_of(snapshot)
     zones = tuple(sorted({zone for each in view.members for zone in _zones_of(view, each)}))
     if view.wanted.problem:
-        return ClusterPreview(snapshot.namespace, snapshot.name, problem=view.wanted.problem, zones=zones), 0
+        return (
+            ClusterPreview(snapshot.namespace, snapshot.name, problem=view.wanted.problem, zones=zones),
+            view,
+            0,
+        )
 
     # The next plan, as the controller would make it.
     agenda = make_agenda(view, due_moves(view))
@@ -60,7 +64,7 @@ def preview_cluster(snapshot: Snapshot) -> tuple[ClusterPreview, int]:
         notes=notes,
         zones=zones,
     )
-    return preview, new_vms.counted
+    return preview, view, new_vms.counted
 
 
 def _trouble(step: Step) -> Wait | None:

@@ -6,10 +6,12 @@ from dataclasses import replace
 from msgspec import structs
 
 from cnpg_nstance.cnpg.cluster import Cluster, Stanza, read_cluster
+from cnpg_nstance.commands.preview import reactions
 from cnpg_nstance.commands.preview.apply import applied
 from cnpg_nstance.commands.preview.cluster import preview_cluster
 from cnpg_nstance.commands.preview.model import ClusterPreview
-from cnpg_nstance.commands.preview.reactions import upgraded_to, with_rollout
+from cnpg_nstance.commands.preview.rollout import with_rollout, with_writes
+from cnpg_nstance.commands.preview.sizes import samples_in, with_sizes
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CLUSTERS, Json
@@ -17,7 +19,7 @@ from cnpg_nstance.postgres.controller.budget import Budget
 from cnpg_nstance.postgres.controller.caches import Caches, Key
 from cnpg_nstance.postgres.controller.neighbours import read_neighbours
 from cnpg_nstance.postgres.controller.reader import Reader
-from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
+from cnpg_nstance.postgres.plan.observe.view import View
 
 
 async def preview(
@@ -39,15 +41,17 @@ async def preview(
     await caches.load()
     reader, budget = Reader(api, caches), Budget(config, caches)
     budget.resume()
+    samples = samples_in(caches)
 
-    async def preview_of(key: Key, cluster: Cluster) -> tuple[ClusterPreview, Snapshot]:
+    async def preview_of(key: Key, cluster: Cluster) -> tuple[ClusterPreview, View]:
         if evacuate:
             cluster = structs.replace(cluster, evacuating=(*cluster.evacuating, evacuate))
         neighbours = await read_neighbours(api, cluster, caches.nodes.values())
         found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
         snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))
-        result, budget.creating[key] = preview_cluster(snapshot)
-        return result, snapshot
+        snapshot = reactions.with_settings_applied(snapshot, caches.clusters.get(*key))
+        result, view, budget.creating[key] = preview_cluster(snapshot)
+        return with_sizes(result, view, samples), view
 
     previews: dict[Key, ClusterPreview] = {}
     for manifest in manifests:
@@ -56,13 +60,12 @@ async def preview(
         edited = applied(live, manifest)
         after = read_cluster(edited)
         after = after if live else structs.replace(after, meta=structs.replace(after.meta, created=now))
-        upgrading = after.upgrading or bool(upgraded_to(live, edited))
-        result, snapshot = await preview_of(key, structs.replace(after, upgrading=upgrading))
+        result, view = await preview_of(key, reactions.with_next_pods(after, live, edited))
         previews[key] = (
-            with_rollout(result, snapshot, live, edited) if live else structs.replace(result, new=True)
+            with_rollout(result, view, live, edited) if live else structs.replace(result, new=True)
         )
     for key in sorted(caches.keys() - previews.keys()) if others or not manifests else ():
         cluster = caches.clusters.get(*key)
         if cluster and cluster.stanza is not Stanza.ABSENT and namespace in ("", key[0]):
             previews[key], _ = await preview_of(key, cluster)
-    return list(previews.values())
+    return list(map(with_writes, previews.values()))

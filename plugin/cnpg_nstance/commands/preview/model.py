@@ -1,6 +1,7 @@
 """What a preview says. `plan -o json` prints these fields."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 
 from msgspec import Struct
 
@@ -49,6 +50,32 @@ class PlannedMove(Struct, frozen=True):
     held: bool  # one of those lasts
 
 
+class When(StrEnum):
+    """Of a restart that CloudNativePG is due to make."""
+
+    NOW = "now"
+    MOVE = "move"  # the instance's move makes it
+    WINDOW = "window"
+    APPROVAL = "approval"  # a person has to switch over, under primaryUpdateStrategy: supervised
+    NEVER = "never"  # it is held, since an instance could not start
+
+
+class Restart(Struct, frozen=True):
+    instance: str
+    causes: tuple[str, ...]  # fields of the spec, and PostgreSQL's settings
+    when: When
+    switchover: bool = False
+    stops_writes: bool = False
+
+
+class Writes(StrEnum):
+    """The worst that clients see, once all that is listed has happened."""
+
+    UNAFFECTED = "unaffected"
+    SWITCHOVER = "switchover"
+    DOWN = "down"
+
+
 class ClusterPreview(Struct, frozen=True):
     namespace: str
     name: str
@@ -62,6 +89,15 @@ class ClusterPreview(Struct, frozen=True):
     notes: tuple[str, ...] = ()
     rollout: bool = False  # CloudNativePG itself restarts or upgrades the instances
     zones: tuple[str, ...] = ()  # that hold an instance or its volumes today
+    restarts: tuple[Restart, ...] = ()
+    downtime: tuple[str, ...] = ()  # each cause of it that is no move's and no restart's
+    cannot_start: tuple[str, ...] = ()  # each names an instance, and says why
+    writes: Writes = Writes.UNAFFECTED
+    sizing: Mapping[str, str] | None = None  # under `sizing: auto`; empty while no such VM has been seen
+
+    @property
+    def fails(self) -> bool:
+        return self.writes is Writes.DOWN or bool(self.cannot_start)
 
     @property
     def bought(self) -> list[Vm]:

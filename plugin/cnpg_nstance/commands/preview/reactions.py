@@ -1,20 +1,16 @@
 """What CloudNativePG itself does about an edit. The planner then sees the result."""
 
 import re
-from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from cnpg_nstance.commands.preview.model import ClusterPreview, PlannedMove
+from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.kube.resources import Json
-from cnpg_nstance.kube.scheduling import read_quantities
-from cnpg_nstance.postgres.plan.model.reasons import Reason
-from cnpg_nstance.postgres.plan.model.snapshot import Snapshot
+from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.build import observe
-from cnpg_nstance.text.wording import listed
 
-# The fields that most often make it restart the pods.
-_OF_THE_POD = ("imageName", "imageCatalogRef", "affinity", "topologySpreadConstraints", "env", "envFrom")
+_IMAGE_FIELDS = ("imageName", "imageCatalogRef")
 _IMAGE_TAG = re.compile(r":(\d+)[^/]*$")
 
 
@@ -53,6 +49,31 @@ def scaled_down(snapshot: Snapshot) -> tuple[Snapshot, list[str]]:
     return after, names
 
 
+def with_next_pods(cluster: Cluster, live: Json | None, edited: Json) -> Cluster:
+    """CloudNativePG puts the image that it resolves in the status, and first upgrades to a new major."""
+    old, new = ([(each or {}).get("spec", {}).get(key) for key in _IMAGE_FIELDS] for each in (live, edited))
+    image = cluster.image if old == new or not live else str(new[0] or "another image")
+    major = bool(upgraded_to(live, edited))
+    return replace(
+        cluster,
+        image=image,
+        upgrading=cluster.upgrading or major,
+        changes_major=cluster.changes_major or major,
+    )
+
+
+def with_settings_applied(snapshot: Snapshot, live: Cluster | None) -> Snapshot:
+    """No instance is asked, so each is taken to run with the live settings, unless it has said otherwise."""
+
+    def noted(machine: Machine) -> Machine:
+        if live is None or Timer.RESTART in machine.notes.timers:
+            return machine
+        notes = replace(machine.notes, started_with=live.start_settings)
+        return replace(machine, record=replace(machine.record, notes=notes))
+
+    return replace(snapshot, machines=tuple(map(noted, snapshot.machines)))
+
+
 def upgraded_to(live: Json | None, edited: Json) -> int:
     """The new major version of PostgreSQL, or zero if it stays."""
     spec, running = (
@@ -62,72 +83,3 @@ def upgraded_to(live: Json | None, edited: Json) -> int:
     tag = _IMAGE_TAG.search(str(spec.get("imageName", "")).partition("@")[0])
     wanted = (spec.get("imageCatalogRef") or {}).get("major") or (int(tag[1]) if tag else 0)
     return wanted if running and isinstance(wanted, int) and wanted > running else 0
-
-
-def with_rollout(preview: ClusterPreview, snapshot: Snapshot, live: Json, edited: Json) -> ClusterPreview:
-    """Adds what CloudNativePG does to the pods, which waits for no move, window or pause."""
-    old, new = live["spec"], edited["spec"]
-    if snapshot.cluster is None or snapshot.cluster.hibernating:
-        return preview
-    changed = [key for key in _OF_THE_POD if (old.get(key) or None) != (new.get(key) or None)]
-    changed += ["resources"] * (_resources(old) != _resources(new))
-    notes = []
-    if major := upgraded_to(live, edited):
-        notes.append(
-            f"CloudNativePG stops every instance for the upgrade to PostgreSQL {major}, so writes stop until "
-            "that is done. It then discards the replicas' volumes, and clones them again"
-        )
-    elif changed:
-        notes.append(
-            f"CloudNativePG itself restarts every instance, for the change of {listed(changed)}. "
-            "No window or pause of the plugin's holds that"
-        )
-    outgrown = _outgrown(snapshot, _requests(new)) if "resources" in changed else []
-    resizes = any(move.changes.keys() & {"instanceType", "template"} for move in preview.moves)
-    if outgrown:
-        outcome = (
-            "until its new VM is Ready, in whatever order CloudNativePG restarts them"
-            if resizes
-            else "until the type or the requests are changed again"
-        )
-        notes.append(
-            f"The requests do not fit the present VM of {listed(outgrown)}, so a restart leaves such an "
-            f"instance down {outcome}. Change the type first, and the requests once that is done"
-        )
-    elif resizes and any(_requests(new).get(key, 0) < amount for key, amount in _requests(old).items()):
-        notes.append("A smaller VM may not hold a pod with the old requests, so lower the requests first")
-    moves = tuple(_as_a_repair(move) if move.instance in outgrown else move for move in preview.moves)
-    return replace(preview, moves=moves, notes=(*preview.notes, *notes), rollout=bool(major or changed))
-
-
-def _outgrown(snapshot: Snapshot, requests: Mapping[str, int]) -> list[str]:
-    pods = (pod for pod in snapshot.pods if pod.meta.name == pod.instance and pod.node in snapshot.nodes)
-    return sorted(
-        pod.instance
-        for pod in pods
-        if any(
-            amount > snapshot.nodes[pod.node].allocatable.get(key, amount) for key, amount in requests.items()
-        )
-    )
-
-
-def _as_a_repair(move: PlannedMove) -> PlannedMove:
-    """The move of an instance that is down waits for no window, and cannot begin with a switchover."""
-    holds = tuple(hold for hold in move.holds if hold.reason != Reason.OUTSIDE_WINDOW)
-    return replace(
-        move,
-        holds=holds,
-        held=any(hold.lasts for hold in holds),
-        switchover=False,
-        stops_writes=move.stops_writes or move.role == "primary",
-    )
-
-
-def _requests(spec: Json) -> dict[str, int]:
-    """A limit without a request counts as one."""
-    requests, limits = _resources(spec)
-    return limits | requests
-
-
-def _resources(spec: Json) -> list[dict[str, int]]:
-    return [read_quantities(spec.get("resources", {}).get(key, {})) for key in ("requests", "limits")]

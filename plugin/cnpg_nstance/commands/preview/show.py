@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from cnpg_nstance.commands.preview.model import ClusterPreview, Hold, PlannedMove, Vm
+from cnpg_nstance.cnpg.sizing import in_words
+from cnpg_nstance.commands.preview.model import ClusterPreview, Hold, PlannedMove, Restart, Vm, When, Writes
 from cnpg_nstance.text.wording import listed, printable
 
 _STRATEGIES = {
@@ -13,6 +14,18 @@ _STRATEGIES = {
     "rebuild": "discards its local volumes, and clones a new replica",
     "relocate": "discards its volumes, and clones a new replica",
     "surge": "clones an extra replica first, which takes its place",
+}
+_WHEN = {
+    When.NOW: "CloudNativePG restarts {} now",
+    When.MOVE: "The move of {} also restarts it",
+    When.WINDOW: "CloudNativePG restarts {} in the maintenanceWindow",
+    When.APPROVAL: "CloudNativePG restarts {} once a person has switched over or restarted it",
+    When.NEVER: "The plugin holds the restart of {}",
+}
+_WRITES = {
+    Writes.UNAFFECTED: "Writes are not affected",
+    Writes.SWITCHOVER: "Writes stop for a switchover",
+    Writes.DOWN: "Writes stop for longer than a switchover",
 }
 
 
@@ -57,8 +70,8 @@ def as_text(previews: Sequence[ClusterPreview]) -> str:
             + (", besides CloudNativePG's own." if any(each.rollout for each in previews) else ".")
         )
     elif any(each.rollout for each in previews):
-        lines.append("The plugin moves no instance, but CloudNativePG restarts some: see the notes.")
-    elif not untouched:
+        lines.append("The plugin moves no instance, but CloudNativePG restarts some.")
+    elif not (untouched or any(each.fails for each in previews)):
         lines.append("Nothing moves." if previews else "Nothing moves: no Cluster uses the plugin.")
     return "\n".join(map(printable, lines))
 
@@ -78,7 +91,21 @@ def _body(preview: ClusterPreview) -> Iterator[str]:
     for number, move in enumerate(preview.moves, 1):
         yield f"{number}. {move.instance} ({move.role}): {move.why}"
         yield from (f"   {line}" for line in _details(move))
+    yield from map(_restart, preview.restarts)
+    yield from (f"Downtime: {cause}" for cause in preview.downtime)
+    yield from (f"Cannot start {cause}" for cause in preview.cannot_start)
+    if preview.sizing and (preview.moves or preview.buys or preview.notes or preview.restarts):
+        yield f"Sizing: {in_words(preview.sizing)}"
     yield from (f"Note: {note}" for note in preview.notes)
+    if preview.moves or preview.restarts or preview.downtime:
+        yield _WRITES[preview.writes]
+
+
+def _restart(restart: Restart) -> str:
+    effect = (
+        ", after a switchover" * restart.switchover + ". Writes stop until it is back" * restart.stops_writes
+    )
+    return f"{_WHEN[restart.when].format(restart.instance)}, for {listed(restart.causes)}{effect}"
 
 
 def _details(move: PlannedMove) -> Iterator[str]:

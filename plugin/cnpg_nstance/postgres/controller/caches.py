@@ -11,7 +11,6 @@ import msgspec
 from cnpg_nstance.cnpg import objects
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.cnpg.objects import Backup, Member
-from cnpg_nstance.cnpg.placement import Placement
 from cnpg_nstance.cnpg.poolers import Pooler, read_pooler
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
@@ -22,7 +21,6 @@ from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.replicas import CATALOGS
 from cnpg_nstance.kube.scheduling import ZONE_ID_LABEL, is_extended
 from cnpg_nstance.kube.volumes import (
-    Volume,
     read_attachment,
     read_node_drivers,
     read_storage_class,
@@ -31,7 +29,6 @@ from cnpg_nstance.kube.volumes import (
 from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.controller.volume_locations import Locations
 from cnpg_nstance.postgres.plan.model.timers import Timer
-from cnpg_nstance.postgres.plan.pods.new_pod import place
 from cnpg_nstance.postgres.plan.vms.strays import looks_stray
 from cnpg_nstance.postgres.record import Failed, Record, read_record
 
@@ -253,24 +250,6 @@ class Caches:
         clusters = {(cluster.meta.namespace, cluster.meta.name) for cluster in self.clusters.values()}
         members: list[Record | Pooler] = [*self.records.values(), *self.poolers.values()]
         return clusters | {key for member in members for key in _of_cluster(member)}
-
-    def wake(self, namespace: str, cluster: str) -> None:
-        if on_wake := self.on_wake:
-            on_wake((namespace, cluster))
-
-    def placement(self, namespace: str, cluster: str, cluster_uid: str, instance: str) -> Placement:
-        if not self.synced.is_set():
-            return Placement.WAITING
-        records = [record for record in self.records.by("cluster", (namespace, cluster)) if record.genuine]
-        known = self.clusters.get(namespace, cluster)
-        data: list[Volume] = []
-        scratch: list[Volume] = []
-        for claim in self.claims.by("cluster", (namespace, cluster)):
-            own = claim.instance == instance and claim.meta.owner_uid in ("", cluster_uid)
-            if own and not claim.meta.deleting and (volume := self.volumes.get("", claim.volume)):
-                temporary = known is not None and claim.meta.name.endswith(known.scratch_suffixes)
-                (scratch if temporary else data).append(self.locations.locate(volume))
-        return place(cluster_uid, instance, records, data, scratch, lambda name: self.nodes.get("", name))
 
     def _route(self, cache: Cache[T], keys_of: Callable[[T], Iterable[Key]]) -> None:
         def changed(old: T | None, new: T | None) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL
-from cnpg_nstance.cnpg.objects import CLAIM_STATUS, PARKED, Claim
+from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, INACTIVE
+from cnpg_nstance.cnpg.objects import CLAIM_STATUS, PARKED, ROLE_LABEL, Claim
 from cnpg_nstance.cnpg.poolers import pause_patch
 from cnpg_nstance.cnpg.scratch import scratch_claim
 from cnpg_nstance.cnpg.surge_record import surge_annotation
@@ -39,7 +39,7 @@ from cnpg_nstance.postgres.record import (
     read_record,
     sealed,
 )
-from cnpg_nstance.text.values import format_time
+from cnpg_nstance.text.values import format_bytes, format_time
 
 ID_PREFIX = "pgm"
 GRANT_SECONDS = 120
@@ -91,6 +91,12 @@ class Executor:
                 await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others, **pin}})
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
+            case do.LabelReplica(pod):
+                labels = {ROLE_LABEL: "replica", "role": "replica"}
+                await self._patch(caches.pods, pod.meta, {"metadata": {"labels": labels}})
+            case do.GrowClaim(claim, size):
+                requests = {"requests": {"storage": format_bytes(size // 1000)}}
+                await self._patch(caches.claims, claim.meta, {"spec": {"resources": requests}})
             case do.SetFences():
                 await self._set_fences(action)
             case do.SetSurge():
@@ -98,6 +104,9 @@ class Executor:
             case do.EndEvacuation(cluster):
                 done = {"metadata": {"annotations": {names.EVACUATE_ANNOTATION: None}}}
                 await self._patch(caches.clusters, cluster.meta, done)
+            case do.AllowFailover(cluster):
+                phase = {"phase": INACTIVE, "phaseReason": "The primary's VM went during its restart"}
+                await self._patch(caches.clusters, cluster.meta, {"status": phase}, subresource="status")
             case do.Scale(cluster, instances):
                 await self._scale(cluster.meta, instances)
             case do.PausePooler(pooler, since):

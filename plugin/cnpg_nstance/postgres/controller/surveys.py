@@ -69,7 +69,9 @@ class Surveys:
         try:
             answers, refusals = await asyncio.gather(
                 self._ask_all(questions),
-                asyncio.gather(*(why_refused(self._api, pod.meta) for pod in questions.next_pods)),
+                asyncio.gather(
+                    *(why_refused(self._api, pod, questions.cluster) for pod in questions.next_pods)
+                ),
             )
             by_pod = dict(zip(uids, refusals, strict=True))
             self._latest[key] = Survey(self._clock(), began, questions.current_primary, answers, by_pod)

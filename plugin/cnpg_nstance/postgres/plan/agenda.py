@@ -7,7 +7,16 @@ from msgspec import Struct
 from cnpg_nstance.cnpg.cluster import Stanza
 from cnpg_nstance.postgres.plan.model.actions import Effect
 from cnpg_nstance.postgres.plan.model.timers import Timer
-from cnpg_nstance.postgres.plan.moves import deadlines, discard, evacuation, fencing, holds, poolers, stages
+from cnpg_nstance.postgres.plan.moves import (
+    carrying,
+    deadlines,
+    discard,
+    evacuation,
+    fencing,
+    holds,
+    poolers,
+    stages,
+)
 from cnpg_nstance.postgres.plan.moves.causes import find_moves
 from cnpg_nstance.postgres.plan.moves.move import Demand, Move, Step
 from cnpg_nstance.postgres.plan.moves.turns import in_turn
@@ -42,8 +51,9 @@ def make_agenda(view: View, moves: Sequence[Move]) -> Agenda:
         *(effect for step in steps for effect in step.effects),
         *(() if view.cluster.surge else discard.finish(view, steps)),
         *deadlines.hurry_replicas(view),
+        *carrying.settle(view, steps),
         # Only one write to the Cluster can succeed, since each names the version that it read.
-        *(() if fences else sizing.effects or evacuation.finish(view)),
+        *(() if fences else carrying.allow_failover(view) or sizing.effects or evacuation.finish(view)),
     )
     demands = tuple(each for each in _demands(view, steps) if each.instance.name not in sizing.leaving)
     return Agenda(

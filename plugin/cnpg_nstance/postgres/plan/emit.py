@@ -30,7 +30,7 @@ from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe import fit, wal
 from cnpg_nstance.postgres.plan.observe.records import edited, why_keep_claims
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.pods import gates
+from cnpg_nstance.postgres.plan.pods import gates, shares
 from cnpg_nstance.postgres.plan.vms import boot, failover, loss, node, release
 from cnpg_nstance.postgres.plan.vms.roles import IN_USE, Role
 from cnpg_nstance.postgres.plan.vms.supply import Supply
@@ -51,6 +51,7 @@ def emit(view: View, agenda: Agenda, supply: Supply, roles: Mapping[str, Role]) 
         in_use = roles[machine.name] in IN_USE
         own = boot.bring_up(view, machine) if in_use else release.retire(view, machine, roles, supply)
         machine_waits[machine.name] = _sort_into(effects, (*own, *loss.watch(view, machine)))
+        effects += shares.measure(view, machine) if in_use else ()
 
     cordoned = {step.move.source.name for step in agenda.steps if step.cordons_source and step.move.source}
     places = {i.name: vm for i in view.instances if (vm := i.vm or _given(i.name, supply, roles))}

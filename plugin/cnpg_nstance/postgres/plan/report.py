@@ -9,9 +9,9 @@ from cnpg_nstance.postgres.plan.model.actions import Action, AnnotatePod, Report
 from cnpg_nstance.postgres.plan.model.reasons import ROUTINE, WARNINGS, Reason, Wait
 from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.model.timers import Timer
-from cnpg_nstance.postgres.plan.moves import fencing, holds
+from cnpg_nstance.postgres.plan.moves import fencing, holds, maintenance
 from cnpg_nstance.postgres.plan.moves.move import Cause, Step
-from cnpg_nstance.postgres.plan.observe import copies, fit, starts, wal
+from cnpg_nstance.postgres.plan.observe import copies, fit, restarts, starts, wal
 from cnpg_nstance.postgres.plan.observe.build import needs_a_vm
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
@@ -116,6 +116,8 @@ def _wait_of(
         return missing
     if late and of_move and of_move.reason in _FOR_OTHERS:
         of_move = None  # it is what the moves wait for
+    if vm and of_move and of_move.reason in _FOR_OTHERS and not instance.ready:
+        of_move = _fails_its_probe(view, instance, vm) or of_move
     headless = _no_primary(view)
     if headless and vm and (of_move is None or of_move.reason in _FOR_OTHERS):
         of_move = None if at_gate else headless
@@ -136,8 +138,10 @@ def _wait_of(
             "See its pod's Events and log. In case the VM is at fault, it gets another now and then",
         )
     if instance.ready or cluster.hibernating:
-        cordoned = vm.cordoned_by_others and view.wants_vms
-        return fit.cordoned(view, instance, vm).wait if cordoned else unused_parameter(view, instance, vm)
+        if vm.cordoned_by_others and view.wants_vms:
+            return fit.cordoned(view, instance, vm).wait
+        held = restarts.why_not_restarted(view, instance) or maintenance.restart_waits(view, instance)
+        return held or unused_parameter(view, instance, vm)
     if cluster.fences.by_others and cluster.fences.cover(instance.name):
         return Wait(Reason.FENCED, f"{instance.name} is fenced")
     if behind := _fails_its_probe(view, instance, vm):

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from cnpg_nstance.cnpg.cluster import HEALTHY, IN_PLACE_RESTART
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.faults import Fault
@@ -26,6 +27,7 @@ from cnpg_nstance.sandbox.objects import (
     ready,
 )
 from cnpg_nstance.sandbox.simulated.database import Database, Facts, Member
+from cnpg_nstance.sandbox.simulated.settings import Settings
 from cnpg_nstance.sandbox.simulated.synchronous import standbys_of
 from cnpg_nstance.sandbox.simulated.wal import COMMIT_BYTES, Copy
 from cnpg_nstance.sandbox.world import Delays, World, cluster_keys, on_event
@@ -43,6 +45,8 @@ class Report:
     fenced: bool
     lsn: int
     timeline: int
+    pending_restart: bool = False
+    for_decrease: bool = False
 
 
 @dataclass
@@ -51,6 +55,7 @@ class _Managed:
     # The last that was seen of each: pods outlive their Cluster, and deleting it loses no commit.
     cluster: Json
     copies: dict[str, Copy] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
 
 
 class Postgres:
@@ -115,6 +120,8 @@ class Postgres:
         is_primary = leads and not follows_source
         if fenced(cluster, name) and name != _stepping_down(cluster):
             return Report(is_primary, streaming=False, fenced=True, lsn=0, timeline=0)
+        if managed.settings.restarting == pod["metadata"]["uid"]:
+            return Report(is_primary, streaming=False, fenced=True, lsn=0, timeline=0)
         if not self.accepts_connections(pod):
             return None
         managed.database.advance(_now())
@@ -126,6 +133,8 @@ class Postgres:
             # A designated primary has no other way to sort before a replica that has caught up.
             lsn=copy.lsn + leads,
             timeline=copy.timeline.number,
+            pending_restart=managed.settings.is_pending(pod["metadata"]["uid"], cluster),
+            for_decrease=managed.settings.is_decreased(pod["metadata"]["uid"], cluster),
         )
 
     def status(self, pod: Json) -> Json | None:
@@ -142,6 +151,8 @@ class Postgres:
             "isPrimary": report.is_primary,
             "isWalReceiverActive": report.streaming,
             "mightBeUnavailable": report.fenced,
+            "pendingRestart": report.pending_restart,
+            "pendingRestartForDecrease": report.for_decrease,
             **({} if report.fenced else positions),
             "systemID": str(zlib.crc32(label(pod, CLUSTER_LABEL).encode())),
             "timeLineID": report.timeline,
@@ -181,6 +192,7 @@ class Postgres:
         database = managed.database
         before = database.running(), database.started(), database.open_primary() is None
         database.update(_now(), self._facts(key, managed))
+        managed.settings.note_running(set(database.running()), managed.cluster)
         if (database.running(), database.started(), database.open_primary() is None) != before:
             self.on_change(key)
         return managed
@@ -206,11 +218,14 @@ class Postgres:
                 uid=pod["metadata"]["uid"],
                 copy=managed.copies.get(name_of(pod)) or Copy(),
                 halted=fenced(cluster, name_of(pod)) or name_of(pod) == _stepping_down(cluster),
-                grace=pod["metadata"].get("deletionGracePeriodSeconds"),
+                grace=pod["metadata"].get("deletionGracePeriodSeconds", _restart_grace(managed, pod)),
                 can_stream=not self._world.faults.hits_pod(Fault.NO_STREAMING, pod),
             )
             for pod in self._world.pods.by("cluster", key)
             if is_instance(pod) and phase(pod) == "Running" and self._answers(pod)
+            if managed.settings.can_run(
+                pod["metadata"]["uid"], cluster, self._world.nodes.get("", node_of(pod))
+            )
         }
         smart_shutdown = cluster["spec"].get("smartShutdownTimeout", _DEFAULT_SMART_SHUTDOWN)
         standbys = standbys_of(cluster)
@@ -222,6 +237,7 @@ class Postgres:
         if cluster := world.clusters.get(*key):
             await self._publish_standbys(cluster, managed.database)
             promotion_in = await self._promote(cluster, managed.database)
+            promotion_in = promotion_in or await self._restart_in_place(managed)
         elif not managed.database.is_watched and not world.pods.count("cluster", key):
             del self._managed[key]
             self._delays.forget(key)
@@ -241,6 +257,31 @@ class Postgres:
             if any(quorum.get("status", {}).get(name) != value for name, value in status.items()):
                 await self._world.patch(self._world.quorums, quorum, {"status": status})
 
+    async def _restart_in_place(self, managed: _Managed) -> float | None:
+        """A smart shutdown of the primary and a new start: at the operator's word, or for a lower setting."""
+        world, key, settings = self._world, key_of(managed.cluster), managed.settings
+        cluster = world.clusters.get(*key) or managed.cluster
+        pod = world.pods.get(key[0], primaries(cluster)[0])
+        uid = pod["metadata"]["uid"] if pod and not _stepping_down(cluster) else ""
+        asked = cluster.get("status", {}).get("phase") == IN_PLACE_RESTART
+        lowered = (
+            settings.is_decreased(uid, cluster)
+            and cluster["spec"].get("primaryUpdateStrategy") != "supervised"
+        )
+        if settings.restarting and settings.restarting not in managed.database.running():
+            if left := self._delays.left((key, "restart"), settings.restarting, world.timings.readiness):
+                return left
+            self._delays.forget((key, "restart"))
+            settings.restarting = ""
+        elif not settings.restarting and settings.is_pending(uid, cluster) and (asked or lowered):
+            settings.restarting = uid
+        else:
+            if asked and not settings.restarting and pod and ready(pod):
+                await world.patch(world.clusters, cluster, {"status": {"phase": HEALTHY}})
+            return None
+        self._changed([key])
+        return None
+
     async def _promote(self, cluster: Json, database: Database) -> float | None:
         world, key = self._world, key_of(cluster)
         current, target = primaries(cluster)
@@ -258,6 +299,10 @@ class Postgres:
         status = {"currentPrimary": target, "currentPrimaryTimestamp": world.timestamp()}
         await world.patch(world.clusters, cluster, {"status": status})
         return None
+
+
+def _restart_grace(managed: _Managed, pod: Json) -> float | None:
+    return float("inf") if managed.settings.restarting == pod["metadata"]["uid"] else None
 
 
 def _ready_within(cluster: Json) -> float | None:

@@ -68,7 +68,7 @@ async def await_jobs_and_pods(visit: Visit) -> None:
             await visit.delete(world.claims, *of_instance(visit.claims, name_of(pod)))
             raise Stop
     if not all(map(active, visit.pods)):
-        if visit.status.get("phase") != Phase.PRIMARY_RESTART:
+        if visit.status.get("phase") not in (Phase.PRIMARY_RESTART, Phase.IN_PLACE_RESTART):
             await visit.set_phase(Phase.INACTIVE, "Some instances are not yet active")
         raise Stop
 
@@ -149,17 +149,26 @@ async def scale(visit: Visit) -> None:
 
 
 async def roll_out(visit: Visit) -> None:
+    if visit.status.get("phase") == Phase.IN_PLACE_RESTART:
+        raise Stop  # the instance manager ends that phase
     for each in reversed(visit.instances):
-        if fenced(visit.cluster, each.name) or not await visit.outdated(each.pod):
+        if fenced(visit.cluster, each.name):
             continue
-        reason = f"The pod of {each.name} is out of date"
+        outdated = await visit.outdated(each.pod)
+        if not (outdated or (each.report and each.report.pending_restart)):
+            continue
+        reason = f"The pod of {each.name} is out of date" if outdated else f"{each.name} has new settings"
         if each.name != visit.current_primary:
             await visit.set_phase(Phase.ROLLOUT, reason)
+        elif each.report and each.report.for_decrease:
+            raise Stop  # its instance manager restarts it
         elif visit.spec.get("primaryUpdateStrategy") == "supervised":
             await visit.set_phase(Phase.WAITING_FOR_USER, "The primary needs a supervised switchover")
             raise Stop(None)
         elif visit.spec.get("primaryUpdateMethod") != "switchover":
-            await visit.set_phase(Phase.PRIMARY_RESTART, reason)
+            await visit.set_phase(Phase.PRIMARY_RESTART if outdated else Phase.IN_PLACE_RESTART, reason)
+            if not outdated:
+                raise Stop
         elif len(visit.instances) > 1:
             if visit.instances[1].streaming:
                 await visit.choose_primary(visit.instances[1].name, Phase.ROLLOUT, reason)

@@ -81,6 +81,11 @@ def _rank(instance: Instance) -> tuple[bool, bool, int, str]:
 async def elect(visit: Visit) -> None:
     if not visit.instances or fenced(visit.cluster, visit.current_primary):
         return
+    if (
+        visit.status.get("phase") == Phase.IN_PLACE_RESTART
+        and visit.instances[0].name == visit.current_primary
+    ):
+        return
     if visit.status.get("phase") == Phase.PRIMARY_RESTART:
         if visit.count("readyInstances") == visit.spec["instances"]:
             await visit.set_phase(Phase.HEALTHY)

@@ -34,10 +34,12 @@ def role_labels(role: str) -> Json:
     return {ROLE_LABEL: role, "role": role}
 
 
-def pod(cluster: Json, instance: str) -> Json:
+def pod(cluster: Json, instance: str, operator_version: str, operator_image: str) -> Json:
     labels = {INSTANCE_LABEL: instance, POD_ROLE_LABEL: "instance"}
-    metadata = _metadata(cluster, instance, labels, {SERIAL: str(serial_of(instance))})
+    annotations = {SERIAL: str(serial_of(instance)), "cnpg.io/operatorVersion": operator_version}
+    metadata = _metadata(cluster, instance, labels, annotations)
     spec = _pod_spec(cluster, instance, "postgres")
+    spec["initContainers"][0] |= {"image": operator_image} if operator_image else {}
     spec["terminationGracePeriodSeconds"] = cluster["spec"].get("stopDelay", 1800)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from cnpg_nstance.cnpg.cluster import IN_PLACE_RESTART, INACTIVE, PRIMARY_RESTART
 from cnpg_nstance.kube.cache import Cache
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.objects import (
@@ -33,11 +34,12 @@ class Phase(StrEnum):
     HEALTHY = "Cluster in healthy state"
     FIRST_PRIMARY = "Setting up primary"
     NEW_REPLICA = "Creating a new replica"
-    INACTIVE = "Waiting for the instances to become active"
+    INACTIVE = INACTIVE
     SWITCHOVER = "Switchover in progress"
     FAILOVER = "Failing over"
     ROLLOUT = "Upgrading cluster"
-    PRIMARY_RESTART = "Primary instance is being restarted without a switchover"
+    PRIMARY_RESTART = PRIMARY_RESTART
+    IN_PLACE_RESTART = IN_PLACE_RESTART
     WAITING_FOR_USER = "Waiting for user action"
     MAJOR_UPGRADE = "Upgrading Postgres major version"
     UNRECOVERABLE = "Cluster is unrecoverable and needs manual intervention"
@@ -164,7 +166,8 @@ class Visit:
             await self.patch(cache, obj, {"metadata": {"labels": specs.role_labels(role)}})
 
     async def build_pod(self, instance: str) -> Json:
-        pod = await self.chain.lifecycle("EVALUATE", self.cluster, specs.pod(self.cluster, instance))
+        built = specs.pod(self.cluster, instance, self.world.operator_version, self.world.operator_image)
+        pod = await self.chain.lifecycle("EVALUATE", self.cluster, built)
         pod["metadata"]["annotations"][specs.STORED_SPEC] = json.dumps(pod["spec"], sort_keys=True)
         return pod
 

@@ -34,7 +34,7 @@ _WRITES_AHEAD = 7
 
 
 async def resize(db, step):
-    db.set_parameters(**db.next_size())
+    db.set_parameters(db.next_spec(step.value), **db.next_size())
 
 
 async def revision(db, step):

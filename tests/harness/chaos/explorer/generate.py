@@ -9,6 +9,7 @@ from tests.harness.chaos.explorer.sequence import (
     LOCAL_STORAGE,
     PREVIEWS,
     REFUSALS,
+    RESTARTS,
     Fleet,
     Sequence,
     Shape,
@@ -92,6 +93,24 @@ _SECONDS = {
 
 
 def sequence(seed, number):
+    """Half of the resizes also restart the pods, and a quarter of the Clusters size themselves."""
+    plain = _sequence(seed, number)
+    dice, of_fleet = (
+        random.Random(f"{seed}/{number}/edits"),
+        random.Random(f"{seed}/sizing/{number // PER_FLEET}"),
+    )
+
+    def edited(step):
+        if step.do == "resize" and dice.random() < 0.5:
+            return replace(step, value=dice.choice(RESTARTS))
+        previews_a_resize = (step.do, step.value) == ("preview", "resize")
+        return replace(step, value="one_edit") if previews_a_resize and dice.random() < 0.5 else step
+
+    shapes = tuple(replace(shape, auto_sizing=of_fleet.random() < 0.25) for shape in plain.fleet.clusters)
+    return replace(plain, fleet=replace(plain.fleet, clusters=shapes), steps=tuple(map(edited, plain.steps)))
+
+
+def _sequence(seed, number):
     fleet = _fleet(random.Random(f"{seed}/fleet/{number // PER_FLEET}"))
     dice = random.Random(f"{seed}/{number}")
     # Moves cost time in proportion, so the largest Clusters get fewer turns.

@@ -8,6 +8,7 @@ from cnpg_nstance.commands.preview.fleet import preview
 from cnpg_nstance.kube.resources import PODS
 from tests.harness.chaos.explorer.actions import ACTIONS
 from tests.harness.chaos.explorer.sequence import Step
+from tests.harness.virtual.edits import History
 from tests.harness.virtual.store import kind_of
 
 log = logging.getLogger(__name__)
@@ -39,12 +40,18 @@ async def check_preview(db, step):
             primaries.append(db.primary())
 
     stage.store.listeners.append(note)
-    await ACTIONS[step.value](db, Step(step.value, db.name, who=step.who))
+    history, one_edit = History(db), step.value == "one_edit"
+    edit = Step("resize", db.name, value="all") if one_edit else Step(step.value, db.name, who=step.who)
+    await ACTIONS[edit.do](db, edit)
     await asyncio.sleep(1)
     await stage.quiet_for(QUIET_SECONDS, stage.now() + LIMIT_SECONDS)
+    restarts = [each for each in said.restarts if each.when == "now"]
+    # CloudNativePG restarts the replicas in the order of their lag.
+    order = sorted if restarts else list
     compared = {
-        "moves": ([move.instance for move in moves], stopped),
-        "switchovers": (sum(move.switchover for move in moves), len(primaries) - 1),
+        "stopped pods": (order(each.instance for each in (*moves, *restarts)), order(stopped)),
+        "CloudNativePG's own restarts": (bool(restarts), bool(history.rollouts)),
+        "switchovers": (sum(each.switchover for each in (*moves, *restarts)), len(primaries) - 1),
         "VMs bought": (_shards(move.buys for move in moves), _shards(stage.cloud.ledger()[known:])),
         "VMs released": (_shards(move.releases for move in moves), _shards(vm for vm in live if vm.ended_by)),
     }
@@ -60,9 +67,13 @@ async def _say(db, step):
     if step.value == "evacuate":
         annotations[names.EVACUATE_ANNOTATION] = db.home(db.instance(step.who)).shard
     else:
-        parameters |= db.next_size() if step.value == "resize" else db.next_revision()
+        parameters |= db.next_revision() if step.value == "revision" else db.next_size()
     metadata = {"namespace": db.key[0], "name": db.name, "annotations": annotations}
-    manifest = {"metadata": metadata, "spec": {"plugins": [{"name": names.PLUGIN, "parameters": parameters}]}}
+    spec = db.next_spec("all" if step.value == "one_edit" else "")
+    manifest = {
+        "metadata": metadata,
+        "spec": spec | {"plugins": [{"name": names.PLUGIN, "parameters": parameters}]},
+    }
     (said,) = await preview(db.stage.api, db.stage.config, db.stage.clock(), [manifest])
     return said
 

@@ -38,7 +38,7 @@ from tests.harness.chaos.explorer.commits import Commits
 from tests.harness.chaos.explorer.lookout import MANY
 from tests.harness.chaos.explorer.subject import covers, names_vm
 from tests.harness.virtual.builtin import has_room
-from tests.harness.virtual.referee import Referee, is_fencing, is_surging, leaves_by_surge
+from tests.harness.virtual.referee import Referee, ends_a_restart, is_fencing, is_surging, leaves_by_surge
 from tests.harness.virtual.store import kind_of
 
 # The plugin cannot know what happened less than this long before its write.
@@ -198,6 +198,8 @@ class StrictReferee(Referee):
         if old and is_surging(old, new) and (_may_surge(subject) or subject.size == subject.instances):
             self._judge_scale(subject, old["spec"]["instances"], new["spec"]["instances"])
             return
+        if old and ends_a_restart(old, new) and subject.primary() not in subject.copies():
+            return
         if not (old and is_fencing(old, new)):
             self.report("wrote-to-cluster", f"the plugin changed more of {subject.name} than its fences")
             return
@@ -276,12 +278,16 @@ class StrictReferee(Referee):
     # Judgements
 
     def _judge_cordon(self, vm):
-        """It begins a move, which the window forbids unless a notice, a failure or a person calls for it."""
+        """It begins a move, which the window forbids unless a notice, a failure or a person calls for it.
+
+        Nor does it hold a resize whose edit has CloudNativePG restart the instances at once.
+        """
         subject = vm and self.owner(vm)
         if not subject or not subject.is_outside_its_window(NEWS_SECONDS) or subject.stanza != "enabled":
             return
         record = subject.record_of(vm) or {"spec": {}}
         excused = vm.deadline or "failure" in record["spec"] or vm in subject.urged or subject.surge
+        excused = excused or subject.is_due_to_restart_now()
         serving = [name for name in subject.members() if subject.vm(name) is vm and subject.is_up(name)]
         if serving and not excused and _now() - self._window_set_at[subject.name] > NEWS_SECONDS:
             self.report("outside-window", f"the move of {serving[0]} began outside its window")

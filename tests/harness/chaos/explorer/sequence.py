@@ -23,11 +23,13 @@ Action = Literal[
 EVERY_CLUSTER = "*"
 # The edits that a "preview" step tries, once the other steps are over and the fleet has converged.
 PREVIEWS = ("resize", "revision", "evacuate")
+# What else a "resize" step changes in the same edit. Each makes CloudNativePG want to restart the pods.
+RESTARTS = ("requests", "settings", "image", "all")
 # What a "refuse_writes" step refuses the plugin.
 REFUSALS = ("cordons", "clusters", "evictions")
 LOCAL_STORAGE = ("local", "topolvm", "host-path")
 _NEED_A_NUMBER = ("scale", "notice", "lag", "slow_start", "slow_clone", "slow_boot", "oversize")
-_VARIANTS = {"preview": PREVIEWS, "refuse_writes": REFUSALS}
+_VARIANTS = {"preview": (*PREVIEWS, "one_edit"), "resize": ("", *RESTARTS), "refuse_writes": REFUSALS}
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -47,6 +49,7 @@ class Shape(_Part, frozen=True):
     pooled: bool = False
     replace_on_drain: bool = False
     fallback_types: bool = False
+    auto_sizing: bool = False
     # Connections that stay open, and so prolong a smart shutdown. A client on new connections always writes.
     open_to: Literal["nobody", "primary", "all"] = "nobody"
 

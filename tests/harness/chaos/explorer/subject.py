@@ -48,6 +48,7 @@ class Subject(Database):
         self.parameters |= {"pausePoolers": "true"} if shape.pooled else {}
         self.parameters |= {"onDrain": "replace"} if shape.replace_on_drain else {}
         self.parameters |= {"fallbackTypes": "small,large"} if shape.fallback_types else {}
+        self.parameters |= {"sizing": "auto"} if shape.auto_sizing else {}
         self.window = None  # when its maintenance window opens and closes
         self.urged = []  # the VMs that `replace --now` named
         self.instances = shape.instances  # as its owner has asked, whatever a surge makes of it
@@ -78,16 +79,16 @@ class Subject(Database):
         open_to = self.shape.open_to
         self.connect(Clients(held=10 * (open_to != "nobody"), fresh=2, readers=open_to == "all"))
 
-    def set_parameters(self, **changes):
-        """None removes one."""
+    def set_parameters(self, spec=None, **changes):
+        """None removes one. `spec` is the rest of the same edit."""
         self.parameters = {key: value for key, value in (self.parameters | changes).items() if value}
-        self.set_stanza(self.stanza)
+        self.set_stanza(self.stanza, spec)
 
-    def set_stanza(self, state):
+    def set_stanza(self, state, spec=None):
         self.stanza, self.edits = state, self.edits + 1
         stanza = {"name": names.PLUGIN, "enabled": state == "enabled", "parameters": self.parameters}
         if self.cluster:
-            self.change(plugins=[stanza] if state != "removed" else [])
+            self.change(plugins=[stanza] if state != "removed" else [], **spec or {})
 
     def scale(self, instances):
         # Asking for the number that a surge has set changes nothing, so no one can know of it.
@@ -102,6 +103,29 @@ class Subject(Database):
         if not self.stage.cloud.habits.has_instance_types:
             name, small, large = ("template", "postgres", "postgres-large")
         return {name: small if self.parameters.get(name) == large else large}
+
+    def next_spec(self, what):
+        """Other values than it has had, which fit any VM."""
+        serial = self.edits + 1
+        changes = {
+            "requests": {"resources": {"requests": {"cpu": f"{100 + serial}m"}}},
+            "settings": {"postgresql": {"parameters": {"shared_buffers": f"{200 + serial}MB"}}},
+            "image": {"imageName": f"ghcr.io/cloudnative-pg/postgresql:18.{serial}"},
+        }
+        return {
+            key: value
+            for name, each in changes.items()
+            if what in (name, "all")
+            for key, value in each.items()
+        }
+
+    def is_due_to_restart_now(self):
+        """For a new image, or for settings that a server has not started with."""
+        return any(
+            pod["spec"]["containers"][0]["image"] != self.cluster["status"]["image"]
+            or ((report := self.stage.postgres.report(pod)) and report.pending_restart)
+            for pod in self.pods().values()
+        )
 
     def next_revision(self):
         return {"revision": str(int(self.parameters.get("revision", 0)) + 1)}

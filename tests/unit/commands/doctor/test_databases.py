@@ -203,3 +203,12 @@ def test_a_configmap_that_the_plugin_has_not_read(stored, count):
         setup.check_work, own_lease=HELD | {"metadata": {"annotations": note}}, config_digest=stored
     )
     assert ["has changed since" in each.message for each in found] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("1.28.4", True), ("1.29.0", True), ("1.29.1", False), ("1.30.0-rc1", False)]
+)
+def test_a_cloudnativepg_whose_restarts_cannot_be_held(version, warns):
+    pod = merged(POD, {"metadata": {"annotations": {"cnpg.io/operatorVersion": version}}})
+    found = problems(setup.check_restart_holds, clusters=[CLUSTER], pods=[pod])
+    assert ["shop/db" in each.message for each in found] == [True] * warns

@@ -100,8 +100,10 @@ class Amend(Action, frozen=True):
         old = self.record.spec
         if (self.spec.gone, self.spec.failure) != (old.gone, old.failure):
             return Risk.DESTROYS
-        halts = self.notes.halted != self.record.notes.halted
-        return Risk.DISTURBS if self.adopt or halts else Risk.NONE
+        notes = self.record.notes
+        # A share depends on the Node's other pods, which only a fresh read shows.
+        checked = (self.notes.halted, self.notes.share) != (notes.halted, notes.share)
+        return Risk.DISTURBS if self.adopt or checked else Risk.NONE
 
     def __str__(self) -> str:
         return f"amend {self.record.meta.name}"
@@ -238,6 +240,21 @@ class AnnotatePod(_Harmless, frozen=True):
         return f"set {self.key} on pod {self.pod.meta.name}"
 
 
+class LabelReplica(_Harmless, frozen=True):
+    pod: Pod
+
+    def __str__(self) -> str:
+        return f"label pod {self.pod.meta.name} as a replica"
+
+
+class GrowClaim(_Disturbing, frozen=True):
+    claim: Claim
+    size: int  # in thousandths
+
+    def __str__(self) -> str:
+        return f"grow claim {self.claim.meta.name}"
+
+
 class SetFences(_Disturbing, frozen=True):
     cluster: Cluster
     fences: Fences
@@ -266,6 +283,15 @@ class EndEvacuation(_Disturbing, frozen=True):
 
     def __str__(self) -> str:
         return "record the end of the evacuation"
+
+
+class AllowFailover(_Disturbing, frozen=True):
+    """End the phase in which CloudNativePG waits for the primary to return from its restart."""
+
+    cluster: Cluster
+
+    def __str__(self) -> str:
+        return "end the wait for the primary's restart"
 
 
 class Scale(Action, frozen=True):
@@ -399,6 +425,7 @@ class Questions(Struct, frozen=True):
     primary: Pod | None
     replicas: tuple[Pod, ...]
     next_pods: tuple[Pod, ...]  # would Kubernetes admit these again?
+    cluster: Cluster | None = None  # with its image and resources
 
 
 class Plan(Struct, frozen=True):

@@ -26,6 +26,14 @@ class Timer(StrEnum):
     SOLD_OUT = "sold-out"  # for each instance: no VM can be created in its zone
     CORDONED = "cordoned"  # someone has cordoned a VM that itself replaced a cordoned one
 
+    # CloudNativePG's own restarts
+    NEW_SETTINGS = "new-settings"  # for each digest: the instance may not run with these settings yet
+    RESTART = "restart"  # it has said that it does not
+    NO_PROGRESS = "no-progress"  # a restart is held for moves that do not advance
+    GIVES_WAY = "gives-way"  # for each generation of the Cluster: the hooks are to hold it for them no longer
+    PRIMARY_HANGS = "primary-hangs"  # the replicas answer and the primary does not, so no pass is to be held
+    DEMOTED = "demoted"  # a former primary has not started as a replica on the VM that it leaves
+
     # Poolers
     PAUSE = "pause"  # a step waits for the Poolers to be paused
     ROUTING = "routing"  # they are paused, and a primary serves again
@@ -56,6 +64,7 @@ class Timer(StrEnum):
     IDLE = "idle"  # CloudNativePG adds no instance for this spare
 
     # A waiting pod
+    UNSIZED = "unsized"  # CloudNativePG could create the pod, if Kubernetes admitted our requests
     SCHEDULER = "scheduler"  # the Node is open to it
     REFUSED = "refused"  # the Node is open to it, and the scheduler refuses it
     DRAIN_RETRY = "drain-retry"  # `kubectl drain` has evicted a single instance

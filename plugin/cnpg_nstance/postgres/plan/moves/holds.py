@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
+from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.kube.resources import POOLERS
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait, missing_permission
 from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
@@ -19,7 +19,7 @@ from cnpg_nstance.postgres.plan.moves.move import (
     Stage,
     Strategy,
 )
-from cnpg_nstance.postgres.plan.observe import copies, quorum, wal
+from cnpg_nstance.postgres.plan.observe import copies, quorum, restarts, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Failed, Phase
@@ -145,7 +145,7 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
     others = len(view.others(instance))
     if cluster.supervised and view.is_primary(instance):
         cause = "it is the primary, and primaryUpdateStrategy is supervised"
-    elif surges:
+    elif surges or (restarts.is_carried(view, instance) and _keeps_its_volumes(view, instance)):
         return None
     elif instance.elsewhere and not others:
         cause = "it is the only instance, so moving restarts the database"
@@ -155,6 +155,11 @@ def approval(view: View, instance: Instance, *, surges: bool = False) -> Wait | 
         return None
     command = f"cnpg-nstance replace {instance.name} -n {cluster.meta.namespace}"
     return Wait(Reason.NEEDS_APPROVAL, f"{instance.name} moves only after `{command}`: {cause}")
+
+
+def _keeps_its_volumes(view: View, instance: Instance) -> bool:
+    """Then its move is no longer than a restart. A rebuild takes a whole clone."""
+    return not (instance.hosts or (instance.vm and view.is_evacuated(instance.vm)))
 
 
 def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -261,7 +266,7 @@ def _unhealthy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     sound = len(instances) == cluster.instances and all(
         each.ready and not each.departing for each in instances
     )
-    if sound and cluster.phase == HEALTHY and not cluster.switching:
+    if sound and restarts.is_healthy(view) and not cluster.switching:
         return None
     return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every instance to be Ready and the Cluster healthy")
 
@@ -303,6 +308,18 @@ def _catching_up(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
         return None
     wal.survey(view, wal.HURRIED_SECONDS)
     return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every replica to catch up with the primary")
+
+
+def _primary_restarts(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
+    """While a restart is held, the phase does not tell. A lower max_connections is one cause."""
+    primary = view.primary
+    if primary is None or not restarts.is_held(view) or not (said := wal.answer(view, primary)):
+        return None
+    # A single instance's move does not depend on its status port, which may be blocked.
+    silent = not said.lsn and view.others(primary)
+    if not (silent or (said.restarts_itself and not view.cluster.supervised)):
+        return None
+    return Wait(Reason.CLUSTER_UNHEALTHY, f"Waiting for the primary, {primary.name}, to restart or to answer")
 
 
 def _just_refused(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
@@ -352,6 +369,7 @@ OF_PLANNED_MOVES = (
     Hold(_unsafe_for_long, Keeps.NOTHING, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_unsafe, Keeps.VM, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_catching_up, Keeps.CORDON, BEFORE_ANY_HARM, even_if_down=True),
+    Hold(_primary_restarts, Keeps.SLOT),
     Hold(_just_refused, Keeps.SLOT, BEFORE_ANY_HARM, even_if_down=True),
     Hold(_window_opens_soon, Keeps.SLOT, BEFORE_SHUTDOWN - {Stage.NEED_VM}, scheduled=True),
 )

@@ -166,4 +166,5 @@ def _note_instances(view: View) -> Iterator[Edit]:
                 "fallback_vm": "",
                 "fallback_node": "",
             }
-            yield Edit(vm.name, notes=arrived)
+            started = {"started_with": view.cluster.start_settings} if notes.untried else {}
+            yield Edit(vm.name, notes={**arrived, **started})

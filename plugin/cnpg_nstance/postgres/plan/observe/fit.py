@@ -1,6 +1,7 @@
 """Whether the scheduler would put an instance's pod on a VM's Node. It only spares a vain attempt."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -183,7 +184,7 @@ def is_too_small(instance: Instance, machine: Machine) -> bool:
         return False
     return any(
         amount > node.allocatable.get(resource, amount) - machine.reserved.get(resource, 0)
-        for resource, amount in pod.needs.requests
+        for resource, amount in _requests(instance, pod).items()
         if resource in ("cpu", "memory")
     )
 
@@ -244,6 +245,10 @@ def next_pod(instance: Instance) -> Pod | None:
     return next(iter(instance.pending or instance.pods), None)
 
 
+def _requests(instance: Instance, pod: Pod) -> Mapping[str, int]:
+    return dict(pod.needs.requests) if instance.new_requests is None else instance.new_requests
+
+
 def is_labelled(machine: Machine, instance: Instance) -> bool:
     return machine.node is not None and machine.node.labels.get(names.NODE_INSTANCE_LABEL) == instance.name
 
@@ -275,7 +280,7 @@ def _sibling_domains(view: View, instance: Instance, rule: PodRule) -> list[str]
 def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, pod: Pod) -> Obstacle | None:
     # If we are wrong to leave a request to the scheduler, such a Cluster would lose the instance's volumes.
     at_stake = view.cluster.discards_unschedulable and instance.complete and not instance.running
-    for resource, amount in pod.needs.requests:
+    for resource, amount in _requests(instance, pod).items():
         if is_extended(resource) and resource not in view.snapshot.resources and not at_stake:
             continue  # no Node lists it, so a scheduler extender may manage it
         free = node.allocatable.get(resource, 0) - machine.reserved.get(resource, 0)
@@ -285,13 +290,13 @@ def _lack_of_room(view: View, instance: Instance, machine: Machine, node: Node, 
             kind = f"instance type {settings.instance_type}" if typed else f"template {settings.template}"
             return Obstacle(
                 Lack.MISFIT,
-                f"{instance.name} requests {_amount(resource, amount)} of {resource}, but Node "
-                f"{node.meta.name} ({kind}) offers {_amount(resource, free)}. {_remedy(resource, machine)}",
+                f"{instance.name} requests {in_words(resource, amount)} of {resource}, but Node "
+                f"{node.meta.name} ({kind}) offers {in_words(resource, free)}. {remedy(resource, machine)}",
             )
     return None
 
 
-def _remedy(resource: str, machine: Machine) -> str:
+def remedy(resource: str, machine: Machine) -> str:
     if resource.startswith("hugepages-"):
         return "The template has to reserve the huge pages"
     if resource == "ephemeral-storage":
@@ -301,6 +306,6 @@ def _remedy(resource: str, machine: Machine) -> str:
     return "Choose a larger " + ("template" if machine.spec.cloud is Cloud.PROXMOX else "instanceType")
 
 
-def _amount(resource: str, thousandths: int) -> str:
+def in_words(resource: str, thousandths: int) -> str:
     in_bytes = thousandths and resource.startswith(("memory", "hugepages-", "ephemeral-storage"))
     return f"{thousandths // (1000 * 2**20)}Mi" if in_bytes else f"{thousandths / 1000:g}"

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cnpg_nstance.cnpg.cluster import Cluster
 from cnpg_nstance.cnpg.objects import Claim, Job, Member, Pod
-from cnpg_nstance.kube.scheduling import Terms, admits_zone, with_zone_names
+from cnpg_nstance.kube.scheduling import Terms, add_requests, admits_zone, with_zone_names
 from cnpg_nstance.postgres.plan.model.snapshot import Machine, Snapshot
 from cnpg_nstance.postgres.record import Failed
 
@@ -29,6 +29,7 @@ class Instance(Struct, frozen=True):
     network_terms: tuple[Terms, ...] = ()  # where its other volumes can go
     bound_to_zone: bool = False  # one of those exists already
 
+    new_requests: Mapping[str, int] | None = None  # of its next pod, if the Cluster has changed them since
     # At most one of these three.
     home: Machine | None = None  # the VM that runs it, or holds its local volumes
     stranded_on: Machine | None = None  # a lost VM had its local volumes
@@ -130,6 +131,13 @@ def gather(snapshot: Snapshot, cluster: Cluster, machines: Sequence[Machine]) ->
     return [_located(snapshot, _with_volumes(snapshot, cluster, each), machines) for each in found]
 
 
+def new_requests(cluster: Cluster, pod: Pod) -> dict[str, int] | None:
+    """Those of the pod that will follow this one. None if they stay as they are."""
+    if pod.built is None or pod.built.resources == cluster.resources:
+        return None
+    return add_requests([dict(pod.needs.beside), cluster.resources.reserved])
+
+
 def successor_of(snapshot: Snapshot, instance: Instance) -> Instance:
     """What a replica that is cloned in the instance's place needs of a VM: the same pod, on new volumes."""
     classes = filter(None, (snapshot.storage_classes.get(claim.storage_class) for claim in instance.claims))
@@ -174,6 +182,7 @@ def _with_volumes(snapshot: Snapshot, cluster: Cluster, instance: Instance) -> I
     return replace(
         instance,
         placeable=placeable,
+        new_requests=new_requests(cluster, instance.pod) if instance.pod and instance.pod.node else None,
         local_claims=tuple(sorted(local)),
         hosts=frozenset[str]().union(*local.values()),
         doomed=any(claim.meta.deleting and claim.meta.name in local for claim in instance.claims),

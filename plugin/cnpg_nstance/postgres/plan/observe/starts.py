@@ -57,8 +57,7 @@ def is_late(view: View, instance: Instance) -> bool:
 def missing_pod(view: View, instance: Instance) -> Wait | None:
     """For the instance whose pod should have come by now. Only its creator is told why one is refused."""
     cluster, anchor = view.cluster, instance.vm or instance.stranded_on
-    busy = cluster.switching or cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled
-    if anchor is None or busy or instance is not _next_to_get_a_pod(view):
+    if anchor is None or not is_next_to_get_a_pod(view, instance):
         return None
     if not view.clock.waited(anchor, Timer.NO_POD, NO_POD_SECONDS):
         return None
@@ -69,6 +68,12 @@ def missing_pod(view: View, instance: Instance) -> Wait | None:
         f"No pod is being created for {instance.name}. See {where} for a quota or policy that refuses it"
     )
     return Wait(Reason.NO_POD, message)
+
+
+def is_next_to_get_a_pod(view: View, instance: Instance) -> bool:
+    cluster = view.cluster
+    busy = cluster.switching or cluster.hibernating or cluster.upgrading or cluster.reconciliation_disabled
+    return not busy and instance is _next_to_get_a_pod(view)
 
 
 def _next_to_get_a_pod(view: View) -> Instance | None:

@@ -8,6 +8,7 @@ from cnpg_nstance.cnpg.fences import OwnFence
 from cnpg_nstance.cnpg.status import STATUS_PORT, Answer, Survey
 from cnpg_nstance.postgres.plan.model.actions import Questions
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
+from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 
@@ -70,15 +71,17 @@ def questions(view: View) -> Questions | None:
         next((pod for pod in pods if pod.instance == leader), None),
         tuple(pod for pod in pods if pod.instance != leader),
         tuple(each.pod for each in view.instances if each.pod and each.name in view.clock.rehearsals),
+        view.cluster,
     )
 
 
 def _to_ask(view: View) -> list[Instance]:
-    """A single instance has nobody to be compared with, and one out of reach would only cost a time-out."""
+    """One out of reach would only cost a time-out. A single instance has only its settings to tell of."""
     return [
         each
         for each in view.instances
-        if view.others(each) and each.pod and each.pod.ip and not each.pod.finished
+        if view.others(each) or (each.home and each.home.notes.has_timer(Timer.NEW_SETTINGS))
+        if each.pod and each.pod.ip and not each.pod.finished
         if not is_out_of_reach(each)
     ]
 

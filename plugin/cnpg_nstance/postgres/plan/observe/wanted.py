@@ -37,6 +37,7 @@ class Wanted(Struct, frozen=True):
     window: Window | None = None
     fallback_types: tuple[str, ...] = ()
     replace_on_drain: bool = False
+    auto_sizing: bool = False
     evacuated: frozenset[str] = frozenset()  # zones
     templates: Mapping[str, Template] = {}
     from_parameters: bool = False
@@ -175,6 +176,7 @@ def _with_policy(snapshot: Snapshot, wanted: Wanted, asked: Parameters) -> Wante
         window=asked.maintenance_window or defaults.maintenance_window,
         fallback_types=asked.fallback_types or defaults.fallback_types,
         replace_on_drain=(asked.on_drain or defaults.on_drain) == "replace",
+        auto_sizing=(asked.sizing or defaults.sizing) == "auto",
     )
 
 

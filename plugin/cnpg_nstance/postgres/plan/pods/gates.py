@@ -27,7 +27,7 @@ from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.observe import copies, fit
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.pods import parking, scratch
+from cnpg_nstance.postgres.plan.pods import parking, scratch, shares
 
 # For the scheduler to see what we saw of the Node, where one failed attempt would cost the volumes.
 SCHEDULER_LAG_SECONDS = 1
@@ -49,6 +49,7 @@ def attend(
     place = machine if machine and has_a_place and machine.joined and machine.ready else None
     yield from parking.settle(view, instance, has_a_place=place is not None)
     yield from scratch.renew(view, instance, place)
+    yield from shares.drop_if_not_admitted(view, instance, place)
     if instance.pod and instance.pod.restoring:
         yield from _await_restore(view, instance, place)
         if machine and obstacle and obstacle.lack is fit.Lack.MISFIT:
@@ -92,7 +93,8 @@ def attend(
             and _is_open(view, machine, instance, pod)
             and not awaits_drain
         ):
-            yield from _admit(view, machine, instance, pod)
+            resizing = None if stays else shares.resize(view, instance, pod, machine)
+            yield from _admit(view, machine, instance, pod) if resizing is None else resizing
 
 
 def _outstays_its_claims(view: View, instance: Instance, pod: Pod) -> bool:

@@ -1,9 +1,10 @@
-"""The hook's one decision: where a new pod of an instance stands with its VM."""
+"""The hook's decisions on a new pod of an instance: where it stands with its VM, and what it may request."""
 
 from collections.abc import Callable, Sequence
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.placement import Placement
+from cnpg_nstance.cnpg.sizing import Share
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.volumes import Volume
 from cnpg_nstance.postgres.record import Failed, Record
@@ -46,3 +47,18 @@ def place(
         ):
             return Placement.READY
     return Placement.WAITING
+
+
+def share(instance: str, records: Sequence[Record], node_named: Callable[[str], Node | None]) -> Share | None:
+    """Of the VM that is open to the instance. If a move has opened a second one, the pod has to fit both."""
+    found = [
+        record.notes.share
+        for record in records
+        if record.spec.instance == instance and not record.spec.gone
+        if (node := node_named(record.spec.node_name)) and node.ready and not node.cordoned
+        if node.labels.get(names.NODE_INSTANCE_LABEL) == instance
+    ]
+    shares = [each for each in found if each is not None]
+    if not shares or len(shares) < len(found):
+        return None
+    return Share(min(each.millicores for each in shares), min(each.mebibytes for each in shares))

@@ -5,7 +5,6 @@ CloudNativePG's own scale-down removes the replica with the highest number, whic
 
 from msgspec.structs import replace
 
-from cnpg_nstance.cnpg.cluster import HEALTHY
 from cnpg_nstance.cnpg.surge_record import Progress, Surge
 from cnpg_nstance.postgres.plan.model.actions import (
     DeleteClaim,
@@ -19,7 +18,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
 )
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import discard, holds
-from cnpg_nstance.postgres.plan.observe import copies, wal
+from cnpg_nstance.postgres.plan.observe import copies, restarts, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.surge import facts
@@ -86,7 +85,7 @@ def _await_sparing(view: View, surge: Surge, instance: Instance) -> Sizing | Non
     if instance.extra and not (instance.complete or (begun and not facts.delays_a_switchover(view))):
         return None
     settled = (instance.extra and not instance.ready) or (
-        cluster.phase == HEALTHY and copies.is_safe(instance)
+        restarts.is_healthy(view) and copies.is_safe(instance)
     )
     if not (settled and facts.others_are_safe(view, instance)) or cluster.fences.instances:
         message = f"`instances` returns to {surge.instances} once every instance is up, and under no notice"

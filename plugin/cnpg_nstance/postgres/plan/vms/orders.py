@@ -7,6 +7,7 @@ from msgspec import Struct
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait
 from cnpg_nstance.postgres.plan.moves import holds, maintenance
 from cnpg_nstance.postgres.plan.moves.move import Demand
+from cnpg_nstance.postgres.plan.observe import restarts
 from cnpg_nstance.postgres.plan.observe.instances import Instance
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.plan.observe.wanted import Candidate
@@ -57,10 +58,19 @@ def _candidates(view: View, demand: Demand | None, best: Candidate) -> list[Cand
         return [best]
     if holds.stopped_rollout(view):
         return [earlier]
+    if _is_outgrown(view, earlier):
+        return [best]
     if demand.clone:
         return [earlier, best]  # a rescue has no time to try new settings
     held = holds.admin_hold(view) or holds.lacks_a_slot(view) or holds.approval(view, instance)
     return [earlier, best] if (held or maintenance.is_closed(view)) and instance.complete else [best, earlier]
+
+
+def _is_outgrown(view: View, kind: Candidate) -> bool:
+    """The Cluster's next pod could not start on such a VM."""
+    requests = view.cluster.resources.reserved
+    alike = (m for m in view.machines if m.spec.settings == kind.settings)
+    return any(restarts.why_too_small(view.cluster, machine, requests) for machine in alike)
 
 
 def _offers(

@@ -8,10 +8,13 @@ from cnpg_nstance.postgres.plan.model.snapshot import Machine
 from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import discard, evacuation, holds, stages, stop, target
 from cnpg_nstance.postgres.plan.moves.move import Cause, Check, Move, Policy, Stage, Step, Strategy, between
-from cnpg_nstance.postgres.plan.observe import fit, starts, wal
+from cnpg_nstance.postgres.plan.observe import copies, fit, restarts, starts, wal
 from cnpg_nstance.postgres.plan.observe.instances import Instance, successor_of
 from cnpg_nstance.postgres.plan.observe.view import View
 from cnpg_nstance.postgres.record import Phase
+
+# A former primary is a Ready replica well within this time.
+DEMOTION_SECONDS = 60
 
 
 def find(view: View, instance: Instance) -> Move | None:
@@ -84,12 +87,29 @@ def _is_down(view: View, move: Move) -> bool:
         # A stopgap is of a kind that has worked, so a late start there is more likely a long recovery.
         recovering = vm is not None and vm.notes.stopgap and not vm.spec.replace
         late = starts.is_late(view, instance) and not recovering
-        return late or (move.stage is Stage.SHUTDOWN and bool(vm and vm.notes.untried))
+        return (
+            late
+            or _is_stuck_as_a_replica(view, instance)
+            or (move.stage is Stage.SHUTDOWN and bool(vm and vm.notes.untried))
+        )
     return (
         vm is None
         or view.is_drained(vm)
         or any(pod.unschedulable or fit.obstacle(view, instance, vm) for pod in instance.pending)
     )
+
+
+def _is_stuck_as_a_replica(view: View, instance: Instance) -> bool:
+    """A demoted primary starts with the new settings on its old VM, which may be too small for them."""
+    vm, found = instance.home, restarts.due_of(view, instance)
+    if instance.ready or not (vm and vm.cordoned_by_us and found.settings):
+        return False
+    if copies.why_keep(view, instance):
+        return False
+    # Local volumes are deleted, with any WAL that it has yet to archive, so then it gets longer.
+    patience = view.config.timeouts.instance_start if instance.hosts else DEMOTION_SECONDS
+    hopeless = restarts.why_too_small(view.cluster, vm, {})
+    return view.clock.waited(vm, Timer.DEMOTED, 0 if hopeless else patience)
 
 
 def _begin(view: View, step: Step) -> Step:
