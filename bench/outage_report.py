@@ -70,7 +70,7 @@ def table(events: Sequence[str], results: Results) -> str:
     rows = [["Event", "Commits lost", "Failed in pgbench", *clients, "Writers, each run", "Ended whole"]]
     rows.append(["---"] * len(rows[0]))
     for baseline, group in _groups(events).items():
-        rows.append(_row(f"*CloudNativePG alone: {CATALOGUE[baseline].title}*", baseline, results))
+        rows.append(_row(f"*Baseline: {CATALOGUE[baseline].title}*", baseline, results))
         rows += [_row(CATALOGUE[name].title, name, results) for name in group]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -83,7 +83,7 @@ def chart(events: Sequence[str], results: Results) -> str:
         ("", [bar(baseline, THEIRS), *(bar(name, OURS) for name in group)])
         for baseline, group in _groups(events).items()
     ]
-    title = "Longest gap between commits, in seconds. Grey is CloudNativePG alone"
+    title = "Longest gap between commits, in seconds. Grey is the baseline"
     return bars(title, groups, left=320)
 
 
