@@ -62,7 +62,10 @@ def clusters_among(documents: list[Any]) -> list[Json]:
 
     def is_meant(document: Json) -> bool:
         kind, group = _type_of(document)
-        return bool(nearest(kind, [CLUSTERS.kind], cutoff=0.85) and nearest(group, [_GROUP], cutoff=0.85))
+        # No other kind of CloudNativePG's has plugins.
+        has_plugins = isinstance(spec := document.get("spec"), dict) and "plugins" in spec
+        is_cluster = has_plugins or nearest(kind, [CLUSTERS.kind], cutoff=0.85)
+        return bool(is_cluster and nearest(group, [_GROUP], cutoff=0.85))
 
     return [each for each in documents if isinstance(each, dict) and is_meant(each)]
 

@@ -113,6 +113,12 @@ def test_a_hidden_team_is_a_warning(run, first, second, hidden):
     assert (result.exit_code, "never applies" in result.stderr) == (0, hidden)
 
 
+@pytest.mark.parametrize("kind", ["cluster", "Postgres", "\uff23\uff4c\uff55\uff53\uff54\uff45\uff52"])
+def test_a_cluster_of_a_mistyped_kind_is_refused_and_not_skipped(run, kind):
+    result = run("check", "all", all=[cluster() | {"kind": kind}, CONFIG])
+    assert (result.exit_code, "It needs kind: Cluster" in result.output) == (1, True)
+
+
 def test_slips_that_are_no_fault_of_a_parameter_are_warnings(run):
     misspelt = cluster(
         spec={"plugins": [{"name": "cnpg.nstance.io"}, {"name": "barman-cloud.cloudnative-pg.io"}]}
