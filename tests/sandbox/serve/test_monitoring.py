@@ -13,10 +13,9 @@ import yaml
 
 from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT
 from cnpg_nstance.kube.resources import SECRETS
-from cnpg_nstance.postgres.plan.model.reasons import Reason
-from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from cnpg_nstance.telemetry.metrics import State
+from tests.harness.dashboard import QUERIES, TARGETS, VALUES
 from tests.harness.database import watched_database
 from tests.harness.paths import ROOT
 from tests.harness.replica import operators_replica
@@ -26,12 +25,6 @@ SPEC = yaml.safe_load((ROOT / "manifests" / "monitoring" / "rules.yaml").read_te
 RULES = [rule for group in SPEC["groups"] for rule in group["rules"]]
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 NAME = r"cnpg_nstance_\w+"
-DASHBOARD = json.loads((ROOT / "manifests" / "monitoring" / "grafana" / "dashboard.json").read_text())
-TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
-QUERIES = [target["expr"] for target in TARGETS]
-QUERIES += [each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
-VALUES = {"reason": ["", *Reason], "phase": Phase}
-VALUES |= dict.fromkeys(("billed", "outdated", "fallback"), ("true", "false"))
 
 
 class Troubled:

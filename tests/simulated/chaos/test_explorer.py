@@ -11,9 +11,8 @@ from cnpg_nstance.errors import UserError
 from tests.harness.chaos.explorer import generate, runner
 from tests.harness.chaos.explorer.sequence import LOCAL_STORAGE, Action, Fleet, Sequence, Shape, Step, load
 from tests.harness.chaos.explorer.shrink import shrink
+from tests.harness.hasty import Hasty
 from tests.harness.paths import ROOT
-from tests.harness.virtual.faults import ShardWire
-from tests.harness.virtual.process import Process
 
 REPLAYS = sorted(Path(__file__).with_name("replays").glob("*.json"))
 SLICE = 40
@@ -81,16 +80,6 @@ def test_true_reasons_get_their_remedies_until_the_cluster_converges(shape, step
 
 
 def test_a_hasty_plugin_is_caught_and_the_sequence_shrinks_to_its_cause():
-    class AcknowledgesAtOnce(ShardWire):
-        async def stream(self, rpc, request):
-            async for event in super().stream(rpc, request):
-                if rpc == "WatchInstances":
-                    await self.unary("AcknowledgeDrained", event)
-                yield event
-
-    class Hasty(Process):
-        shard_wire = AcknowledgesAtOnce
-
     fleet = Fleet((Shape("a"), Shape("b", 2, synchronous="any")), cloud="aws")
     notice = Step("notice", "b", who="replica", after=15, value=120)
     sequence = Sequence(fleet, (Step("pause", "a", seconds=25), notice, Step("backup", "b", seconds=25)))

@@ -11,8 +11,9 @@ import pytest
 from cnpg_nstance.kube.resources import PODS
 from tests.harness.chaos.scenarios import SCENARIOS
 from tests.harness.chaos.sweep import replay
+from tests.harness.hasty import Hasty
 from tests.harness.paths import ROOT
-from tests.harness.virtual.faults import Fault, KubeWire, ShardWire, resource_of
+from tests.harness.virtual.faults import Fault, KubeWire, resource_of
 from tests.harness.virtual.process import Process
 from tests.harness.virtual.run import run
 from tests.harness.virtual.stage import NAMESPACE
@@ -70,16 +71,6 @@ def test_calling_the_shard_before_storing_the_record_is_reported_as_a_leak():
 
 
 def test_acknowledging_a_notice_at_once_is_reported_as_a_wrong_deletion():
-    class AcknowledgesAtOnce(ShardWire):
-        async def stream(self, rpc, request):
-            async for event in super().stream(rpc, request):
-                if rpc == "WatchInstances":
-                    await self.unary("AcknowledgeDrained", event)
-                yield event
-
-    class Hasty(Process):
-        shard_wire = AcknowledgesAtOnce
-
     result = run(SCENARIOS["drain"], process=Hasty)
     assert result.wrongly_deleted == 1
     assert any("while pod db-1 ran on it" in problem for problem in result.problems)
