@@ -18,6 +18,7 @@ from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.folder import Folder
 from tests.harness.clients import Clients
 from tests.harness.commits import UsedPostgres
+from tests.harness.shard_levers import fail_over, freeze, thaw
 
 
 class Levers(Actions):
@@ -34,11 +35,11 @@ class Levers(Actions):
             case "down":
                 await shard.stop()
             case "frozen":
-                shard.freeze()
+                freeze(shard)
             case "failover":
-                await shard.fail_over()
+                await fail_over(shard)
             case "up":
-                shard.thaw()
+                thaw(shard)
                 await shard.start()
             case _:
                 raise UserError(f"A shard cannot be {state}.")

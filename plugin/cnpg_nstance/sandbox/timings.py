@@ -1,33 +1,32 @@
 """How long the simulated world takes over each step."""
 
+from dataclasses import dataclass
 
+
+@dataclass
 class Timings:
-    """Seconds. Realistic ones suit a virtual clock; short ones keep the order of events in real time."""
+    """Seconds. They are short, but keep the order of events in real time."""
 
-    def __init__(self, *, realistic: bool = False) -> None:
-        def seconds(real: float, short: float) -> float:
-            return real if realistic else short
+    node_not_ready: float = 2  # from a kubelet's last word
+    node_deletion: float = 0.5  # by a cloud controller, from NotReady
+    pod_eviction: float = 300  # from a Node that is NotReady
+    pod_collection: float = 2  # from a Node that is out of service
+    orphan_collection: float = 2  # from a Node that is deleted
 
-        self.node_not_ready = seconds(50, 2)  # from a kubelet's last word
-        self.node_deletion = seconds(5, 0.5)  # by a cloud controller, from NotReady
-        self.pod_eviction = seconds(300, 300)  # from a Node that is NotReady
-        self.pod_collection = seconds(20, 2)  # from a Node that is out of service
-        self.orphan_collection = seconds(60, 2)  # from a Node that is deleted
+    attach: float = 0
+    unmount: float = 0.1
+    detach: float = 0.2  # the VolumeAttachment outlasts `volumesAttached` by this
+    forced_detach: float = 60  # of a volume that nobody can unmount
+    attachment_check: float = 0.5  # until a VolumeAttachment deleted by hand is missed
 
-        self.attach = seconds(3, 0)
-        self.unmount = seconds(1, 0.1)
-        self.detach = seconds(5, 0.2)  # the VolumeAttachment outlasts `volumesAttached` by this
-        self.forced_detach = seconds(360, 60)  # of a volume that nobody can unmount
-        self.attachment_check = seconds(15, 0.5)  # until a VolumeAttachment deleted by hand is missed
+    pod_start: float = 0
+    readiness: float = 0.05
+    crash_backoff: float = 0.2  # until a container's first restart; then it doubles
+    pod_stop: float = 0.3  # once its process has ended
+    job: float = 0.05
+    clone: float = 0.2
 
-        self.pod_start = seconds(10, 0)
-        self.readiness = seconds(2, 0.05)
-        self.crash_backoff = seconds(10, 0.2)  # until a container's first restart; then it doubles
-        self.pod_stop = seconds(1, 0.3)  # once its process has ended
-        self.job = seconds(5, 0.05)
-        self.clone = seconds(60, 0.2)
-
-        self.replication_lag = seconds(0.1, 0.1)
-        self.wal_receiver_timeout = seconds(5, 0)
-        self.primary_lease = seconds(15, 0.3)  # unless the old primary gave it up
-        self.promotion = seconds(3, 0.2)
+    replication_lag: float = 0.1
+    wal_receiver_timeout: float = 0
+    primary_lease: float = 0.3  # unless the old primary gave it up
+    promotion: float = 0.2

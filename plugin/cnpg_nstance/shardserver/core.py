@@ -54,7 +54,6 @@ class ShardCore:
         self.drain_events = self._reconciler.drains
         self.error_events = self._reconciler.errors
         self._settings_read_at = clock()
-        self._rebuilt_at = 0.0
         self._lost: list[Instance] = []
 
     @property
@@ -195,8 +194,6 @@ class ShardCore:
     def _find(self, tenant: str, instance_id: str) -> Instance | None:
         if not instance_id:
             raise Refusal("INVALID_ARGUMENT", "instance_id is required")
-        if self.clock() < self._rebuilt_at:
-            return None
         row = self.store.instance(instance_id)
         if row and row.tenant != tenant and not self.old:
             raise Refusal("PERMISSION_DENIED", "instance belongs to another tenant")
@@ -221,34 +218,14 @@ class ShardCore:
     def watch_errors(self, tenant: str) -> AsyncGenerator[ErrorEvent, None]:
         return self.error_events.subscribe(tenant, list)
 
-    # What a real shard learns from its agents and its peers. Deadlines are seconds from now, and
-    # default to the group's drain timeout.
+    # What a real shard learns from its agents. A deadline is in seconds from now, and defaults to the
+    # group's drain timeout.
 
     async def spot_notice(self, instance_id: str, deadline: float | None = None) -> None:
         await self._reconciler.spot_notice(self._known(instance_id), deadline)
 
-    async def agent_silent(self, instance_id: str, deadline: float | None = None) -> bool:
-        return await self._reconciler.check_health(
-            self._known(instance_id).id, silent=True, deadline=deadline
-        )
-
     async def agent_disconnected(self, instance_id: str) -> bool:
         return await self._reconciler.check_health(self._known(instance_id).id, silent=False, deadline=None)
-
-    def agent_registered(self, instance_id: str) -> None:
-        self.store.update(self._known(instance_id).id, agent_registered=True)
-
-    def forget_local_state(self, rebuild_seconds: float = 0) -> None:
-        """Become a newly elected server, between two runs.
-
-        Drains are lost, and every managed VM looks drifted. An old shard also forgets which nonces
-        were used, and for `rebuild_seconds` finds no instance.
-        """
-        for row in self.store.instances():
-            self.store.update(row.id, drain_started_at=None, delete_at=None, launch_hash="lost")
-        if self.old:
-            self.store.forget_nonces()
-            self._rebuilt_at = self.clock() + rebuild_seconds
 
     def lose_instances(self) -> None:
         """Drop the row of every VM, as a leader does that cannot read its storage. The VMs run on."""

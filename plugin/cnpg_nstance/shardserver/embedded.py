@@ -36,8 +36,7 @@ class EmbeddedShard:
         clock: Callable[[], float] = time.time,
     ) -> None:
         """Without `database`, state lasts as long as this object."""
-        self._store = Store(database)
-        self.core = ShardCore(settings, provider, self._store, clock)
+        self.core = ShardCore(settings, provider, Store(database), clock)
         self._authority = authority
         self._host = host
         self._registration = TlsFront(host, registration_port)
@@ -56,12 +55,9 @@ class EmbeddedShard:
     def running(self) -> bool:
         return self._running is not None
 
-    async def start(self, *, failover: bool = False, rebuild_seconds: float = 0) -> None:
-        """With `failover`, start as another server would: see `ShardCore.forget_local_state`."""
+    async def start(self) -> None:
         if self._running:
             return
-        if failover:
-            self.core.forget_local_state(rebuild_seconds)
         registrar = Registrar(self.core, self._authority)
         service = OperatorService(self.core, registrar.renew)
         ports = (
@@ -92,24 +88,11 @@ class EmbeddedShard:
         if running:
             await running.aclose()
 
-    async def fail_over(self, *, rebuild_seconds: float = 0) -> None:
-        await self.stop()
-        await self.start(failover=True, rebuild_seconds=rebuild_seconds)
-
-    def freeze(self) -> None:
-        """Pass no byte either way. The shard's own work, drain deadlines included, goes on."""
-        self._registration.flowing.clear()
-        self._operator.flowing.clear()
-
-    def thaw(self) -> None:
-        self._registration.flowing.set()
-        self._operator.flowing.set()
-
     async def close(self) -> None:
         await self.stop()
         self._registration.release_port()
         self._operator.release_port()
-        self._store.close()
+        self.core.store.close()
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

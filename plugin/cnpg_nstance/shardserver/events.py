@@ -39,9 +39,6 @@ class Slot(Generic[Event]):
         self._per_tenant = per_tenant
         self._holders: dict[str, asyncio.Queue[Event]] = {}
 
-    def has_subscriber(self, tenant: str) -> bool:
-        return self._key(tenant) in self._holders
-
     def publish(self, tenant: str, event: Event) -> None:
         if holder := self._holders.get(self._key(tenant)):
             holder.put_nowait(event)

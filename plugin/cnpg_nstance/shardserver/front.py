@@ -20,6 +20,7 @@ class TlsFront:
     def __init__(self, host: str, port: int) -> None:
         self._host = host
         self._port = port
+        # While it is clear, no byte passes either way.
         self.flowing = asyncio.Event()
         self.flowing.set()
         self._numbers = itertools.count()

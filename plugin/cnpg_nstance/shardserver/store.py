@@ -110,6 +110,3 @@ class Store:
             return bytes(row[0])
         self._db.execute("INSERT INTO nonces VALUES (?, ?)", (digest, public_key))
         return None
-
-    def forget_nonces(self) -> None:
-        self._db.execute("DELETE FROM nonces")

@@ -13,12 +13,12 @@ from cnpg_nstance.sandbox.shards import heed_amnesia, templates
 from cnpg_nstance.sandbox.simulated.cloud import ZONES
 from cnpg_nstance.sandbox.simulated.volumes import MORE_CLASSES
 from cnpg_nstance.sandbox.simulation import Simulation
-from cnpg_nstance.sandbox.timings import Timings
 from cnpg_nstance.sandbox.world import World
 from cnpg_nstance.shardserver.core import ShardCore
 from cnpg_nstance.shardserver.provider import NOT_RUNNING
 from cnpg_nstance.shardserver.settings import ShardSettings, StaticGroup
 from tests.harness.commits import UsedPostgres
+from tests.harness.timings import realistic_timings
 from tests.harness.virtual.apiserver import ApiServer
 from tests.harness.virtual.builtin import BuiltinControllers
 from tests.harness.virtual.heartbeats import Heartbeats
@@ -76,7 +76,7 @@ class Stage:
         BuiltinControllers(self.store)
         self.hooks = {names.PLUGIN: GrpcPlugin(HookChannel(self))}
         self.api = KubeApi(self.server)
-        world = self.world = World(self.api, self.clock, Timings(realistic=True), workers=1)
+        world = self.world = World(self.api, self.clock, realistic_timings(), workers=1)
         self._simulation = Simulation(world, boot_seconds, self.hooks, cloud, UsedPostgres)
         self.timings, self.faults, self.postgres = world.timings, world.faults, self._simulation.postgres
         self.cloud, self.kubelet = self._simulation.cloud, self._simulation.kubelet

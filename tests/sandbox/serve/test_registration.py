@@ -17,6 +17,9 @@ from cnpg_nstance.nstance.errors import ShardUnavailable
 from cnpg_nstance.nstance.fleet import Fleet
 from cnpg_nstance.nstance.secrets import IdentityProblem
 from cnpg_nstance.shardserver.pki import Authority
+from tests.harness.shard_levers import (
+    freeze,
+)
 from tests.harness.shards import (
     EMPTY_GROUP,
     TENANT,
@@ -138,7 +141,7 @@ async def test_the_certificate_renews_at_half_life_through_the_leader(control_pl
         site.authority.clock = lambda: time.time() - 3600
         site.put_identity(first := identity_from(site.authority, lifetime=7204))
         site.authority.clock = time.time
-        site.servers["zone-a"].freeze()
+        freeze(site.servers["zone-a"])
         async with running((fleet := site.fleet()).run()):
             await until(lambda: site.read(CERT)["tls.crt"] != first.certificate)
             assert fleet.certificate_expiry > first.expiry

@@ -13,6 +13,10 @@ from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.shardserver.provider import ProviderError
 from tests.harness.chaos.scenarios import WRITERS
 from tests.harness.clients import Clients
+from tests.harness.shard_levers import (
+    agent_silent,
+    forget_local_state,
+)
 from tests.harness.virtual.faults import Fault as WireFault
 from tests.harness.virtual.script import holds_for, until
 from tests.harness.virtual.story import Database, set_config, story
@@ -129,7 +133,7 @@ async def test_on_proxmox_a_deadline_is_a_sign_only_for_a_vm_that_was_in_reach(s
     vm = db.vm("db-2")
     stage.faults.switch(Fault.HANG, vm.node, on=True)
     await asyncio.sleep(180)
-    await stage.cores[vm.shard].agent_silent(vm.instance_id)
+    await agent_silent(stage.cores[vm.shard], vm.instance_id)
     await asyncio.sleep(60)
     stage.faults.switch(Fault.SHARD_AMNESIA, vm.shard, on=forgotten)
     await asyncio.sleep(900)
@@ -161,7 +165,7 @@ async def test_a_vm_that_outlives_our_delete_still_hears_its_notices(stage):
     stage.faults.switch(Fault.HANG, vm.node, on=True)
     await until(lambda: db.events("VMOff"), "our delete")
     await asyncio.sleep(1)
-    stage.cores[vm.shard].forget_local_state()
+    forget_local_state(stage.cores[vm.shard])
     provider.status, provider.terminate = working
     stage.faults.switch(Fault.HANG, vm.node, on=False)
     await asyncio.sleep(1800)
@@ -297,7 +301,7 @@ async def test_a_spot_notice_that_we_missed_counts_as_one_though_its_replay_says
 async def test_a_notice_for_ill_health_keeps_the_shards_deadline_through_its_replays(stage):
     db = await Database(stage).start(1, WRITERS)
     vm = db.vm("db-1")
-    await stage.cores[vm.shard].agent_silent(vm.instance_id)
+    await agent_silent(stage.cores[vm.shard], vm.instance_id)
     assert await db.gone("db-1") > 90
     await db.settled()
     assert db.tally().fresh_gap < 40

@@ -4,6 +4,7 @@ from cnpg_nstance import names
 from cnpg_nstance.config.model import Defaults
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.shardserver.settings import Template
+from tests.harness.shard_levers import agent_silent
 from tests.harness.virtual.script import until
 from tests.harness.virtual.story import Database, set_config, story
 from tests.simulated.clouds.test_life import groups
@@ -46,7 +47,7 @@ async def test_a_group_has_the_type_that_last_worked_so_that_its_shard_can_repla
     db.resize("large")
     vm = await moved(db)
     assert [group.instance_type for group in groups(stage)] == ["large"]
-    assert await stage.cores[vm.shard].agent_silent(vm.instance_id)
+    assert await agent_silent(stage.cores[vm.shard], vm.instance_id)
     await moved(db)
 
 

@@ -15,6 +15,10 @@ from cnpg_nstance.nstance.replies import error_of
 from cnpg_nstance.nstance.shard import Deadlines, Shard
 from cnpg_nstance.shardserver.pki import Authority
 from tests.harness.memory_shard import MemoryStub
+from tests.harness.shard_levers import (
+    freeze,
+    thaw,
+)
 from tests.harness.shards import (
     EMPTY_GROUP,
     TENANT,
@@ -132,11 +136,11 @@ async def test_a_frozen_shard_meets_the_deadline():
         client_of(server, identity_from(authority), deadlines=Deadlines(call=0.5)) as shard,
     ):
         await answered(shard.list_groups)
-        server.freeze()
+        freeze(server)
         with pytest.raises(ShardUnavailable, match="deadline") as failure:
             await shard.list_groups()
         assert failure.value.sent
-        server.thaw()
+        thaw(server)
         await answered(shard.list_groups)
 
 

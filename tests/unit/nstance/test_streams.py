@@ -5,6 +5,11 @@ from cnpg_nstance.nstance.streams import Streams
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.shardserver.instances import InstanceRequest
 from cnpg_nstance.shardserver.pki import Authority
+from tests.harness.shard_levers import (
+    freeze,
+    has_subscriber,
+    thaw,
+)
 from tests.harness.shards import (
     EMPTY_GROUP,
     TENANT,
@@ -30,14 +35,14 @@ async def test_both_numberings_are_read_and_other_tenants_left_out(generation):
         streams.on_group(lambda change: 1 / 0)
         streams.on_group(changes.append)
         async with running(streams.run()):
-            await until(lambda: server.core.group_events.has_subscriber(TENANT))
+            await until(lambda: has_subscriber(server.core.group_events, TENANT))
             server.core.upsert_group("other", "theirs", EMPTY_GROUP)
             await shard.upsert_group("db", EMPTY_GROUP)
             await shard.delete_group("db")
             await until(lambda: len(changes) >= 2)
         assert [(change.group.key, change.deleted) for change in changes] == [("db", False), ("db", True)]
         assert {call.rpc for call in server.core.calls if "Watch" in call.rpc} == {"WatchGroups"}
-        await until(lambda: not server.core.group_events.has_subscriber(TENANT))
+        await until(lambda: not has_subscriber(server.core.group_events, TENANT))
 
 
 @in_loop
@@ -49,7 +54,7 @@ async def test_a_displaced_subscription_comes_back_for_what_it_missed():
         await shard.upsert_group("db", EMPTY_GROUP)
         made, _ = await core.create_instance(TENANT, InstanceRequest("db"))
         async with running(streams.run()):
-            await until(lambda: core.drain_events.has_subscriber(TENANT))
+            await until(lambda: has_subscriber(core.drain_events, TENANT))
             async with running(anext(core.watch_instances(TENANT))):
                 await core.spot_notice(made, 120)
             notice = (await until(lambda: notices))[0]
@@ -75,13 +80,13 @@ async def test_a_lost_stream_is_reported_and_regained(fault):
         server.core.upsert_group(TENANT, "db", EMPTY_GROUP)
         made, _ = await server.core.create_instance(TENANT, InstanceRequest("db"))
         async with running(streams.run()):
-            await until(lambda: server.core.drain_events.has_subscriber(TENANT))
+            await until(lambda: has_subscriber(server.core.drain_events, TENANT))
             if fault == "outage":
                 await server.stop()
             else:
-                server.freeze()
+                freeze(server)
             await until(lambda: states[-1] == ("zone-a", "WatchInstances", False))
             await server.core.spot_notice(made, 300)
-            server.thaw()
+            thaw(server)
             await server.start()
             await until(lambda: notices and states[-1][2])

@@ -12,6 +12,11 @@ from cnpg_nstance.shardserver.provider import Launched
 from cnpg_nstance.shardserver.refusal import Refusal
 from cnpg_nstance.shardserver.settings import StaticGroup, Template
 from tests.harness.memory_shard import MemoryStub
+from tests.harness.shard_levers import (
+    agent_registered,
+    agent_silent,
+    has_subscriber,
+)
 from tests.harness.shards import EMPTY_GROUP, TENANT, Cloud, in_loop, in_memory, new_id, running, until
 
 both = pytest.mark.parametrize("generation", ["old", "new"])
@@ -208,10 +213,10 @@ async def test_a_notice_starts_a_stray_managed_vm_that_blocks_the_next_replaceme
         async with running(collect(core.watch_instances(TENANT), notices := [])):
             await core.spot_notice(first, 120)
             assert (await shard.list_groups())[0].actual_size == 1
-            assert not await core.agent_silent(second)
+            assert not await agent_silent(core, second)
             await shard.upsert_group("db", EMPTY_GROUP)
             await until(lambda: cloud.ids() == [first, second])
-            assert await core.agent_silent(second, deadline=0.05)
+            assert await agent_silent(core, second, deadline=0.05)
             await until(lambda: second not in cloud.ids())
         assert [(n.instance.id, n.reason) for n in notices] == [
             (first, "spot-terminating"),
@@ -279,7 +284,7 @@ async def test_collection_ends_vms_without_an_agent_and_frees_old_ids():
 
     now = 1e9
     async with in_memory(Agentless(), lambda: now, collect_every=0.02) as (shard, core, cloud):
-        core.agent_registered(joined := await on_demand(shard))
+        agent_registered(core, joined := await on_demand(shard))
         lost = await on_demand(shard)
         now += 300
         await until(lambda: cloud.ids() == [joined])
@@ -291,9 +296,9 @@ async def test_collection_ends_vms_without_an_agent_and_frees_old_ids():
 @in_loop
 async def test_a_displaced_subscriber_stays_silent_even_after_the_winner_leaves():
     async with in_memory() as (shard, core, _), running(collect(core.watch_groups(TENANT), first := [])):
-        await until(lambda: core.group_events.has_subscriber(TENANT))
+        await until(lambda: has_subscriber(core.group_events, TENANT))
         async with running(collect(core.watch_groups(TENANT), second := [])):
             await shard.upsert_group("db", EMPTY_GROUP)
             await until(lambda: second)
-        assert not core.group_events.has_subscriber(TENANT)
+        assert not has_subscriber(core.group_events, TENANT)
         assert not first

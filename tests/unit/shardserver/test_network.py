@@ -15,6 +15,9 @@ from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.shardserver.instances import InstanceRequest
 from cnpg_nstance.shardserver.pki import DAY, YEAR, Authority
 from cnpg_nstance.shardserver.store import Store
+from tests.harness.shard_levers import (
+    fail_over,
+)
 from tests.harness.shards import EMPTY_GROUP, TENANT, client_of, identity_from, in_loop, on_ports, until
 
 
@@ -99,7 +102,7 @@ async def test_an_outage_keeps_drains_and_a_failover_loses_them():
         await server.stop()
         await server.start()
         assert core.store.instance(row.id).delete_at
-        await server.fail_over(rebuild_seconds=300)
+        await fail_over(server, rebuild_seconds=300)
         assert core.store.instance(row.id).delete_at is None
         assert server.operator_addr == address
         async with client_of(server, identity_from(authority)) as shard:
