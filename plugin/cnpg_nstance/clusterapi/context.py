@@ -14,7 +14,6 @@ from cnpg_nstance.clusterapi.objects import (
     finalizers_of,
     infrastructure_name,
     is_deleting,
-    key_of,
     not_ready,
     oldest,
     status_changes,
@@ -28,7 +27,7 @@ from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.cache import Cache, Key
 from cnpg_nstance.kube.errors import NotFound
 from cnpg_nstance.kube.events import Events
-from cnpg_nstance.kube.meta import Meta, annotations_of, labels_of, read_meta
+from cnpg_nstance.kube.meta import Meta, annotations_of, key_of, labels_of, read_meta
 from cnpg_nstance.kube.nodes import Node, read_node
 from cnpg_nstance.kube.resources import NODES, Json, Resource
 from cnpg_nstance.nstance.nodes import node_keys, nodes_of

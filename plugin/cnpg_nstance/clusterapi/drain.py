@@ -6,10 +6,11 @@ from dataclasses import replace
 from cnpg_nstance import names
 from cnpg_nstance.clusterapi.context import Context
 from cnpg_nstance.clusterapi.kinds import is_database_group
-from cnpg_nstance.clusterapi.objects import is_deleting, key_of, title_of, uid_of
+from cnpg_nstance.clusterapi.objects import is_deleting, title_of, uid_of
 from cnpg_nstance.kube.errors import Conflict, KubeError
 from cnpg_nstance.kube.eviction import evict, pods_to_drain
 from cnpg_nstance.kube.locality import NodeList, locate
+from cnpg_nstance.kube.meta import key_of
 from cnpg_nstance.kube.nodes import NOTICE_ANNOTATION, Node, cordon_patch, read_node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, VOLUMES, Json

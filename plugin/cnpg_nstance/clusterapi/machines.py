@@ -14,7 +14,6 @@ from cnpg_nstance.clusterapi.objects import (
     finalizers_of,
     infrastructure_name,
     is_deleting,
-    key_of,
     not_ready,
     owner_of,
     status_of,
@@ -29,7 +28,7 @@ from cnpg_nstance.clusterapi.plan.machines import (
     why_not_its_vm,
 )
 from cnpg_nstance.kube.cache import Key
-from cnpg_nstance.kube.meta import annotations_of, holds
+from cnpg_nstance.kube.meta import annotations_of, holds, key_of
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, Json

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.kube.merge_patch import merge_patch
-from cnpg_nstance.kube.meta import annotations_of
+from cnpg_nstance.kube.meta import annotations_of, key_of
 from cnpg_nstance.kube.resources import Json, Resource
 from cnpg_nstance.text.values import format_time
 
@@ -23,10 +23,6 @@ class Condition:
 
 def not_ready(reason: str, message: str) -> Condition:
     return Condition("Ready", False, reason, message)
-
-
-def key_of(obj: Json) -> tuple[str, str]:
-    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
 
 
 def title_of(obj: Json) -> str:

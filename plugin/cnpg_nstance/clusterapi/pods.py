@@ -5,12 +5,12 @@ from cnpg_nstance.clusterapi.bootstrap import ensure_cluster
 from cnpg_nstance.clusterapi.context import RETRY, Context, Known, on_any
 from cnpg_nstance.clusterapi.drain import evict_all
 from cnpg_nstance.clusterapi.kinds import MACHINES, NSTANCE_MACHINES, POD_FINALIZER
-from cnpg_nstance.clusterapi.objects import finalizers_of, is_deleting, key_of, status_of, title_of, uid_of
+from cnpg_nstance.clusterapi.objects import finalizers_of, is_deleting, status_of, title_of, uid_of
 from cnpg_nstance.clusterapi.plan import pods as plan
 from cnpg_nstance.clusterapi.plan.machines import choose_shard, has_valid_claim
 from cnpg_nstance.kube.cache import Cache, Key
 from cnpg_nstance.kube.eviction import pods_to_drain
-from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, labels_of, read_meta
+from cnpg_nstance.kube.meta import Meta, annotations_of, condition, holds, key_of, labels_of, read_meta
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CLAIMS, NODES, PODS, VOLUMES, Json
 from cnpg_nstance.kube.scheduling import Terms, admits, admits_zone, read_terms

@@ -9,7 +9,6 @@ from cnpg_nstance.clusterapi.objects import (
     finalizers_of,
     infrastructure_name,
     is_deleting,
-    key_of,
     not_ready,
     oldest,
     owner_of,
@@ -22,7 +21,7 @@ from cnpg_nstance.clusterapi.shardgroups import delete_group
 from cnpg_nstance.clusterapi.sync import SyncManager
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.merge_patch import merge_patch
-from cnpg_nstance.kube.meta import condition, holds
+from cnpg_nstance.kube.meta import condition, holds, key_of
 from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json

@@ -11,13 +11,13 @@ from cnpg_nstance.clusterapi.objects import (
     infrastructure_name,
     is_deleting,
     is_imported,
-    key_of,
     owner_of,
     title_of,
     uid_of,
 )
 from cnpg_nstance.clusterapi.plan.groups import describe, imported_spec
 from cnpg_nstance.kube.errors import Refused
+from cnpg_nstance.kube.meta import key_of
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json, Resource
 from cnpg_nstance.nstance.sighting import Seen, Sighting

@@ -7,6 +7,7 @@ from typing import NoReturn, Protocol, TypeVar
 import msgspec
 
 from cnpg_nstance.kube.errors import NotFound, Unavailable, error_for
+from cnpg_nstance.kube.meta import key_of
 from cnpg_nstance.kube.resources import Json, Resource
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class KubeApi:
         return [item async for page in pages for item in page]
 
     async def watch(
-        self, resource: Resource, namespace: str, version: str, *, labels: str = "", fields: str = ""
+        self, resource: Resource, namespace: str, version: str, *, labels: str = ""
     ) -> AsyncGenerator[tuple[str, Json], None]:
         """Yield (event type, object) until the server ends the watch."""
         query = {
@@ -106,7 +107,7 @@ class KubeApi:
             "allowWatchBookmarks": "true",
             "resourceVersion": version,
             "timeoutSeconds": str(WATCH_SECONDS),
-            **_selectors(labels, fields),
+            **_selectors(labels),
         }
         async with aclosing(self.transport.stream(resource.path(namespace), query)) as lines:
             async for line in lines:
@@ -117,14 +118,14 @@ class KubeApi:
 
     async def create(self, resource: Resource, body: Json, *, dry_run: bool = False) -> Json:
         path = resource.path(body.get("metadata", {}).get("namespace", ""))
-        return await self._call("POST", path, {"dryRun": "All"} if dry_run else {}, _typed(resource, body))
+        return await self._write("POST", path, {"dryRun": "All"} if dry_run else {}, _typed(resource, body))
 
     async def post(self, resource: Resource, namespace: str, name: str, subresource: str, body: Json) -> Json:
-        return await self._call("POST", resource.path(namespace, name, subresource), {}, body)
+        return await self._write("POST", resource.path(namespace, name, subresource), {}, body)
 
-    async def replace(self, resource: Resource, body: Json, *, subresource: str = "") -> Json:
-        path = resource.path(body["metadata"].get("namespace", ""), body["metadata"]["name"], subresource)
-        return await self._call("PUT", path, {}, _typed(resource, body))
+    async def replace(self, resource: Resource, body: Json) -> Json:
+        path = resource.path(*key_of(body))
+        return await self._write("PUT", path, {}, _typed(resource, body))
 
     async def patch(
         self,
@@ -140,13 +141,7 @@ class KubeApi:
         if version:
             changes = {**changes, "metadata": {**changes.get("metadata", {}), "resourceVersion": version}}
         path = resource.path(namespace, name, subresource)
-        return await self._call("PATCH", path, {}, changes, "application/merge-patch+json")
-
-    async def apply(self, resource: Resource, body: Json) -> Json:
-        """Server-side apply, winning every conflict."""
-        path = resource.path(body["metadata"].get("namespace", ""), body["metadata"]["name"])
-        query = {"fieldManager": "cnpg-nstance", "force": "true"}
-        return await self._call("PATCH", path, query, _typed(resource, body), "application/apply-patch+yaml")
+        return await self._write("PATCH", path, {}, changes, "application/merge-patch+json")
 
     async def delete(
         self,
@@ -167,21 +162,21 @@ class KubeApi:
         if dry_run:
             options["dryRun"] = ["All"]
         try:
-            await self._call("DELETE", resource.path(namespace, name), {}, options)
+            await self._write("DELETE", resource.path(namespace, name), {}, options)
         except NotFound:
             return
 
-    async def _call(
+    async def _write(
         self,
         method: str,
         path: str,
         query: Mapping[str, str],
-        body: Json | None = None,
+        body: Json,
         content_type: str = "application/json",
     ) -> Json:
-        if method != "GET" and not self._may_write():
+        if not self._may_write():
             raise Unavailable("this process no longer holds its Lease")
-        payload = None if body is None else msgspec.json.encode(body)
+        payload = msgspec.json.encode(body)
         status, answer = await self.transport.request(method, path, query, payload, content_type)
         return _decode(answer) if status < 300 else raise_for(status, answer)
 
@@ -190,7 +185,7 @@ def preconditions(uid: str, version: str) -> Json:
     return {key: value for key, value in (("uid", uid), ("resourceVersion", version)) if value}
 
 
-def _selectors(labels: str, fields: str) -> dict[str, str]:
+def _selectors(labels: str, fields: str = "") -> dict[str, str]:
     return {key: value for key, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}
 
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Expired, KubeError, NotFound, Refused, Unavailable
+from cnpg_nstance.kube.meta import key_of
 from cnpg_nstance.kube.resources import Json, Resource
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,6 @@ class Cache(Generic[T]):
         *,
         namespace: str = "",
         labels: str = "",
-        fields: str = "",
         indexes: Mapping[str, Callable[[T], Iterable[Hashable]]] | None = None,
         optional: bool = False,
         rare: bool = False,
@@ -52,7 +52,7 @@ class Cache(Generic[T]):
         self.optional = optional
         self._rare = rare
         self._api = api
-        self._namespace, self._labels, self._fields = namespace, labels, fields
+        self._namespace, self._labels = namespace, labels
         self._entries: dict[Key, tuple[int, T]] = {}
         self._indexers = dict(indexes or {})
         self._indexes: dict[str, dict[Hashable, dict[Key, T]]] = {name: {} for name in self._indexers}
@@ -92,7 +92,7 @@ class Cache(Generic[T]):
 
     def observe(self, obj: Json) -> None:
         """Take in the answer to a write or a fresh read, so that we never act twice on the older copy."""
-        key = _key(obj)
+        key = key_of(obj)
         # An unknown object that the watch has already passed was deleted since.
         if key in self._entries or _version(obj) > self._version:
             self._store(obj)
@@ -147,11 +147,11 @@ class Cache(Generic[T]):
 
         listed: set[Key] = set()
         version = 0
-        pages = self._api.pages(self.resource, self._namespace, labels=self._labels, fields=self._fields)
+        pages = self._api.pages(self.resource, self._namespace, labels=self._labels)
         async for page in pages:
             version = int(page.metadata["resourceVersion"])
             for obj in page:
-                listed.add(key := _key(obj))
+                listed.add(key := key_of(obj))
                 forget_version(key)
                 self._store(obj)
         for key in self._entries.keys() - listed:
@@ -161,22 +161,20 @@ class Cache(Generic[T]):
         self.synced.set()
 
     async def _watch(self) -> None:
-        watch = self._api.watch(
-            self.resource, self._namespace, str(self._version), labels=self._labels, fields=self._fields
-        )
+        watch = self._api.watch(self.resource, self._namespace, str(self._version), labels=self._labels)
         async with aclosing(watch) as events:
             async for kind, obj in events:
                 if _version(obj) < self._version:
                     raise Expired("the watch went back to an earlier version")
                 if kind == "DELETED":
-                    self._put(_key(obj), _version(obj), None)
+                    self._put(key_of(obj), _version(obj), None)
                 elif kind != "BOOKMARK":
                     self._store(obj)
                 self._version, self._heard_at = _version(obj), time.monotonic()
         self._heard_at = time.monotonic()
 
     def _store(self, obj: Json) -> None:
-        key, version = _key(obj), _version(obj)
+        key, version = key_of(obj), _version(obj)
         if (entry := self._entries.get(key)) is None or entry[0] < version:
             try:
                 view = self.view(obj)
@@ -209,10 +207,6 @@ class Cache(Generic[T]):
                     del index[value]
         for listener in self._listeners:
             listener(old, new)
-
-
-def _key(obj: Json) -> Key:
-    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
 
 
 def _version(obj: Json) -> int:

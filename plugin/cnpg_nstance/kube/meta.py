@@ -33,6 +33,10 @@ def read_meta(obj: Json) -> Meta:
     )
 
 
+def key_of(obj: Json) -> tuple[str, str]:
+    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
+
+
 def labels_of(obj: Json) -> dict[str, str]:
     return obj["metadata"].get("labels") or {}
 

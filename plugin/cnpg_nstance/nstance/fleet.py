@@ -16,7 +16,7 @@ from cnpg_nstance.nstance.errors import ShardError
 from cnpg_nstance.nstance.keys import Identity, public_key_of, trust_only
 from cnpg_nstance.nstance.link import Link
 from cnpg_nstance.nstance.secrets import IdentityProblem, IdentitySecrets
-from cnpg_nstance.nstance.shard import Deadlines, OnError, Shard, register
+from cnpg_nstance.nstance.shard import OnError, Shard, register
 
 log = logging.getLogger(__name__)
 
@@ -38,23 +38,14 @@ class Fleet:
         *,
         may_write: Callable[[], bool] = lambda: True,
         on_error: OnError = lambda shard, rpc, error: None,
-        clock: Callable[[], float] = time.time,
-        deadlines: Deadlines | None = None,
     ) -> None:
         self._config = config
-        self._clock = clock
         self._secrets = IdentitySecrets(api, config.environment, config.tenant)
         self._identity: Identity | None = None
         self._read_only = False
         self._links = {name: Link(shard.operator_addr) for name, shard in config.shards.items()}
         self.shards: Mapping[str, Shard] = {
-            name: Shard(
-                name,
-                link,
-                may_write=lambda: not self._read_only and may_write(),
-                on_error=on_error,
-                deadlines=deadlines,
-            )
+            name: Shard(name, link, may_write=lambda: not self._read_only and may_write(), on_error=on_error)
             for name, link in self._links.items()
         }
         # Set while `run` has a certificate in use.
@@ -82,7 +73,7 @@ class Fleet:
                     pause, retries = BACKOFF.delay(retries), retries + 1
                 else:
                     self.problem, retries = "", 0
-                    pause = min(max(identity.half_life - self._clock(), 1), REREAD_EVERY)
+                    pause = min(max(identity.half_life - time.time(), 1), REREAD_EVERY)
                 await asyncio.sleep(pause)
         finally:
             await self._disconnect()
@@ -166,7 +157,7 @@ class Fleet:
         return identity
 
     async def _renew_if_due(self, identity: Identity) -> Identity:
-        if self._clock() < identity.half_life:
+        if time.time() < identity.half_life:
             return identity
         public_key = public_key_of(identity.key)
         try:
@@ -204,7 +195,7 @@ class Fleet:
         raise IdentityProblem("; ".join(sorted(failures)) + advice)
 
     def _valid(self, identity: Identity | None) -> Identity | None:
-        return identity if identity and self._clock() < identity.expiry and identity.signed_by_ca() else None
+        return identity if identity and time.time() < identity.expiry and identity.signed_by_ca() else None
 
     def _why_unusable(self, stored: Identity | None) -> str:
         where = self._secrets.certificate_secret

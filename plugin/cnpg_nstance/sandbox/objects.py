@@ -3,6 +3,8 @@
 import json
 from contextlib import suppress
 
+from cnpg_nstance.kube.meta import condition as condition
+from cnpg_nstance.kube.meta import key_of as key_of
 from cnpg_nstance.kube.resources import Json
 
 Key = tuple[str, str]
@@ -25,10 +27,6 @@ def name_of(obj: Json) -> str:
     return str(obj["metadata"]["name"])
 
 
-def key_of(obj: Json) -> Key:
-    return obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
-
-
 def label(obj: Json, name: str) -> str:
     return str(obj["metadata"].get("labels", {}).get(name, ""))
 
@@ -43,10 +41,6 @@ def deleting(obj: Json) -> bool:
 
 def phase(obj: Json) -> str:
     return str(obj.get("status", {}).get("phase", ""))
-
-
-def condition(obj: Json, kind: str) -> Json:
-    return next((each for each in obj.get("status", {}).get("conditions", ()) if each["type"] == kind), {})
 
 
 def ready(obj: Json) -> bool:

@@ -3,8 +3,8 @@
 import hashlib
 
 from cnpg_nstance.clusterapi import kinds
-from cnpg_nstance.clusterapi.objects import is_deleting, key_of, owner_of, reference_to, status_of, uid_of
-from cnpg_nstance.kube.meta import annotations_of, labels_of
+from cnpg_nstance.clusterapi.objects import is_deleting, owner_of, reference_to, status_of, uid_of
+from cnpg_nstance.kube.meta import annotations_of, key_of, labels_of
 from cnpg_nstance.kube.resources import PODS, Json
 from cnpg_nstance.kube.scheduling import Terms, read_terms
 
