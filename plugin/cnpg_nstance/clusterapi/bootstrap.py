@@ -7,8 +7,6 @@ import math
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import yaml
-
 from cnpg_nstance.clusterapi import kinds
 from cnpg_nstance.clusterapi.context import RETRY, Context, on_intent
 from cnpg_nstance.clusterapi.kinds import CAPI_CLUSTERS, NSTANCE_CLUSTERS
@@ -16,6 +14,7 @@ from cnpg_nstance.clusterapi.objects import Condition, is_deleting
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.cache import Key
 from cnpg_nstance.kube.errors import Conflict, NotFound, Refused
+from cnpg_nstance.kube.kubeconfig import kubeconfig_of
 from cnpg_nstance.kube.meta import annotations_of, holds
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import CONFIG_MAPS, SECRETS, SERVICE_ACCOUNTS, Json
@@ -66,20 +65,6 @@ def endpoint_of(address: str) -> Json:
     raise UserError(f"NSTANCE_CAPI_ENDPOINT must be like https://HOST:PORT, not {address!r}.")
 
 
-def kubeconfig_of(cluster: str, ca: str, token: str) -> str:
-    server = {"server": IN_CLUSTER_SERVER, "certificate-authority-data": _encoded(ca)}
-    return yaml.safe_dump(
-        {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "clusters": [{"name": cluster, "cluster": server}],
-            "users": [{"name": cluster, "user": {"token": token}}],
-            "contexts": [{"name": cluster, "context": {"cluster": cluster, "user": cluster}}],
-            "current-context": cluster,
-        }
-    )
-
-
 def due_in(secret: Json, now: float) -> float:
     """Seconds until its token must be replaced. A Secret without our expiry is someone else's."""
     expiry = annotations_of(secret).get(kinds.TOKEN_EXPIRY_ANNOTATION)
@@ -87,10 +72,6 @@ def due_in(secret: Json, now: float) -> float:
         return math.inf if expiry is None else (parse_time(expiry) or 0) - RENEW_WITHIN - now
     except ValueError:
         return 0
-
-
-def _encoded(text: str) -> str:
-    return base64.b64encode(text.encode()).decode()
 
 
 class ClusterController:
@@ -158,7 +139,9 @@ class ClusterController:
         metadata = body["metadata"]
         metadata.setdefault("labels", {})[kinds.CLUSTER_LABEL] = context.cluster
         metadata.setdefault("annotations", {})[kinds.TOKEN_EXPIRY_ANNOTATION] = issued["expirationTimestamp"]
-        kubeconfig = kubeconfig_of(context.cluster, root["data"]["ca.crt"], issued["token"])
-        body["data"] = {"value": _encoded(kubeconfig)}
+        kubeconfig = kubeconfig_of(
+            context.cluster, IN_CLUSTER_SERVER, root["data"]["ca.crt"], issued["token"]
+        )
+        body["data"] = {"value": base64.b64encode(kubeconfig).decode()}
         await (api.replace if secret else api.create)(SECRETS, body)
         return CHECK_EVERY

@@ -14,6 +14,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from cnpg_nstance.certificates import private_key_pem
 from cnpg_nstance.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -137,10 +138,8 @@ def _parse_pair(cert_file: _File, key_file: _File) -> _Pair:
         raise UserError(f"{key_file.path} is not a whole, unencrypted PEM private key.") from None
     if key.public_key() != chain[0].public_key():
         raise UserError(f"{key_file.path} is not the key of the certificate in {cert_file.path}.")
-    key_pem = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return _Pair(key_pem, _to_pem(chain), min(each.not_valid_after_utc.timestamp() for each in chain))
+    expiry = min(each.not_valid_after_utc.timestamp() for each in chain)
+    return _Pair(private_key_pem(key), _to_pem(chain), expiry)
 
 
 def _parse_trust(file: _File) -> _Trust:

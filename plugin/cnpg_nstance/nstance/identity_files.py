@@ -1,12 +1,11 @@
 """An identity in a directory, for the command line: ca.crt, tls.key and tls.crt."""
 
-import os
-import tempfile
 from pathlib import Path
 
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.nstance.keys import Identity, new_key, public_key_of, trust_only
 from cnpg_nstance.nstance.shard import register
+from cnpg_nstance.text.files import write_whole
 
 
 def load_identity(directory: Path) -> Identity:
@@ -46,8 +45,6 @@ def _write(path: Path, content: bytes) -> None:
     """Whole or not at all, and for the owner's eyes only."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(content)
-        os.replace(draft.name, path)
+        write_whole(path, content, 0o600)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,6 +1,5 @@
 """A real Kubernetes control plane on loopback, with the CRDs and the RBAC that we ship. No Nodes."""
 
-import base64
 import json
 import secrets
 import shutil
@@ -17,8 +16,10 @@ import yaml
 
 import cnpg_nstance
 from cnpg_nstance.errors import UserError
+from cnpg_nstance.kube.kubeconfig import kubeconfig_of
 from cnpg_nstance.sandbox import clusterapi, crds, pki, tools
 from cnpg_nstance.sandbox.processes import LOOPBACK, Child, Children, PortTaken, free_ports
+from cnpg_nstance.text.files import write_whole
 
 NAMESPACE = "cnpg-system"
 PLUGIN_USER = f"system:serviceaccount:{NAMESPACE}:cnpg-nstance"
@@ -170,29 +171,17 @@ class _Launch:
 
     def _write_credentials(self) -> None:
         plugin_token = secrets.token_hex()
-        _write_private(
-            self._state / "tokens.csv",
+        tokens = (
             f"{self._token},admin,1,system:masters\n"
-            f'{plugin_token},{PLUGIN_USER},2,"system:serviceaccounts,system:serviceaccounts:{NAMESPACE}"\n',
+            f'{plugin_token},{PLUGIN_USER},2,"system:serviceaccounts,system:serviceaccounts:{NAMESPACE}"\n'
         )
-        cluster = {
-            "server": f"https://{LOOPBACK}:{self._port}",
-            "certificate-authority-data": base64.b64encode(self._cert.read_bytes()).decode(),
-        }
+        write_whole(self._state / "tokens.csv", tokens.encode(), 0o600)
+        server, ca = f"https://{LOOPBACK}:{self._port}", self._cert.read_text()
         for path, token, namespace in (
             (self._plane.kubeconfig, self._token, "default"),
             (self._plane.plugin_kubeconfig, plugin_token, NAMESPACE),
         ):
-            context = {"cluster": "sandbox", "user": "sandbox", "namespace": namespace}
-            config = {
-                "apiVersion": "v1",
-                "kind": "Config",
-                "current-context": "sandbox",
-                "clusters": [{"name": "sandbox", "cluster": cluster}],
-                "users": [{"name": "sandbox", "user": {"token": token}}],
-                "contexts": [{"name": "sandbox", "context": context}],
-            }
-            _write_private(path, yaml.safe_dump(config))
+            write_whole(path, kubeconfig_of("sandbox", server, ca, token, namespace=namespace), 0o600)
 
     def _get(self, path: str) -> bytes:
         """Empty until the server answers with 200."""
@@ -218,8 +207,3 @@ class _Launch:
         )
         if result.returncode:
             raise UserError(f"Cannot install the CRDs and roles:\n{result.stderr.strip()}")
-
-
-def _write_private(path: Path, text: str) -> None:
-    path.touch(0o600)
-    path.write_text(text)

@@ -36,6 +36,7 @@ from cnpg_nstance.sandbox.simulation import Simulation
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from cnpg_nstance.sandbox.statusports import StatusPorts
 from cnpg_nstance.sandbox.world import World
+from cnpg_nstance.text.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -181,9 +182,7 @@ class _Sandbox:
             "kubectl": str(self._plane.kubectl),
             "plugin_command": self._plugin_command,
         }
-        partial = self._folder.state / "sandbox.json"
-        partial.write_text(json.dumps(summary, indent=2) + "\n")
-        partial.replace(self._folder.summary)
+        write_whole(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
 
     async def _supervise(self) -> None:

@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from cnpg_nstance.certificates import private_key_pem
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.nstance.keys import private_key_pem
 from cnpg_nstance.nstance.tunnel import load_key_pair, require_tls13
 
 ROLE_EXTENSION = x509.ObjectIdentifier("1.3.6.1.4.1.999999.1")

@@ -1,12 +1,12 @@
 """A provider that starts nothing: each VM is an entry in a list."""
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.shardserver.provider import Launch, Launched, VmMissing
+from cnpg_nstance.text.files import write_whole
 
 
 class _File(msgspec.Struct):
@@ -42,6 +42,4 @@ class SimulatedProvider:
 
     def _save(self) -> None:
         if self._path:
-            draft = self._path.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(_File(1, self.vms)))
-            os.replace(draft, self._path)
+            write_whole(self._path, msgspec.json.encode(_File(1, self.vms)))

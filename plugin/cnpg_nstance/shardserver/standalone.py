@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from cnpg_nstance.shardserver.embedded import EmbeddedShard
 from cnpg_nstance.shardserver.pki import Authority
 from cnpg_nstance.shardserver.settings import ShardSettings, key_problem, load_settings
 from cnpg_nstance.shardserver.simulated import SimulatedProvider
+from cnpg_nstance.text.files import write_whole
 
 
 def _authority_file(directory: Path) -> Path:
@@ -36,7 +36,7 @@ async def serve(
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         own.mkdir(mode=0o700, exist_ok=True)
         authority = Authority.load_or_create(_authority_file(directory), settings.cluster_id)
-        _publish(directory / "ca.crt", authority.ca_pem)
+        write_whole(directory / "ca.crt", authority.ca_pem.encode())
     except OSError as error:
         raise UserError(f"Cannot keep the shard's state in {directory}: {error.strerror}.") from None
     shard = EmbeddedShard(
@@ -55,7 +55,7 @@ async def serve(
     try:
         await shard.start()
         addresses = {"registration_addr": shard.registration_addr, "operator_addr": shard.operator_addr}
-        _publish(own / "addresses.json", json.dumps(addresses) + "\n")
+        write_whole(own / "addresses.json", json.dumps(addresses).encode() + b"\n")
         say(
             f"Shard {settings.shard} ({settings.generation} generation) is serving: registration on "
             f"{shard.registration_addr}, operator on {shard.operator_addr}. It starts no real VM."
@@ -63,9 +63,3 @@ async def serve(
         await stop.wait()
     finally:
         await shard.close()
-
-
-def _publish(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text)
-    draft.replace(path)
