@@ -37,5 +37,10 @@ def with_kubernetes(
         raise click.exceptions.Exit(130) from None
 
 
+def say(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(line))
+
+
 def warn(text: str) -> None:
     click.echo(f"Warning: {printable(text)}.", err=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
+from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, say, with_kubernetes
 from cnpg_nstance.cli.plan import config_option, running_config
 from cnpg_nstance.commands import evacuate
 from cnpg_nstance.commands.preview import show
@@ -53,20 +53,20 @@ def command(
     able, zone = [each for each in found if not evacuate.refusal(each)], config.zone_of(shard)
     if not found:
         where = f" in namespace {within}. Try -A" if within else ""
-        _say(f"Zone {zone} has no instance of any Cluster{where}.")
+        say(f"Zone {zone} has no instance of any Cluster{where}.")
     if able:
         click.echo(show.as_text(able))
     for each in found:
         if why := evacuate.refusal(each):
             click.echo(printable(f"Refused: Cluster {each.namespace}/{each.name}: {why}"), err=True)
     for advice in _advice(config, shard, able):
-        _say(advice)
+        say(advice)
 
     async def mark(api: KubeApi, _: str) -> None:
         for each in able:
             await evacuate.ask(api, each.namespace, each.name, shard)
-            _say(f"Cluster {each.namespace}/{each.name} is to leave zone {zone}.")
-        _say(f"Follow it with: cnpg-nstance status {f'-n {within}' if within else '-A'}")
+            say(f"Cluster {each.namespace}/{each.name} is to leave zone {zone}.")
+        say(f"Follow it with: cnpg-nstance status {f'-n {within}' if within else '-A'}")
 
     question = f"Move {show.counted(len(able), 'Cluster')} out of zone {zone}?"
     if able and (yes or (sys.stdin.isatty() and click.confirm(question))):
@@ -91,11 +91,7 @@ async def _cancel(api: KubeApi, given: Config | None, shard: str, within: str) -
     # The config is needed only to tell a slip, so a shard that has left it can still be taken back.
     if not (keys := await evacuate.asked(api, within, shard)):
         evacuate.check_shard(given or await running_config(api), shard)
-        _say(f"No Cluster is evacuating {shard}" + (f" in namespace {within}. Try -A." if within else "."))
+        say(f"No Cluster is evacuating {shard}" + (f" in namespace {within}. Try -A." if within else "."))
     for namespace, name in keys:
         await evacuate.cancel(api, namespace, name, shard)
-        _say(f"Cluster {namespace}/{name} no longer evacuates {shard}.")
-
-
-def _say(line: str) -> None:
-    click.echo(printable(line))
+        say(f"Cluster {namespace}/{name} no longer evacuates {shard}.")

@@ -4,13 +4,12 @@ import time
 
 import click
 
-from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, warn, with_kubernetes
+from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, say, warn, with_kubernetes
 from cnpg_nstance.commands import replace_outcome
 from cnpg_nstance.commands.cluster_objects import read_listings
 from cnpg_nstance.commands.plugin_state import read_leader
 from cnpg_nstance.commands.replace import ask_for_replacement, cancel_replacement, find_on_node, listing_with
 from cnpg_nstance.kube.api import KubeApi
-from cnpg_nstance.text.wording import printable
 
 
 @click.command("replace")
@@ -51,7 +50,7 @@ def command(
         may_answer = leader is None or leader.leads
         for target in targets:
             if assume_lost:
-                _say(await ask_for_replacement(api, *target, assume_lost=True))
+                say(await ask_for_replacement(api, *target, assume_lost=True))
             elif cancel:
                 await _cancel(api, *target, may_answer=may_answer)
             else:
@@ -62,13 +61,13 @@ def command(
 
 async def _ask(api: KubeApi, namespace: str, instance: str, *, now: bool, may_answer: bool) -> None:
     listing = listing_with(await read_listings(api, namespace), namespace, instance)
-    _say(await ask_for_replacement(api, namespace, instance, assume_lost=False, now=now))
-    _say(
+    say(await ask_for_replacement(api, namespace, instance, assume_lost=False, now=now))
+    say(
         *await replace_outcome.after_request(
             api, listing, instance, time.time(), plugin_may_answer=may_answer
         )
     )
-    _say(f"Follow it with: cnpg-nstance status {listing.name} -n {namespace} -w")
+    say(f"Follow it with: cnpg-nstance status {listing.name} -n {namespace} -w")
 
 
 async def _cancel(api: KubeApi, namespace: str, instance: str, *, may_answer: bool) -> None:
@@ -77,11 +76,6 @@ async def _cancel(api: KubeApi, namespace: str, instance: str, *, may_answer: bo
         remarks = await replace_outcome.after_cancellation(
             api, listing, instance, plugin_may_answer=may_answer
         )
-        _say(f"Took back the request for {instance}.", *remarks)
+        say(f"Took back the request for {instance}.", *remarks)
     else:
-        _say(f"There is no request for {instance} to take back. If there was one, its move is over.")
-
-
-def _say(*lines: str) -> None:
-    for line in lines:
-        click.echo(printable(line))
+        say(f"There is no request for {instance} to take back. If there was one, its move is over.")

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from cnpg_nstance.errors import UserError
-from cnpg_nstance.hooks import TlsListener
 from cnpg_nstance.hooks.listeners import Listeners
 from cnpg_nstance.hooks.relay import Relay
+from cnpg_nstance.hooks.server import TlsListener
 from cnpg_nstance.serve.config_file import ConfigFile
 from cnpg_nstance.telemetry.logs import log_as_json
 from cnpg_nstance.text.addresses import split_address

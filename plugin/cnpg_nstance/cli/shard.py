@@ -9,7 +9,6 @@ import json
 import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +27,7 @@ from cnpg_nstance.nstance.shard import Shard, StreamRpc
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.text.addresses import split_address
 from cnpg_nstance.text.tables import table
+from cnpg_nstance.text.values import format_time
 from cnpg_nstance.text.wording import listed, printable, quoted
 
 Row = Mapping[str, Any]
@@ -113,7 +113,7 @@ def _client(name: str) -> Callable[[Callable[..., Awaitable[None]]], click.Comma
                 raise click.UsageError("Give either --address and --identity, or --config and --shard.")
             if found.expiry <= time.time():
                 raise UserError(
-                    f"The certificate expired at {_date(found.expiry)}. Register with a new nonce."
+                    f"The certificate expired at {format_time(found.expiry)}. Register with a new nonce."
                 )
             link = Link(address, found.context())
             session = _Session(Shard(shard, link), found, identity, output)
@@ -318,12 +318,8 @@ def _run(work: Coroutine[Any, Any, Any]) -> Any:
         ) from None
 
 
-def _date(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
 def _dated(row: Row) -> dict[str, Any]:
-    return {name: _date(value) if name in _TIMES and value else value for name, value in row.items()}
+    return {name: format_time(value) if name in _TIMES and value else value for name, value in row.items()}
 
 
 def _show(result: Row | list[Row], output: str, columns: Sequence[str] = ()) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -134,6 +135,16 @@ class Context:
             self._paused.get(key_of(obj)[0], cluster)
         )
 
+    def on_node_of(self, cache: Cache[Known], listener: Callable[[Known, Node], object]) -> None:
+        """When a Node changes, call the listener with each object that has its VM."""
+
+        def changed(node: Node) -> None:
+            for vm_id in node_keys(node):
+                for known in cache.by("vm", vm_id):
+                    listener(known, node)
+
+        on_any(self.nodes, changed)
+
     def cached_nodes(self, instance_id: str, provider_id: str) -> list[Node]:
         near = {
             node.meta.name: node for key in (instance_id, provider_id) for node in self.nodes.by("vm", key)
@@ -176,10 +187,8 @@ class Context:
     async def let_go(self, kind: Resource, obj: Json, finalizer: str) -> None:
         if finalizer in finalizers_of(obj):
             rest = [each for each in finalizers_of(obj) if each != finalizer]
-            try:
+            with suppress(NotFound):
                 await self.patch(kind, obj, {"metadata": {"finalizers": rest}})
-            except NotFound:
-                return
 
     async def in_charge(self, kind: Resource, rivals: list[Json], finalizer: str, **demoted: object) -> Json:
         """The oldest of one group's objects. The others are told so, and may go without deleting it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cnpg_nstance.backoff import Backoff
 from cnpg_nstance.clusterapi import kinds
-from cnpg_nstance.clusterapi.context import RESYNC, RETRY, Context, loop_time, on_any, on_intent
+from cnpg_nstance.clusterapi.context import RESYNC, RETRY, Context, loop_time, on_intent
 from cnpg_nstance.clusterapi.drain import POLL, Drain
 from cnpg_nstance.clusterapi.kinds import MACHINE_FINALIZER, MACHINES, NSTANCE_MACHINES
 from cnpg_nstance.clusterapi.objects import (
@@ -29,11 +29,9 @@ from cnpg_nstance.clusterapi.plan.machines import (
 )
 from cnpg_nstance.kube.cache import Key
 from cnpg_nstance.kube.meta import annotations_of, holds, key_of
-from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import NODES, Json
 from cnpg_nstance.nstance.ids import new_instance_id
-from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.sighting import MISSING, Seen, Sighting
 from cnpg_nstance.nstance.types import Notice
 from cnpg_nstance.nstance.vms import OnDemandVms, Vm
@@ -75,7 +73,7 @@ class MachineController:
         self._launches: set[asyncio.Task[Sighting]] = set()
         on_intent(context.nstance_machines, lambda known: self._queue.add(known.key))
         on_intent(context.machines, lambda known: self._wake((known.meta.namespace, known.target)))
-        on_any(context.nodes, self._node_changed)
+        context.on_node_of(context.nstance_machines, lambda known, _: self._queue.add(known.key))
         context.inventory.on_change(self._shard_changed)
 
     def heard(self, notice: Notice) -> None:
@@ -98,11 +96,6 @@ class MachineController:
     def _shard_changed(self, shard: str, groups: set[str] | None) -> None:
         for known in self._context.nstance_machines.values():
             if not known.vm_ids and (groups is None or known.group in groups):
-                self._queue.add(known.key)
-
-    def _node_changed(self, node: Node) -> None:
-        for vm_id in node_keys(node):
-            for known in self._context.nstance_machines.by("vm", vm_id):
                 self._queue.add(known.key)
 
     async def _reconcile(self, key: Key) -> float | None:

@@ -22,11 +22,9 @@ from cnpg_nstance.clusterapi.sync import SyncManager
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.merge_patch import merge_patch
 from cnpg_nstance.kube.meta import condition, holds, key_of
-from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.nstance.errors import ShardError
-from cnpg_nstance.nstance.nodes import node_keys
 
 WORKERS = 8
 
@@ -45,7 +43,7 @@ class PoolController:
         on_intent(context.pools, lambda known: self._queue.add(known.group))
         on_any(context.shard_groups, lambda known: self._queue.add(known.group))
         on_intent(context.machine_pools, self._machine_pool_changed)
-        on_any(context.nodes, self._node_changed)
+        context.on_node_of(context.shard_groups, lambda known, _: self._queue.add(known.group))
 
     async def run(self) -> None:
         await self._queue.run(self._reconcile, WORKERS)
@@ -53,11 +51,6 @@ class PoolController:
     def _machine_pool_changed(self, known: Known) -> None:
         if pool := self._context.pools.get(known.meta.namespace, known.target):
             self._queue.add(pool.group)
-
-    def _node_changed(self, node: Node) -> None:
-        for vm_id in node_keys(node):
-            for known in self._context.shard_groups.by("vm", vm_id):
-                self._queue.add(known.group)
 
     async def _reconcile(self, group: str) -> float | None:
         context = self._context

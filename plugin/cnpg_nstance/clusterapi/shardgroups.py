@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from cnpg_nstance.clusterapi import kinds
-from cnpg_nstance.clusterapi.context import RESYNC, RETRY, Context, loop_time, on_any, on_intent
+from cnpg_nstance.clusterapi.context import RESYNC, RETRY, Context, Known, loop_time, on_intent
 from cnpg_nstance.clusterapi.kinds import POOL_FINALIZER, POOLS, SHARD_GROUP_FINALIZER, SHARD_GROUPS
 from cnpg_nstance.clusterapi.objects import (
     Condition,
@@ -23,7 +23,6 @@ from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.queue import WorkQueue
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.nstance.errors import ShardError, ShardRefused, ShardUnavailable
-from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.sighting import PROOF_SECONDS
 from cnpg_nstance.nstance.types import Group, GroupSettings, ShardFault
@@ -43,7 +42,7 @@ class ShardGroupController:
         self._missing_since: dict[tuple[str, str], float] = {}
         self._swept_at: dict[tuple[str, str], float] = {}
         on_intent(context.shard_groups, lambda known: self._add(known.shard, known.group))
-        on_any(context.nodes, self._node_changed)
+        context.on_node_of(context.shard_groups, self._node_changed)
         context.inventory.on_change(self._shard_changed)
 
     def heard(self, fault: ShardFault) -> None:
@@ -66,12 +65,10 @@ class ShardGroupController:
             if known.shard == shard and (keys is None or known.group in keys):
                 self._add(shard, known.group)
 
-    def _node_changed(self, node: Node) -> None:
+    def _node_changed(self, known: Known, node: Node) -> None:
         """A VM that its shard replaced shows only here, or in the next listing."""
-        for vm_id in node_keys(node):
-            for known in self._context.shard_groups.by("vm", vm_id):
-                if not node.ready and known.shard in self._context.shards:
-                    self._context.inventory.wake(known.shard)
+        if not node.ready and known.shard in self._context.shards:
+            self._context.inventory.wake(known.shard)
 
     async def _reconcile(self, key: tuple[str, str]) -> float | None:
         context, (shard, group) = self._context, key

@@ -6,7 +6,7 @@ from contextlib import suppress
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import read_cluster
 from cnpg_nstance.commands.preview.fleet import preview
-from cnpg_nstance.commands.preview.model import ClusterPreview, Hold
+from cnpg_nstance.commands.preview.model import ClusterPreview
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
@@ -34,13 +34,10 @@ async def preview_evacuation(
     return [each for each in previews if config.zone_of(shard) in each.zones]
 
 
-def holds_of(cluster: ClusterPreview) -> list[Hold]:
-    return [*cluster.holds, *(hold for move in cluster.moves for hold in move.holds)]
-
-
 def refusal(cluster: ClusterPreview) -> str:
     """Empty if it may be asked."""
-    message = next((hold.message for hold in holds_of(cluster) if hold.reason in _REFUSALS), "")
+    holds = [*cluster.holds, *(hold for move in cluster.moves for hold in move.holds)]
+    message = next((hold.message for hold in holds if hold.reason in _REFUSALS), "")
     return cluster.problem or message
 
 

@@ -1,7 +1,7 @@
 """The Kubernetes verbs, over plain dictionaries."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -161,10 +161,8 @@ class KubeApi:
             options["gracePeriodSeconds"] = grace
         if dry_run:
             options["dryRun"] = ["All"]
-        try:
+        with suppress(NotFound):
             await self._write("DELETE", resource.path(namespace, name), {}, options)
-        except NotFound:
-            return
 
     async def _write(
         self,

@@ -13,7 +13,7 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
 from cnpg_nstance import names
@@ -110,7 +110,7 @@ class Lease:
         """Ask right before every write."""
         return self._not_before <= self._loop.time() < self._deadline
 
-    async def lead(self, act: Callable[[], Awaitable[None]]) -> None:
+    async def lead(self, act: Callable[[], Coroutine[None, None, None]]) -> None:
         """Run `act` whenever we hold the Lease, cancelling it when we no longer do. Hands over on exit."""
         try:
             while True:
@@ -118,7 +118,7 @@ class Lease:
                     await asyncio.sleep(POLL_SECONDS)
                 log.info("holding Lease %s", self._name)
                 async with asyncio.TaskGroup() as group:
-                    acting = group.create_task(_run(act))
+                    acting = group.create_task(act())
                     await self._renew_while_held()
                     acting.cancel()
                 log.warning("lost Lease %s: standing by", self._name)
@@ -205,7 +205,3 @@ class Lease:
 
     def is_ours(self, lease: Json | None) -> bool:
         return lease is not None and lease.get("spec", {}).get("holderIdentity") == self._identity
-
-
-async def _run(act: Callable[[], Awaitable[None]]) -> None:
-    await act()

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Hashable, Iterable
-from datetime import UTC, datetime
 
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
@@ -22,6 +21,7 @@ from cnpg_nstance.sandbox.objects import (
     ready,
 )
 from cnpg_nstance.sandbox.timings import Timings
+from cnpg_nstance.text.values import format_time
 
 FAILOVER_QUORUMS = resources.Resource("postgresql.cnpg.io/v1", "FailoverQuorum", "failoverquorums")
 
@@ -78,7 +78,7 @@ class World:
         return Cache(self.api, resource, view, indexes=indexes)
 
     def timestamp(self) -> str:
-        return datetime.fromtimestamp(self.clock(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return format_time(self.clock())
 
     def reads_ready(self, node: str) -> bool:
         found = self.nodes.get("", node)

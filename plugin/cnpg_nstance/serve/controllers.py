@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from cnpg_nstance import names
@@ -206,12 +206,9 @@ class App:
 
 
 @asynccontextmanager
-async def _in_background(work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    async def run() -> None:
-        await work()
-
+async def _in_background(work: Callable[[], Coroutine[None, None, None]]) -> AsyncIterator[None]:
     async with asyncio.TaskGroup() as group:
-        task = group.create_task(run())
+        task = group.create_task(work())
         yield
         task.cancel()
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cnpg_nstance.certificates import generate_certificates
-from cnpg_nstance.hooks import HookServer, TlsListener
+from cnpg_nstance.hooks.server import HookServer, TlsListener
 from tests.harness.hooks import CONFIG, Controller, Operator
 
 

@@ -181,7 +181,7 @@ def test_bad_files_at_start_are_named(serve, files, new, tmp_path):
 SERVE = """
 import pathlib, sys
 from cnpg_nstance.config.model import Config
-from cnpg_nstance.hooks import HookServer, TlsListener
+from cnpg_nstance.hooks.server import HookServer, TlsListener
 tls = TlsListener("127.0.0.1:0", *map(pathlib.Path, sys.argv[1:]))
 server = HookServer(Config("c", "t", {}), None, tls=tls)
 server.start()
