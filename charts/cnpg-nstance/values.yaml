@@ -23,9 +23,9 @@ networkPolicy:
   # The value of app.kubernetes.io/name on the operator's pods.
   operatorName: cloudnative-pg
 
-# Saves 15 s of a failover, by the right to patch every Lease of the Kubernetes cluster (docs/install.md).
+# Saves 15 s of a failover, by the permission to empty a dead primary's Lease (docs/install.md).
 fastFailover:
-  enabled: false
+  enabled: true
 
 # Refuses one edit that changes a Cluster's VMs and lowers max_connections or its like (docs/install.md).
 resizePolicy:

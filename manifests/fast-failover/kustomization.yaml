@@ -1,4 +1,4 @@
-# An optional right, beside either install: see docs/install.md.
+# Part of the Service install and of the sidecar's: see docs/install.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -5,6 +5,7 @@ namespace: cnpg-system
 resources:
   - ../crds
   - ../rbac
+  - ../fast-failover
   - deployment.yaml
   - service.yaml
   - availability.yaml

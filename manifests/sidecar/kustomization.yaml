@@ -5,6 +5,7 @@ namespace: cnpg-system
 resources:
   - ../crds
   - ../rbac
+  - ../fast-failover
 patches:
   # A sidecar runs as the operator's ServiceAccount. Ours takes that name, so that the bindings follow it
   # into any namespace, and is left out of the output, since the account belongs to the operator's install.

@@ -18,7 +18,16 @@ from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, ShardFacts
 from cnpg_nstance.commands.doctor.reading import BINDINGS, DEPLOYMENTS
 from cnpg_nstance.config.model import Config, ShardConfig
 from cnpg_nstance.kube.lease import new_identity
-from cnpg_nstance.kube.resources import CONFIG_MAPS, CRDS, DAEMON_SETS, LEASES, SECRETS, SERVICES, Resource
+from cnpg_nstance.kube.resources import (
+    CLUSTERS,
+    CONFIG_MAPS,
+    CRDS,
+    DAEMON_SETS,
+    LEASES,
+    SECRETS,
+    SERVICES,
+    Resource,
+)
 from cnpg_nstance.shardserver.pki import Authority
 from cnpg_nstance.text.values import format_time
 from tests.harness.doctor import doctor
@@ -65,7 +74,7 @@ def install(plane, tmp_path):
         return namespace
 
     yield apply
-    for resource in (DEPLOYMENTS, SERVICES, DAEMON_SETS, LEASES):
+    for resource in (DEPLOYMENTS, SERVICES, DAEMON_SETS, LEASES, CLUSTERS):
         for obj in kube.list(resource):
             if obj["metadata"]["namespace"].startswith("t-"):
                 kube.delete(resource, obj["metadata"]["namespace"], obj["metadata"]["name"])
@@ -112,6 +121,7 @@ def test_each_install_is_found_without_a_flag(plane, install, kind):
     assert report.lines(
         "ok", f"{namespace}/{'cnpg-manager' if kind == 'sidecar' else 'cnpg-nstance'}", "every permission"
     )
+    assert report.lines("ok", "may empty a dead primary's Lease")
     assert len(report.lines("ok", "Service")) == (4 if kind == "service" else 1)
 
 
@@ -177,6 +187,25 @@ def test_under_an_outdated_role_it_fails_and_names_each_missing_permission(plane
         assert words in denied
     assert report.text.count("Apply this version's roles") == 1
     assert not report.lines("ok", "every permission that it needs")
+
+
+def test_the_lease_permission_without_its_policy_in_some_namespaces_and_not_at_all(plane, install):
+    namespace, name = install("service"), "cnpg-nstance-fast-failover"
+    plane.run_kubectl("delete", "validatingadmissionpolicybinding", name)
+    assert doctor(plane).lines("warn", "not confined", f"ValidatingAdmissionPolicyBinding {name}")
+
+    plane.kube.delete(BINDINGS, "", name)
+    [only] = doctor(plane).lines("warn", "Leases")
+    assert "15 s longer" in only
+
+    bound, unbound = plane.kube.new_namespace(), plane.kube.new_namespace()
+    spec = {"instances": 1, "storage": {"size": "1Gi"}, "plugins": [{"name": names.PLUGIN}]}
+    for each in (bound, unbound):
+        put(plane.kube, CLUSTERS, each, "db", spec=spec)
+    role = (f"--clusterrole={name}", f"--serviceaccount={namespace}:cnpg-nstance")
+    plane.run_kubectl("-n", bound, "create", "rolebinding", name, *role)
+    [slow] = doctor(plane).lines("warn", "15 s longer")
+    assert (bound in slow, unbound in slow) == (False, True)
 
 
 def test_the_cluster_api_install_is_checked_against_its_own_role(plane, install):

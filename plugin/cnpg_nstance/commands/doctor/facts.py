@@ -35,6 +35,16 @@ class NstanceFacts:
     shards: Mapping[str, ShardFacts] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class LeaseAccess:
+    """Where the plugin may patch Leases, and what should confine that."""
+
+    everywhere: bool
+    # Otherwise, by each namespace that has a Cluster of ours.
+    namespaces: Mapping[str, bool] = field(default_factory=dict)
+    missing_policies: tuple[str, ...] = ()
+
+
 @dataclass
 class Facts:
     now: float
@@ -59,6 +69,7 @@ class Facts:
     # The kind and name of each admission object that ships with the role, and is not installed.
     missing_policies: list[str] = field(default_factory=list)
     denied: list[Permission] | None = None
+    lease_access: LeaseAccess | None = None
 
     services: list[Json] | None = None
     # By namespace and name. None could not be read; an empty one does not exist.

@@ -10,9 +10,10 @@ import yaml
 
 import cnpg_nstance
 from cnpg_nstance import names
+from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
 from cnpg_nstance.cnpg.objects import OF_AN_INSTANCE
 from cnpg_nstance.commands.doctor import service
-from cnpg_nstance.commands.doctor.facts import Facts, Permission
+from cnpg_nstance.commands.doctor.facts import Facts, LeaseAccess, Permission
 from cnpg_nstance.commands.doctor.install import (
     DEFAULT_NAME,
     Source,
@@ -50,6 +51,8 @@ _ADMISSION = {
         ("ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"),
     )
 }
+_LEASE_POLICY = "cnpg-nstance-fast-failover"
+_PATCH_LEASES = Permission("patch", "coordination.k8s.io", "leases")
 _DEFAULT_CONFIG = Source(CONFIGMAP, "config.yaml")
 _DEFAULT_NAMESPACE = "cnpg-system"
 _EXAMPLE_KUBECONFIG = "prod--default-kubeconfig"
@@ -72,6 +75,7 @@ class Reader:
         await self._read_service()
         await self._read_leases()
         await self._read_machines()
+        await self._read_lease_access()
         if facts.config:
             facts.nstance = await self._try(probe(self._api, facts.config))
         return facts
@@ -166,6 +170,22 @@ class Reader:
             facts.denied = [
                 permission for permission, granted in zip(permissions, allowed, strict=True) if not granted
             ]
+
+    async def _read_lease_access(self) -> None:
+        facts = self._facts
+        if facts.denied is None or facts.install is None or not facts.install.serves_hooks:
+            return
+        everywhere, namespaces = await self._allowed(_PATCH_LEASES), {}
+        if not everywhere:
+            clusters = map(read_cluster, facts.clusters or ())
+            for name in sorted({each.meta.namespace for each in clusters if each.stanza is Stanza.ENABLED}):
+                namespaces[name] = await self._allowed(replace(_PATCH_LEASES, namespace=name))
+        missing = [
+            f"{kind} {_LEASE_POLICY}"
+            for kind, resource in _ADMISSION.items()
+            if await self._get(resource, "", _LEASE_POLICY) == {}
+        ]
+        facts.lease_access = LeaseAccess(everywhere, namespaces, tuple(missing))
 
     async def _allowed(self, permission: Permission) -> bool:
         namespace = self._facts.namespace

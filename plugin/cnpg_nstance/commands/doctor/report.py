@@ -27,6 +27,7 @@ HEALTH: Checks = {
     "plugin": setup.check_work,
     "CRDs": setup.check_crds,
     "RBAC": setup.check_permissions,
+    "failover": setup.check_lease_access,
     "Service": service.check_service,
     "shards": shards.check_shards,
     "streams": shards.check_stock_operator,

@@ -8,6 +8,7 @@ from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, Stanza, read_cluster
 from cnpg_nstance.cnpg.pod_spec import HOLDS_SAFELY, operator_version
 from cnpg_nstance.commands.doctor.facts import Facts, Permission
 from cnpg_nstance.commands.doctor.findings import Finding, failure, ok, warning
+from cnpg_nstance.commands.doctor.install import DEFAULT_NAME
 from cnpg_nstance.config.templates import known_templates, misspelling, misspelt_templates
 from cnpg_nstance.kube.lease import looks_held
 from cnpg_nstance.kube.meta import holds, labels_of
@@ -18,6 +19,10 @@ from cnpg_nstance.text.wording import listed, quoted
 
 _APPLY_CRDS = "Apply this version's CRDs: kubectl apply --server-side -k manifests/crds"
 _APPLY_ROLES = "Apply this version's roles from manifests/, bound to that account (docs/install.md)."
+_APPLY_LEASE_ACCESS = (
+    "Apply this version's install again, with Helm's fastFailover.enabled=true if you use the chart "
+    "(docs/install.md)."
+)
 _DRY_RUN = Permission("create", "", "pods")
 
 
@@ -185,6 +190,37 @@ def check_permissions(facts: Facts) -> Iterator[Finding]:
         )
     elif facts.denied is not None:
         yield ok(f"{account} has every permission that it needs.")
+
+
+def check_lease_access(facts: Facts) -> Iterator[Finding]:
+    if (access := facts.lease_access) is None or facts.install is None:
+        return
+    account = f"ServiceAccount {facts.namespace}/{facts.account}"
+    granted = access.everywhere or any(access.namespaces.values())
+    lacking = [name for name, allowed in access.namespaces.items() if not allowed]
+    problems = []
+    if lacking or not granted:
+        where = f" in {listed(lacking)}" if granted else ""
+        problems.append(
+            warning(
+                f"{account} may not patch Leases{where}, so a failover from a dead VM takes 15 s longer.",
+                _APPLY_LEASE_ACCESS,
+            )
+        )
+    # A sidecar's account is the operator's, which may update every Lease anyway.
+    if granted and facts.install.over_service:
+        unconfined = f"{account} may patch Leases. That is not confined to emptying a Cluster's, since"
+        if access.missing_policies:
+            missing = listed(access.missing_policies)
+            problems.append(warning(f"{unconfined} these are missing: {missing}.", _APPLY_LEASE_ACCESS))
+        elif facts.account != DEFAULT_NAME:
+            problems.append(
+                warning(
+                    f"{unconfined} the policy that we ship matches only accounts named {DEFAULT_NAME}.",
+                    "Give the account that name. Nothing, if you have put its name into the policy.",
+                )
+            )
+    yield from problems or [ok("The plugin may empty a dead primary's Lease.")]
 
 
 def _joined(verbs: list[str]) -> str:
