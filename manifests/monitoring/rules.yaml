@@ -133,8 +133,16 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: For a day no instance has answered when the plugin asked where its WAL is, so moves are held and a stopped primary stays fenced.
+            summary: For a day no instance has answered when the plugin asked where its WAL is, so moves are held, a stopped primary stays fenced and no failover is hastened.
             description: Run `cnpg-nstance doctor`. The plugin's pods must reach port 8000 of the instances.
+        - alert: CnpgNstanceKubeletsUnreachable
+          # A dead VM counts only until its Node is not Ready.
+          expr: sum(cnpg_nstance_probes) - sum(cnpg_nstance_probes_held) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: The plugin has no connection to the kubelet of {{ $value }} of the primaries' VMs, so a failover from those is not hastened.
+            description: Let the plugin's pods reach the kubelet's port, usually 10250, at each Node's InternalIP. Check security groups and egress policies.
         - alert: CnpgNstanceUnclaimedVM
           expr: max by (node, vm) (cnpg_nstance_unclaimed_node) > 0
           for: 5m
