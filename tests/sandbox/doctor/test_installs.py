@@ -24,6 +24,7 @@ from cnpg_nstance.kube.resources import (
     CRDS,
     DAEMON_SETS,
     LEASES,
+    POOLERS,
     SECRETS,
     SERVICES,
     Resource,
@@ -206,6 +207,19 @@ def test_the_lease_permission_without_its_policy_in_some_namespaces_and_not_at_a
     plane.run_kubectl("-n", bound, "create", "rolebinding", name, *role)
     [slow] = doctor(plane).lines("warn", "15 s longer")
     assert (bound in slow, unbound in slow) == (False, True)
+
+
+def test_an_owners_plain_password_behind_a_pooler_is_named_but_not_shown(plane, install):
+    namespace = install("service")
+    stanza = {"name": names.PLUGIN, "parameters": {"pausePoolers": "true"}}
+    spec = {"instances": 1, "storage": {"size": "1Gi"}, "plugins": [stanza]}
+    put(plane.kube, CLUSTERS, namespace, "db", spec=spec)
+    pooler = {"cluster": {"name": "db"}, "pgbouncer": {"poolMode": "transaction"}}
+    put(plane.kube, POOLERS, namespace, "db-rw", spec=pooler)
+    put(plane.kube, SECRETS, namespace, "db-app", stringData={"password": "hunter2"})
+    report = doctor(plane)
+    assert report.lines("warn", f"{namespace}/db-app", "holds no SCRAM verifier")
+    assert "hunter2" not in report.text
 
 
 def test_the_cluster_api_install_is_checked_against_its_own_role(plane, install):

@@ -84,6 +84,7 @@ class Facts:
     pods: list[Json] | None = None
     claims: list[Json] | None = None
     poolers: list[Json] | None = None
+    owner_secrets: dict[tuple[str, str], Json | None] = field(default_factory=dict)  # as `secrets`
     namespaces: list[Json] | None = None
     network_policies: list[Json] | None = None
     daemon_sets: list[Json] | None = None

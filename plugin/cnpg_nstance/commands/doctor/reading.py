@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +13,7 @@ import cnpg_nstance
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import Stanza, read_cluster
 from cnpg_nstance.cnpg.objects import OF_AN_INSTANCE
-from cnpg_nstance.commands.doctor import service
+from cnpg_nstance.commands.doctor import poolers, service
 from cnpg_nstance.commands.doctor.facts import Facts, LeaseAccess, Permission
 from cnpg_nstance.commands.doctor.install import (
     DEFAULT_NAME,
@@ -76,6 +77,7 @@ class Reader:
         await self._read_leases()
         await self._read_machines()
         await self._read_lease_access()
+        await self._read_owner_secrets()
         if facts.config:
             facts.nstance = await self._try(probe(self._api, facts.config))
         return facts
@@ -241,6 +243,13 @@ class Reader:
         facts.nodes = await self._list(resources.NODES)
         if before is not None and (after := await self._list(resources.POSTGRES_MACHINES)) is not None:
             facts.records = list({each["metadata"]["uid"]: each for each in (*before, *after)}.values())
+
+    async def _read_owner_secrets(self) -> None:
+        facts = self._facts
+        for namespace, _, name in poolers.owner_secrets(facts):
+            with suppress(Refused):  # the check says so itself
+                secret = await self._api.get(resources.SECRETS, namespace, name)
+                facts.owner_secrets[namespace, name] = secret or {}
 
     async def _read_secret(self, namespace: str, name: str) -> None:
         self._facts.secrets[namespace, name] = await self._get(resources.SECRETS, namespace, name)

@@ -10,7 +10,8 @@ from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import instance_labels
 from cnpg_nstance.cnpg.objects import PARKED
 from cnpg_nstance.commands.doctor import leftovers, machines, network, setup
-from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, Permission, ShardFacts
+from cnpg_nstance.commands.doctor.facts import Facts, LeaseAccess, NstanceFacts, Permission, ShardFacts
+from cnpg_nstance.commands.doctor.install import Install
 from cnpg_nstance.config.model import Defaults, Template
 from cnpg_nstance.nstance.ids import new_instance_id
 from cnpg_nstance.postgres.record import Failure, Spec, manifest, sealed
@@ -179,6 +180,22 @@ def test_the_permission_to_create_pods_is_needed_and_should_be_confined():
     )
     assert (unconfined.level, "dry runs" in unconfined.message) == ("warn", True)
     assert (denied.level, "pods (create)" in denied.message) == ("FAIL", True)
+
+
+@pytest.mark.parametrize(
+    ("account", "flag", "access", "words"),
+    [
+        ("cnpg-nstance", "--server-address", LeaseAccess(False, {"shop": True}), []),
+        ("cnpg-nstance", "--server-address", LeaseAccess(False, {"shop": True}, ("p",)), ["missing: p"]),
+        ("renamed", "--server-address", LeaseAccess(True), ["only accounts named"]),
+        ("cnpg-manager", "--plugin-path", LeaseAccess(True, {}, ("p",)), []),
+        ("cnpg-manager", "--plugin-path", LeaseAccess(False), ["15 s longer"]),
+    ],
+)
+def test_the_permission_to_patch_leases_is_wanted_and_should_be_confined(account, flag, access, words):
+    install = Install("cnpg-system", "a", account, {flag: ""}, {}, 1, 1, None, None, None)
+    found = problems(setup.check_lease_access, installs=[install], account=account, lease_access=access)
+    assert all(word in each.message for word, each in zip(words, found, strict=True))
 
 
 @pytest.mark.parametrize(
