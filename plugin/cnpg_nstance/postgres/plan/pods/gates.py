@@ -71,8 +71,8 @@ def attend(
     # To CloudNativePG a pod that is still joining is Pending too, though it has a Node.
     own = instance.pod
     abandoned = [own] if own and own.initialising and instance.departing and not own.meta.deleting else []
-    if own and _outstays_its_claims(view, instance, own):
-        message = f"Stopping {instance.name}: its claims are deleted, and its VM is under notice"
+    if own and (cause := _why_it_outstays_its_claims(view, instance, own)):
+        message = f"Stopping {instance.name}: its claims are deleted, and {cause}"
         yield StopPod(own, Stop.DELETE, why=Why("Unblocking", message))
     if own and place and _is_away_from_its_data(view, instance, own, place):
         message = f"Deleting pod {own.meta.name}: its data is on Node {place.node_name}, not on {own.node}"
@@ -97,12 +97,15 @@ def attend(
             yield from _admit(view, machine, instance, pod) if resizing is None else resizing
 
 
-def _outstays_its_claims(view: View, instance: Instance, pod: Pod) -> bool:
-    """A former primary, for one. CloudNativePG neither removes such a pod nor replaces the instance."""
-    if not (instance.departing and instance.ready and instance.home and instance.home.spec.notice):
-        return False
+def _why_it_outstays_its_claims(view: View, instance: Instance, pod: Pod) -> str:
+    """CloudNativePG neither removes such a pod nor replaces the instance."""
     primary = copies.healthy_primary(view, instance)
-    return primary is not None and copies.is_safe(primary) and not pod.meta.deleting
+    if not (instance.departing and primary and copies.is_safe(primary)) or pod.meta.deleting:
+        return ""
+    if instance.ready:
+        return "its VM is under notice" if instance.home and instance.home.spec.notice else ""
+    # Without our pin, it can be scheduled just as we delete them.
+    return "it keeps crashing" if instance.elsewhere and pod.restarts else ""
 
 
 def _is_away_from_its_data(view: View, instance: Instance, pod: Pod, place: Machine) -> bool:
