@@ -139,3 +139,12 @@ async def test_an_evicted_replica_is_hurried_to_take_over_from_a_hung_primary(st
     await until(lambda: deleting(db.pod("db-2")), "the eviction")
     stage.faults.switch(Fault.HANG, db.vm("db-1").hostname, on=True)
     assert await until(lambda: db.primary() == "db-2", "the failover") < 120
+
+
+@story()
+async def test_a_planned_switchover_that_never_ends_names_its_remedy(stage):
+    db = await Database(stage).start(2)
+    stage.timings.promotion = 24 * 3600
+    db.resize()
+    await db.shows("Switchover")
+    assert "`kubectl cnpg promote db db-1 -n default`" in await db.shows("NeedsPromotion")

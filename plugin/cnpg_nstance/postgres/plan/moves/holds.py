@@ -8,7 +8,7 @@ from cnpg_nstance.kube.resources import POOLERS
 from cnpg_nstance.postgres.plan.model.reasons import Reason, Wait, missing_permission
 from cnpg_nstance.postgres.plan.model.snapshot import Brake, Machine
 from cnpg_nstance.postgres.plan.model.timers import Timer
-from cnpg_nstance.postgres.plan.moves import evacuation, maintenance
+from cnpg_nstance.postgres.plan.moves import evacuation, maintenance, switchover
 from cnpg_nstance.postgres.plan.moves.move import (
     BEFORE_ANY_HARM,
     BEFORE_SHUTDOWN,
@@ -268,6 +268,8 @@ def _unhealthy(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     )
     if sound and restarts.is_healthy(view) and not cluster.switching:
         return None
+    if cluster.switching and move.stage is Stage.SWITCHOVER and move.instance.name == cluster.current_primary:
+        return switchover.never_ends(view, move) or switchover.under_way(move.instance.name)
     return Wait(Reason.CLUSTER_UNHEALTHY, "Waiting for every instance to be Ready and the Cluster healthy")
 
 

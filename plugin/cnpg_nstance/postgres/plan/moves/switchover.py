@@ -15,9 +15,9 @@ NUDGE_SECONDS = 5
 
 def wait(view: View, step: Step) -> Step:
     instance, nodes = step.move.instance, view.snapshot.nodes
-    if person := needs_promotion(view, step.move) or _never_ends(view, step.move):
+    if person := needs_promotion(view, step.move) or never_ends(view, step.move):
         return replace(step, wait=person, stalled=True)
-    waiting = Wait(Reason.SWITCHOVER, f"Waiting for CloudNativePG to switch over from {instance.name}")
+    waiting = under_way(instance.name)
     if view.cluster.switching:
         return replace(step, wait=waiting)
     if not any(
@@ -27,6 +27,10 @@ def wait(view: View, step: Step) -> Step:
         return replace(step, wait=Wait(Reason.SWITCHOVER, message))
     # CloudNativePG does not retry a switchover that it has refused.
     return replace(nudge(view, step), wait=waiting)
+
+
+def under_way(primary: str) -> Wait:
+    return Wait(Reason.SWITCHOVER, f"Waiting for CloudNativePG to switch over from {primary}")
 
 
 def nudge(view: View, step: Step) -> Step:
@@ -51,7 +55,7 @@ def needs_promotion(view: View, move: Move) -> Wait | None:
     )
 
 
-def _never_ends(view: View, move: Move) -> Wait | None:
+def never_ends(view: View, move: Move) -> Wait | None:
     """CloudNativePG can wait without limit for the replica that it has chosen to get the last WAL."""
     cluster, limit = view.cluster, view.config.timeouts.instance_start
     if not (cluster.switching and move.source and view.clock.waited(move.source, Timer.PROMOTION, limit)):
