@@ -20,11 +20,9 @@ spec:
         request.userInfo.username.startsWith('system:serviceaccount:') &&
         request.userInfo.username.endsWith(':cnpg-nstance')
   variables:
-    # Only its Roles give it `update`: in the namespace of its Lease, and on the second name for --cluster-api.
+    # Its Roles give it `update` on its own Leases alone. A namesake account keeps what its own roles allow.
     - name: isItsOwn
-      expression: >-
-        request.name in ['cnpg-nstance', 'nstance-operator-leader-election'] &&
-        authorizer.requestResource.check('update').allowed()
+      expression: authorizer.requestResource.check('update').allowed()
     - name: isAClusters
       expression: |-
         oldObject != null && has(oldObject.metadata.ownerReferences) &&

@@ -143,6 +143,13 @@ spec:
           annotations:
             summary: The plugin has no connection to the kubelet of {{ $value }} of the primaries' VMs, so a failover from those is not hastened.
             description: Let the plugin's pods reach the kubelet's port, usually 10250, at each Node's InternalIP. Check security groups and egress policies.
+        - alert: CnpgNstanceStatusPortsBlocked
+          expr: sum(cnpg_nstance_status_ports_blocked) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: The plugin cannot reach port 8000 of {{ $value }} of the primaries, so their planned moves would wait, and no failover be hastened.
+            description: Run `cnpg-nstance doctor`. A NetworkPolicy on the instances has to admit the plugin's pods to that port.
         - alert: CnpgNstanceUnclaimedVM
           expr: max by (node, vm) (cnpg_nstance_unclaimed_node) > 0
           for: 5m

@@ -85,6 +85,9 @@ class UsedDatabase(Database):
         timeline = primary.copy.timeline
         timeline.acknowledged = max(timeline.acknowledged, min(written, self._confirmed() or 0))
 
+    def shut_down_primary(self):
+        self._stop(self._primary, cleanly=True)
+
     def _lag(self, name):
         return self.lags.get(name, self._timings.replication_lag)
 
@@ -128,6 +131,14 @@ class UsedPostgres(Postgres):
 
     def lease_holder(self, key):
         return self._update(key).database.lease_holder
+
+    def no_replica_receives(self, key):
+        managed = self._update(key)
+        return not any(map(managed.database.receives, managed.copies))
+
+    def shut_down_primary(self, key):
+        """Cleanly, as in an orderly stop. Its VM has to go at once, or it starts again."""
+        self._update(key).database.shut_down_primary()
 
     def empty_lease(self, key):
         self._update(key).database.lease_holder = ""

@@ -30,6 +30,7 @@ PRIMARY_RESTART = "Primary instance is being restarted without a switchover"
 INACTIVE = "Waiting for the instances to become active"
 # Any other value holds: whoever sets the annotation at all most likely wants that.
 _NOT_PAUSED = ("false", "off", "no", "0", "disabled")
+_COMMITS_THAT_WAIT = ("on", "true", "yes", "1", "remote_write", "remote_apply")
 _SIZE_SETTINGS = (*sizing.SETTINGS, "max_connections")
 
 
@@ -52,6 +53,7 @@ class Cluster(Struct, frozen=True, gc=False):
     unready_since: float = 0  # when its Ready condition became False; zero while it is not
     current_primary: str = ""
     target_primary: str = ""
+    promoted_at: float = 0
     primary_ip: str = ""  # where the current primary answered CloudNativePG's last poll, if it did
 
     hibernation_waits: bool = False  # asked for, but CloudNativePG begins only once the Cluster is healthy
@@ -66,12 +68,14 @@ class Cluster(Struct, frozen=True, gc=False):
     supervised: bool = False
     discards_unschedulable: bool = False  # CloudNativePG deletes an Unschedulable pod with its volumes
     synchronous_replicas: int = 0  # how many of its own replicas a commit waits for
+    replicates_every_commit: bool = False  # before the client is told that it is done
     # By instance, where only replicas in another failure domain than the primary's count for the quorum.
     failure_domains: Mapping[str, frozenset[tuple[str, str]]] = {}
     diverged: frozenset[str] = frozenset()  # replicas that CloudNativePG has found unable to follow
     is_replica: bool = False  # it follows another database, and takes no commits of its own
     probes_lag: bool = False  # a new replica is Ready only once it has caught up
     start_delay: int = 3600  # the seconds that PostgreSQL may take to start
+    failover_delay: int = 0
     smart_shutdown_seconds: int = 180
     lease_renewal_seconds: int = 2  # how often the primary renews the Cluster's Lease
 
@@ -143,6 +147,7 @@ def read_cluster(obj: Json) -> Cluster:
         else parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
+        promoted_at=parse_time(status.get("currentPrimaryTimestamp")) or 0,
         primary_ip=reported.get("ip", "") if reported.get("isPrimary") or is_replica_cluster(obj) else "",
         hibernation_waits=waits,
         hibernating=hibernating and not waits,
@@ -156,11 +161,13 @@ def read_cluster(obj: Json) -> Cluster:
         supervised=spec.get("primaryUpdateStrategy") == "supervised",
         discards_unschedulable=window.get("reusePVC") is False,
         synchronous_replicas=_synchronous_replicas(spec),
+        replicates_every_commit=_replicates_every_commit(spec) and not is_replica_cluster(obj),
         failure_domains=_failure_domains(spec, status),
         diverged=frozenset(map(str, status.get("divergedInstances") or ())),
         is_replica=is_replica_cluster(obj),
         start_delay=spec.get("startDelay") or 3600,
         probes_lag=_probes_lag(spec),
+        failover_delay=spec.get("failoverDelay", 0),
         smart_shutdown_seconds=spec.get("smartShutdownTimeout", 180),
         lease_renewal_seconds=spec.get("primaryLease", {}).get("retryPeriodSeconds", 2),
         node_terms=read_terms(required, affinity.get("nodeSelector")),
@@ -234,6 +241,11 @@ def _synchronous_replicas(spec: Json) -> int:
     quorum = spec.get("postgresql", {}).get("synchronous") or {}
     # Under minSyncReplicas, as under "preferred", CloudNativePG lowers the quorum to the Ready replicas.
     return 0 if quorum.get("dataDurability") == "preferred" else _own_standbys(spec)
+
+
+def _replicates_every_commit(spec: Json) -> bool:
+    level = settings.settings_of(spec).get("synchronous_commit", "on").strip("' ").lower()
+    return _synchronous_replicas(spec) > 0 and level in _COMMITS_THAT_WAIT
 
 
 def _failure_domains(spec: Json, status: Json) -> dict[str, frozenset[tuple[str, str]]]:

@@ -167,6 +167,11 @@ def read_pod(obj: Json) -> Pod:
     )
 
 
+def role_labels(role: str) -> dict[str, str]:
+    """CloudNativePG keeps an older label in step with the present one."""
+    return {ROLE_LABEL: role, "role": role}
+
+
 def requests_beside(pod_spec: Json) -> dict[str, int]:
     """Those of its sidecars, and of the pod itself."""
     others = {

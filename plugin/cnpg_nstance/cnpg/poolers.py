@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from prometheus_client.parser import text_string_to_metric_families
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.meta import Meta, annotations_of, read_meta
 from cnpg_nstance.kube.resources import Json
+
+POOLER_LABEL = "cnpg.io/poolerName"
+METRICS_PORT = 9127
+_LOAD = ("cnpg_pgbouncer_lists_used_servers", "cnpg_pgbouncer_pools_cl_waiting")
 
 
 class Pooler(Struct, frozen=True, gc=False):
@@ -16,6 +21,26 @@ class Pooler(Struct, frozen=True, gc=False):
     our_pause: float | None = None  # when it began; a person may have ended it since
     # It leads to the primary, in transaction mode. In session mode a pause might never take effect.
     pausable: bool = True
+
+
+class Load(Struct, frozen=True):
+    """Of one PgBouncer."""
+
+    servers: float  # its connections to PostgreSQL
+    waiting: float  # clients
+
+    @property
+    def only_queues(self) -> bool:
+        """Unless it is paused, it opens a connection for a client that waits."""
+        return self.waiting > 0 and not self.servers
+
+
+def read_load(metrics: bytes) -> Load:
+    """Raises ValueError if these are not a PgBouncer's."""
+    families = {each.name: each.samples for each in text_string_to_metric_families(metrics.decode())}
+    if not families.keys() >= set(_LOAD):
+        raise ValueError("they say nothing of its connections")
+    return Load(*(sum(sample.value for sample in families[name]) for name in _LOAD))
 
 
 def any_paused_by_us(poolers: Iterable[Pooler]) -> bool:

@@ -44,6 +44,12 @@ class WorkQueue(Generic[K]):
             self._waiting[key] = None
         self._added.set()
 
+    def add_first(self, key: K) -> None:
+        """Urgent, and ahead of the other urgent keys."""
+        self.add(key, urgent=True)
+        if key in self._first:
+            self._first = {key: None, **self._first}
+
     def add_after(self, key: K, seconds: float) -> None:
         """Unless it is due sooner. Handling the key ends the wait."""
         loop, timer = asyncio.get_running_loop(), self._timers.get(key)

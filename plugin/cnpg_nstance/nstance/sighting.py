@@ -18,6 +18,7 @@ MISSING = "missing"
 DELETED = "deleted"
 # The detail of an OFF one when the VM is powered off, and no longer on its way there.
 STOPPED = "stopped"
+STOPPING = "stopping"
 
 
 class Seen(Enum):

@@ -25,6 +25,9 @@ for _cause in ("moving", "deadline", "lost"):
 MOVING = Gauge("cnpg_nstance_moving_clusters", "Clusters in a planned move")
 PROBES = Gauge("cnpg_nstance_probes", "Primaries' VMs that we want a connection to")
 PROBES_HELD = Gauge("cnpg_nstance_probes_held", "Of those, the ones that we have it to")
+STATUS_PORTS_BLOCKED = Gauge(
+    "cnpg_nstance_status_ports_blocked", "Primaries whose status port we cannot reach"
+)
 INSTANCE_QUERIES = Counter(
     "cnpg_nstance_instance_queries", "Status requests to Ready instances: answered or unreachable", ["result"]
 )

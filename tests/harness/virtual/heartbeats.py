@@ -6,7 +6,9 @@ A Lease is brought up to date only when it is read, so that a world at rest writ
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from math import inf
 
+from cnpg_nstance.cnpg.status import STATUS_PORT
 from cnpg_nstance.kube.keepalive import CONNECT_SECONDS
 from cnpg_nstance.kube.nodes import LEASE_NAMESPACE
 from cnpg_nstance.kube.resources import CLUSTERS, LEASES, NAMESPACES, NODES, PODS
@@ -30,6 +32,8 @@ class Heartbeats:
         self._blocked = set()
         self._nodes = {}
         self._silent_since = {}
+        # By Node: since when its kubelet has renewed no Lease, and since when nothing on it has.
+        self._kubelet_gone_at, self._api_lost_at = {}, {}
         self._changed = defaultdict(asyncio.Event)
         stage.cloud.endpoints = self._endpoints
         stage.world.on_node(self._note_state)
@@ -41,7 +45,22 @@ class Heartbeats:
         (self._blocked.add if on else self._blocked.discard)(node)
         self._note_state(node)
 
+    def lose_api(self, node, on=True):
+        """For less time than Kubernetes takes to miss the Node. Its PostgreSQL serves on."""
+        self._api_lost_at.setdefault(node, self._stage.clock()) if on else self._api_lost_at.pop(node, None)
+
+    def stop_kubelet(self, node):
+        """An orderly stop begins so, while the primary still renews its Lease."""
+        self._kubelet_gone_at[node] = self._stage.clock()
+        self.block(node)
+
+    def unheard_for(self, node):
+        """The seconds in which nothing on the VM has renewed a Lease."""
+        return self._stage.clock() - self._last_heard(node)
+
     async def hold(self, address, connected):
+        if address[1] == STATUS_PORT:
+            await self._hold_status_port(connected)
         node = self._nodes[address[0]]
         if not self.reachable:
             await asyncio.Future()  # as good as trying for ever, and far cheaper
@@ -53,19 +72,30 @@ class Heartbeats:
             await self._changed[node].wait()
         await asyncio.sleep(KEEPALIVE_SECONDS)
 
+    async def _hold_status_port(self, connected):
+        if not self._stage.process.status_port_blocked:
+            connected()
+        await asyncio.Future()
+
     def renew(self, namespace, name):
         """Before a read of that Lease."""
         if namespace == LEASE_NAMESPACE:
             if self._store.get(NODES, "", name):
-                self._write(namespace, name, name, name, _NODE_RENEWAL_SECONDS, leaseDurationSeconds=40)
+                last = min(self._last_heard(name), self._kubelet_gone_at.get(name, inf))
+                self._write(namespace, name, name, last, _NODE_RENEWAL_SECONDS, leaseDurationSeconds=40)
         elif self.has_primary_lease and self._store.get(CLUSTERS, namespace, name):
             holder = self._stage.postgres.lease_holder((namespace, name))
             pod = self._store.get(PODS, namespace, holder)
-            self._write(namespace, name, holder, node_of(pod) if pod else "", _PRIMARY_RENEWAL_SECONDS)
+            self._write(
+                namespace, name, holder, pod and self._last_heard(node_of(pod)), _PRIMARY_RENEWAL_SECONDS
+            )
 
-    def _write(self, namespace, name, holder, node, period, **more):
-        last = min(filter(None, (self._stage.clock(), self._silent_since.get(node), self.stalled_at)))
-        renewed = {"renewTime": format_time(last // period * period)} if node else {}
+    def _last_heard(self, node):
+        ends = (self._silent_since.get(node), self._api_lost_at.get(node), self.stalled_at)
+        return min(filter(None, (self._stage.clock(), *ends)))
+
+    def _write(self, namespace, name, holder, last, period, **more):
+        renewed = {"renewTime": format_time(last // period * period)} if last else {}
         spec = {"holderIdentity": holder, **renewed, **more}
         if not (lease := self._store.get(LEASES, namespace, name)):
             self._store.create(LEASES, {"metadata": {"namespace": namespace, "name": name}, "spec": spec})
@@ -94,8 +124,7 @@ class Heartbeats:
     def _note_emptying(self, kind, old, new):
         if kind == kind_of(LEASES) and old and new and "holderIdentity" not in new["spec"]:
             pod = self._store.get(PODS, key_of(old)[0], old["spec"]["holderIdentity"])
-            if not pod or ((vm := self._stage.cloud.behind(node_of(pod))) and not vm.off):
-                self._stage.referee.early_failover(
-                    f"the Lease of {key_of(old)[1]} was taken from a live primary"
-                )
+            vm, referee = pod and self._stage.cloud.behind(node_of(pod)), self._stage.referee
+            if not pod or (vm and not vm.off and not referee.is_cut_off(pod)):
+                referee.early_failover(f"the Lease of {key_of(old)[1]} was taken from a live primary")
             self._stage.postgres.empty_lease(key_of(old))

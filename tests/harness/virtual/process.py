@@ -16,7 +16,7 @@ from cnpg_nstance.postgres.controller.caches import Caches
 from cnpg_nstance.postgres.controller.lookups import Lookups
 from cnpg_nstance.postgres.controller.loop import Controller
 from cnpg_nstance.postgres.controller.surveys import TIMEOUT
-from cnpg_nstance.sandbox.objects import condition, node_of, primaries
+from cnpg_nstance.sandbox.objects import condition, name_of, node_of, primaries
 from cnpg_nstance.sandbox.standin.plugins import PluginError
 from tests.harness.virtual.apiserver import LATENCY
 from tests.harness.virtual.faults import RESTART_SECONDS, KubeWire, ShardWire
@@ -60,13 +60,18 @@ class Process:
     async def fetch_status(self, address):
         stage = self.stage
         pod = next((p for p in stage.store.all(PODS) if p["status"].get("podIP") == address), None)
-        if not pod or not stage.world.alive(node_of(pod)) or self.status_port_blocked:
+        blocked = self.status_port_blocked or (pod and name_of(pod) in stage.cannot_be_asked)
+        if not pod or not stage.world.alive(node_of(pod)) or blocked:
             await asyncio.sleep(TIMEOUT.connect)
             raise OSError("its port 8000 cannot be reached")
         await asyncio.sleep(2 * LATENCY)
         if not (status := stage.postgres.status(pod)):
             raise OSError("it answers HTTP 503")
         return msgspec.json.encode(status)
+
+    async def scrape(self, address):
+        await asyncio.sleep(2 * LATENCY)
+        return self.stage.pgbouncers[address]()
 
     async def _run(self):
         stage, config = self.stage, self.stage.config
@@ -96,6 +101,7 @@ class Process:
             clock=stage.clock,
             hold=stage.heartbeats.hold,
             fetch=self.fetch_status,
+            scrape=self.scrape,
         )
         streams.on_notice(controller.on_notice)
         streams.on_fault(controller.on_fault)

@@ -25,6 +25,7 @@ from cnpg_nstance.sandbox.objects import (
     deleting,
     finished,
     is_instance,
+    key_of,
     label,
     local_host,
     name_of,
@@ -33,11 +34,13 @@ from cnpg_nstance.sandbox.objects import (
     phase,
     primaries,
     ready,
+    synchronous,
 )
 from cnpg_nstance.sandbox.world import cluster_keys
 from tests.harness.invariants import is_scratch
 from tests.harness.virtual.store import kind_of, merged
 
+CUT_OFF_SECONDS = 15
 NSTANCE_MACHINES = Resource("infrastructure.cluster.x-k8s.io/v1beta1", "NstanceMachine", "nstancemachines")
 
 
@@ -58,6 +61,14 @@ class Referee:
 
     def early_failover(self, text):
         self.violation(text)
+
+    def is_cut_off(self, pod):
+        """Whether a primary whose VM may be alive has long been unheard, and can acknowledge no commit."""
+        (cluster,), stage = self._clusters_of(pod), self._stage
+        wanted = synchronous(cluster)
+        waits = wanted and wanted.get("dataDurability") != "preferred"
+        unheard = stage.heartbeats.unheard_for(node_of(pod)) >= CUT_OFF_SECONDS
+        return bool(waits) and unheard and stage.postgres.no_replica_receives(key_of(cluster))
 
     @contextmanager
     def plugin_writing(self):
@@ -152,7 +163,7 @@ class Referee:
 
     def _judge_stop(self, pod):
         name, vm = name_of(pod), self._stage.cloud.behind(node_of(pod))
-        if not vm:
+        if not vm or (self._is_primary(pod) and self.is_cut_off(pod)):
             return
         instances = list(filter(is_instance, self._store.all(PODS)))
         others = [

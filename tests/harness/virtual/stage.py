@@ -60,6 +60,10 @@ class Stage:
         self.agent_timeout = 1
         # Added to each of the plugin's reads.
         self.api_delay = 0
+        # The instances whose status port is blocked for the plugin alone.
+        self.cannot_be_asked = set()
+        # By the address of a Pooler's pod, the function that gives its metrics.
+        self.pgbouncers = {}
         # Whether the plugin has to renew its watches, and so lists again now and then.
         self.watches_end = True
         self.active_at = 0

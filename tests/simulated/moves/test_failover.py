@@ -4,21 +4,17 @@ import asyncio
 from functools import partial
 
 import pytest
+from prometheus_client import REGISTRY
 
 from cnpg_nstance.config.model import Timeouts
-from cnpg_nstance.kube.nodes import OUT_OF_SERVICE
-from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.sandbox.faults import Fault
-from cnpg_nstance.sandbox.objects import taint_keys
 from tests.harness.chaos.scenarios import WRITERS
 from tests.harness.virtual import story as stories
+from tests.harness.virtual.failovers import EARLY_SECONDS, assert_left_alone, is_written_off
 from tests.harness.virtual.faults import KubeWire, resource_of
 from tests.harness.virtual.process import Process
 from tests.harness.virtual.script import ANY_ONE, QUORUM, holds_for, until
 from tests.harness.virtual.story import BOOT_SECONDS, Database, set_config
-
-# Just short of when Kubernetes gives up on a Node.
-EARLY_SECONDS = 48
 
 story = partial(stories.story, probes=True)
 
@@ -37,28 +33,12 @@ def status_calls(stage):
     return sum(call.rpc == "GetInstanceStatus" for core in stage.cores.values() for call in core.calls)
 
 
-def is_written_off(db, node):
-    found = db.store.get(NODES, "", node)
-    return not found or OUT_OF_SERVICE.key in taint_keys(found)
-
-
 async def gap_after_a_power_loss(stage, db, state=None):
     stage.cloud.kill(db.vm("db-1"), state=state)
     await until(lambda: db.primary() != "db-1", "the failover")
     await db.settled()
     assert (len(stage.cloud.undeleted()), db.tally().diverged, stage.referee.violations) == (3, (), [])
     return db.tally().fresh_gap
-
-
-async def assert_left_alone(db, seconds=EARLY_SECONDS):
-    uid, node = db.pod("db-1")["metadata"]["uid"], db.node("db-1")
-
-    def untouched():
-        same_pod = db.serves("db-1") and db.pod("db-1")["metadata"]["uid"] == uid
-        return same_pod and db.target() == "db-1" and not is_written_off(db, node)
-
-    assert await holds_for(seconds, untouched)
-    assert db.stage.referee.violations == []
 
 
 @pytest.mark.parametrize("cloud", ["aws", "gcp", "proxmox"])
@@ -286,9 +266,9 @@ async def test_a_lease_that_is_renewed_outweighs_the_clouds_word(stage):
 
 
 @story()
-async def test_a_hung_vm_is_ended_after_five_minutes(stage):
+async def test_a_replicas_hung_vm_is_ended_after_five_minutes(stage):
     db = await Database(stage).start(3, WRITERS)
-    vm = db.vm("db-1")
+    vm = db.vm("db-2")
     stage.faults.switch(Fault.HANG, vm.node, True)
     assert 350 < await until(lambda: vm.ended_by, "its end") < 430
     await db.settled()
@@ -338,3 +318,18 @@ async def test_no_election_is_hastened_while_the_replica_with_the_last_commits_r
     db.fault(Fault.POSTGRES_DOWN, "db-2", on=False)
     assert await until(lambda: db.primary() == "db-2", "the failover") < 25
     assert db.tally().lost == 0
+
+
+@story()
+async def test_a_blocked_status_port_shows_at_rest(stage):
+    def blocked():
+        return REGISTRY.get_sample_value("cnpg_nstance_status_ports_blocked") - before
+
+    before = REGISTRY.get_sample_value("cnpg_nstance_status_ports_blocked")
+    await Database(stage).start(2)
+    assert blocked() == 0
+    stage.process.status_port_blocked = True
+    await asyncio.sleep(3600)
+    await until(lambda: blocked() == 1, "the metric")
+    stage.process.status_port_blocked = False
+    assert await until(lambda: blocked() == 0, "its end") < 65

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.resources import CLUSTERS, POOLERS
+from cnpg_nstance.kube.resources import CLUSTERS, PODS, POOLERS
 from cnpg_nstance.sandbox.faults import Fault
 from tests.harness.chaos.scenarios import WRITERS
 from tests.harness.virtual.faults import Fault as WireFault
@@ -27,6 +27,15 @@ class Pooled(Database):
     def add_pooler(self, name, mode="transaction", kind="rw", paused=False):
         spec = {"cluster": {"name": "db"}, "type": kind, "pgbouncer": {"poolMode": mode, "paused": paused}}
         self.store.create(POOLERS, {"metadata": {"namespace": self.key[0], "name": name}, "spec": spec})
+
+    def add_pgbouncer(self, address, load):
+        """A pod of the Pooler. `load` is its connections to PostgreSQL and its waiting clients."""
+        metadata = {"namespace": self.key[0], "name": address, "labels": {"cnpg.io/poolerName": "main"}}
+        spec = {"nodeName": "elsewhere", "containers": [{"name": "pgbouncer", "image": "pgbouncer"}]}
+        self.store.create(PODS, {"metadata": metadata, "spec": spec})
+        self.store.patch(PODS, self.key[0], address, {"status": {"podIP": address}}, "status")
+        text = 'cnpg_pgbouncer_lists_used_servers {}\ncnpg_pgbouncer_pools_cl_waiting{{database="app"}} {}\n'
+        self.stage.pgbouncers[address] = lambda: text.format(*load).encode() if load else b"\na{,\t=a}gauge"
 
     def pooler(self, name="main"):
         return self.store.need(POOLERS, self.key[0], name)
@@ -76,6 +85,26 @@ async def test_one_pause_covers_the_whole_interruption_and_little_more(stage, in
     await db.assert_resumed()
     assert len(db.events("PoolerPaused")) == 1
     assert [db.pooler(name) for name in ("sessions", "readers", "theirs")] == others
+
+
+@pytest.mark.parametrize(
+    ("loads", "lead"),
+    [
+        ([(0, 3)], 0),
+        ([(0, 3), (1, 3)], 2),  # one of the two is in a transaction
+        ([(0, 0)], 2),  # it is idle, so it may not have paused yet
+        ([None], 2),
+    ],
+)
+@story()
+async def test_the_switchover_begins_once_every_pgbouncer_only_queues(stage, loads, lead):
+    db = await Pooled(stage).start(2)
+    for number, load in enumerate(loads):
+        db.add_pgbouncer(f"127.2.0.{number + 1}", load)
+    await db.give_notice("db-1")
+    await until(db.is_paused, "the pause")
+    assert await until(lambda: db.target() != "db-1", "the switchover") == pytest.approx(lead, abs=0.3)
+    await db.assert_resumed()
 
 
 @story()

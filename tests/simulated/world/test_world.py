@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from pytest import approx  # noqa: PT013
 
+from cnpg_nstance import names
 from cnpg_nstance.kube.resources import NODES, VOLUME_ATTACHMENTS
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.sandbox.faults import Fault
@@ -144,6 +145,7 @@ async def test_proxmox_ignores_instance_types_and_reuses_vmids(stage):
 async def test_a_hung_vm_reads_running_and_comes_back(stage):
     db = await Database(stage).start(2, WRITERS)
     vm, pod = db.vm("db-1"), db.pod("db-1")["metadata"]["uid"]
+    db.annotate(names.PAUSE_ANNOTATION, "true")  # or the plugin would end it
     stage.faults.switch(Fault.HANG, vm.node, on=True)
     await until(lambda: db.primary() == "db-2", "the failover")
     assert (await stage.cores[vm.shard].instance_status(TENANT, vm.instance_id))[1] == "running"

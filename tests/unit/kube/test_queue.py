@@ -47,3 +47,14 @@ async def test_an_urgent_key_comes_back_first(first_turn, overtaken_by):
 @in_loop
 async def test_a_key_that_is_no_longer_urgent_waits_its_turn():
     assert await second_turn(lambda queue: queue.set_urgent("urgent", False) or 0.01) == 100
+
+
+@in_loop
+async def test_a_key_can_go_ahead_of_the_urgent_ones():
+    queue, handled = WorkQueue(), asyncio.Queue()
+    for key in ("one", "two", "news"):
+        queue.add(key, urgent=True)
+    queue.add_first("news")
+    running = asyncio.create_task(queue.run(handled.put, workers=1))
+    assert [await handled.get() for _ in range(3)] == ["news", "one", "two"]
+    running.cancel()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from cnpg_nstance.cnpg import objects
-from cnpg_nstance.cnpg.cluster import read_cluster
+from cnpg_nstance.cnpg.cluster import Cluster, read_cluster
 from cnpg_nstance.cnpg.objects import Backup, Member
 from cnpg_nstance.cnpg.poolers import Pooler, read_pooler
 from cnpg_nstance.errors import UserError
@@ -29,6 +29,7 @@ from cnpg_nstance.kube.volumes import (
 from cnpg_nstance.nstance.nodes import node_keys
 from cnpg_nstance.postgres.controller.volume_locations import Locations
 from cnpg_nstance.postgres.plan.model.timers import Timer
+from cnpg_nstance.postgres.plan.pods.promoted import has_just_promoted
 from cnpg_nstance.postgres.plan.vms.strays import looks_stray
 from cnpg_nstance.postgres.record import Failed, Record, read_record
 
@@ -89,6 +90,7 @@ class Caches:
         # Set by the controller while it runs.
         self.on_change: Callable[[Key], None] | None = None
         self.on_wake: Callable[[Key], None] | None = None
+        self.on_promotion: Callable[[Cluster], None] | None = None
         # VMs that count against the limits, by namespace. An instance's second VM does not.
         self.usage: Counter[str] = Counter()
         self._usage_of: Counter[Key] = Counter()
@@ -184,6 +186,7 @@ class Caches:
         self._all: list[Cache[Any]] = []
 
         self.records.on_change(self._recount)
+        self.clusters.on_change(self._note_promotion)
         self._route(self.clusters, lambda cluster: [(cluster.meta.namespace, cluster.meta.name)])
         self._route(self.records, _of_cluster)
         self._route(self.pods, lambda pod: [*_of_cluster(pod), *self._clusters_on(pod.node)])
@@ -259,6 +262,10 @@ class Caches:
 
         cache.on_change(changed)
         self._all.append(cache)
+
+    def _note_promotion(self, old: Cluster | None, new: Cluster | None) -> None:
+        if self.on_promotion and old and new and has_just_promoted(old, new):
+            self.on_promotion(new)
 
     def _clusters_on(self, host: str) -> list[Key]:
         return [key for record in self.records.by("host", host) for key in _of_cluster(record)]

@@ -7,7 +7,7 @@ import msgspec
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import CLUSTER_LABEL, INACTIVE
-from cnpg_nstance.cnpg.objects import CLAIM_STATUS, PARKED, ROLE_LABEL, Claim
+from cnpg_nstance.cnpg.objects import CLAIM_STATUS, PARKED, Claim, role_labels
 from cnpg_nstance.cnpg.poolers import pause_patch
 from cnpg_nstance.cnpg.scratch import scratch_claim
 from cnpg_nstance.cnpg.surge_record import surge_annotation
@@ -92,8 +92,7 @@ class Executor:
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
             case do.LabelReplica(pod):
-                labels = {ROLE_LABEL: "replica", "role": "replica"}
-                await self._patch(caches.pods, pod.meta, {"metadata": {"labels": labels}})
+                await self._patch(caches.pods, pod.meta, {"metadata": {"labels": role_labels("replica")}})
             case do.GrowClaim(claim, size):
                 requests = {"requests": {"storage": format_bytes(size // 1000)}}
                 await self._patch(caches.claims, claim.meta, {"spec": {"resources": requests}})
@@ -250,7 +249,7 @@ class Executor:
             version = lease["metadata"]["resourceVersion"]
             await self._api.patch(*place, {"spec": {"holderIdentity": None}}, version=version)
         except Refused:
-            return False  # that permission is an optional part of the install
+            return False  # an install may leave that permission out
         return True
 
     async def _stop(self, action: do.StopPod) -> bool:

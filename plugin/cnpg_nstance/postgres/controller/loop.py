@@ -21,7 +21,9 @@ from cnpg_nstance.postgres.controller.budget import Budget
 from cnpg_nstance.postgres.controller.caches import Caches, Key
 from cnpg_nstance.postgres.controller.events import Announcer, subject_vms
 from cnpg_nstance.postgres.controller.execute import Executor
-from cnpg_nstance.postgres.controller.probes import Probes
+from cnpg_nstance.postgres.controller.pauses import Pauses, fetch_metrics
+from cnpg_nstance.postgres.controller.probes import Lateness, Probes
+from cnpg_nstance.postgres.controller.promotions import Promotions
 from cnpg_nstance.postgres.controller.reader import Objects, Reader
 from cnpg_nstance.postgres.controller.refusals import Refusals
 from cnpg_nstance.postgres.controller.shard_calls import Contacts
@@ -34,9 +36,9 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Amend,
     AskShard,
     CreateVm,
+    PausePooler,
     Plan,
     SetFences,
-    Stop,
     StopPod,
     Why,
     lets_clients_in,
@@ -70,6 +72,7 @@ class Controller:
         clock: Callable[[], float] = time.time,
         hold: keepalive.Hold = keepalive.hold,
         fetch: Fetch = fetch_status,
+        scrape: Fetch = fetch_metrics,
     ) -> None:
         self._config, self._caches, self._shards, self._clock = config, caches, shards, _steady(clock)
         self._wall_clock = clock
@@ -78,6 +81,8 @@ class Controller:
         self._contacts = Contacts(shards, self._clock, self._queue.add)
         self._probes = Probes(api, hold, self._on_suspicion)
         self._surveys = Surveys(api, fetch, self._clock, self._queue.add)
+        self._promotions = Promotions(api)
+        self._pauses = Pauses(api, scrape, self._queue.add)
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
         self._announcer = Announcer(self._events, caches)
@@ -96,6 +101,9 @@ class Controller:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._events.run())
                 group.create_task(self._strays.run())
+                group.create_task(self._pauses.run())
+                group.create_task(self._promotions.run())
+                self._caches.on_promotion = self._promotions.note
                 with suppress(TimeoutError):  # so that the first plans know which shards are down
                     async with asyncio.timeout(FIRST_CONTACT_SECONDS):
                         await self._strays.each_shard_tried()
@@ -109,7 +117,7 @@ class Controller:
                     self._contacts.keep_only(lambda id_: bool(self._caches.records.count("id", id_)))
                     self._surveys.forget_before(self._clock() - TIDY_SECONDS)
         finally:
-            self._caches.on_change = self._caches.on_wake = None
+            self._caches.on_change = self._caches.on_wake = self._caches.on_promotion = None
             await self._probes.cancel_all()
             await self._surveys.cancel_all()
             await self._contacts.cancel_all()
@@ -127,7 +135,7 @@ class Controller:
                 known = bool(spec.notice or self._contacts.of(record).notice)
                 spot = spot_seconds(self._config, spec, notice, is_known=known)
                 self._contacts.hear(record, by_our_clock(notice, self._clock(), spot))
-                self._queue.add((record.meta.namespace, record.cluster), urgent=True)
+                self._queue.add_first((record.meta.namespace, record.cluster))
                 self._strays.alert(notice.shard)
 
     def on_fault(self, fault: ShardFault) -> None:
@@ -150,9 +158,9 @@ class Controller:
             for key in sorted(self._caches.keys()):
                 self._queue.add(key)
 
-    def _on_suspicion(self, key: Key, instance_id: str, is_suspect: bool) -> None:
-        self._queue.add(key, urgent=is_suspect)
-        self._contacts.suspect(key, instance_id, is_suspect)
+    def _on_suspicion(self, key: Key, instance_id: str, late: Lateness | None) -> None:
+        self._queue.add(key, urgent=late is not None)
+        self._contacts.suspect(key, instance_id, late)
 
     async def _heed_hooks(self) -> None:
         """In batches, so that no hook competes with its own reconcile. The watches are the fast path."""
@@ -296,6 +304,7 @@ class Controller:
                 name: shard.last_failure for name, shard in self._shards.items() if not shard.reachable
             },
             survey=self._surveys.of(key),
+            queueing_poolers=self._pauses.in_effect(objects.poolers),
             suspects=self._probes.suspects,
             wall_offset=self._wall_clock() - now,
             cordon_is_notice=self._cordon_is_notice,
@@ -332,9 +341,11 @@ class Controller:
         if isinstance(action, SetFences):
             key = (snapshot.namespace, snapshot.name)
             self._announcer.tell(snapshot, self._refusals.note_fences(key, action))
-        # A pod that is forced off its VM counts as a loss, below.
-        if isinstance(action, StopPod) and action.why and action.pod.node and action.how is not Stop.FORCE:
-            metrics.MOVES.labels(action.why.reason.lower()).inc()
+        if isinstance(action, PausePooler):
+            self._pauses.watch(action.pooler)
+        reason = action.why.reason if action.why else ""
+        if isinstance(action, StopPod) and action.pod.node and reason in ("Moving", "Deadline"):
+            metrics.MOVES.labels(reason.lower()).inc()
         elif isinstance(action, Amend):
             before, after = action.record.spec, action.spec
             if after.node_name and not before.node_name:

@@ -12,6 +12,7 @@ from cnpg_nstance.nstance.sighting import Seen, Sighting
 from cnpg_nstance.nstance.types import GroupSettings
 from cnpg_nstance.nstance.vms import GroupVms, Vm, attempt, vms_of
 from cnpg_nstance.postgres.controller.caches import Key
+from cnpg_nstance.postgres.controller.probes import Lateness
 from cnpg_nstance.postgres.plan.model.actions import DELETING_CALLS, Call
 from cnpg_nstance.postgres.plan.model.snapshot import Contact, Machine
 from cnpg_nstance.postgres.plan.observe.notices import supersedes
@@ -49,9 +50,15 @@ class Contacts:
                 self._update(record, replaced_at=self._clock())
                 self._answered((record.meta.namespace, record.cluster))
 
-    def suspect(self, key: Key, instance_id: str, is_suspect: bool) -> None:
-        contact, since = self._contacts.get(instance_id, _NO_CONTACT), self._clock() if is_suspect else 0
-        self._contacts[instance_id] = structs.replace(contact, suspected_at=since)
+    def suspect(self, key: Key, instance_id: str, late: Lateness | None) -> None:
+        now = self._clock()
+        self._contacts[instance_id] = structs.replace(
+            self._contacts.get(instance_id, _NO_CONTACT),
+            suspected_at=now if late else 0,
+            probed_since=now - late.probed_for if late else 0,
+            late_since=now - late.seconds if late else 0,
+            stepped_down=late is not None and late.stepped_down,
+        )
         self._answered(key)
 
     def keep_only(self, has_record: Callable[[str], bool]) -> None:

@@ -14,7 +14,7 @@ from cnpg_nstance.postgres.controller.dry_run import why_refused
 from cnpg_nstance.postgres.plan.model.actions import Questions
 from cnpg_nstance.telemetry import metrics
 
-# Gets a pod's status from its address. Raises OSError if there is none.
+# Gets a pod's answer from its address. Raises OSError if there is none.
 Fetch = Callable[[str], Awaitable[bytes]]
 
 TIMEOUT = aiohttp.ClientTimeout(total=5, connect=2)
@@ -25,8 +25,12 @@ _NOT_ASKED = Survey()
 
 async def fetch_status(address: str) -> bytes:
     """The certificate is not checked: only the Cluster's own CA signs it, whose Secret we may not read."""
+    return await fetch("https", address, STATUS_PORT, STATUS_PATH)
+
+
+async def fetch(scheme: str, address: str, port: int, path: str) -> bytes:
     host = f"[{address}]" if ":" in address else address
-    url = f"https://{host}:{STATUS_PORT}{STATUS_PATH}"
+    url = f"{scheme}://{host}:{port}{path}"
     try:
         async with (
             aiohttp.ClientSession(timeout=TIMEOUT, raise_for_status=True) as session,
@@ -36,7 +40,7 @@ async def fetch_status(address: str) -> bytes:
     except aiohttp.ClientResponseError as error:
         raise OSError(f"it answers HTTP {error.status}") from error
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise OSError(f"its port {STATUS_PORT} cannot be reached") from error
+        raise OSError(f"its port {port} cannot be reached") from error
 
 
 class Surveys:

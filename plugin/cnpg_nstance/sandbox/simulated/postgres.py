@@ -294,7 +294,7 @@ class Postgres:
             self._delays.forget(key)
             return None
         seconds = world.timings.promotion + (world.timings.primary_lease if database.lease_holder else 0)
-        if current and (left := self._delays.left(key, target, seconds)):
+        if current and (left := self._delays.left(key, (target, database.lease_holder), seconds)):
             return left
         status = {"currentPrimary": target, "currentPrimaryTimestamp": world.timestamp()}
         await world.patch(world.clusters, cluster, {"status": status})

@@ -373,6 +373,29 @@ async def slow_api(db, step):
     return end
 
 
+async def lose_api(db, step):
+    nodes, heartbeats = [vm.hostname for vm in _vms(db, step)], db.stage.heartbeats
+    for node in nodes:
+        heartbeats.lose_api(node)
+    return lambda: [heartbeats.lose_api(node, on=False) for node in nodes]
+
+
+async def block_status(db, step):
+    db.stage.cannot_be_asked.add(instance := db.instance(step.who))
+    return lambda: db.stage.cannot_be_asked.discard(instance)
+
+
+async def prefer(db, step):
+    """Commits wait only for replicas that are Ready."""
+
+    def set_to(durability):
+        if db.cluster and db.shape.synchronous == "any":
+            db.change(postgresql={"synchronous": {"dataDurability": durability}})
+
+    set_to("preferred")
+    return lambda: set_to(None)
+
+
 async def crash(db, step):
     if not step.value:
         db.stage.process.crash()
@@ -393,6 +416,7 @@ ACTIONS = {
     **{each.__name__: each for each in (block_probe, slow_api, urge, patch, age, evacuate, drain, window)},
     **{each.__name__: each for each in (reset_fences, reset_pause, refuse_pods, refuse_writes, oversize)},
     **{each.__name__: each for each in (power_off, lag, no_streaming, slow_start, slow_clone, slow_boot)},
+    **{each.__name__: each for each in (lose_api, block_status, prefer)},
     "replace": replace_instance,
     "remove_stanza": disable,
     "never_join": bad_template,

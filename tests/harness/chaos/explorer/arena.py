@@ -26,6 +26,7 @@ from tests.harness.chaos.explorer.convergence import converge, shortfalls
 from tests.harness.chaos.explorer.lookout import Lookout
 from tests.harness.chaos.explorer.previews import check_preview
 from tests.harness.chaos.explorer.referee import StrictReferee
+from tests.harness.chaos.explorer.remedies import clone_diverged_replicas
 from tests.harness.chaos.explorer.sequence import EVERY_CLUSTER, Step
 from tests.harness.chaos.explorer.subject import Subject
 from tests.harness.virtual.process import Process
@@ -136,6 +137,9 @@ class Arena(Stage):
             for effect in [each for each in self._effects if each.action not in ("pause", "limit")]:
                 self._end(effect)
             self.choose_fault = lambda what, faults: None
+            for db in self.subjects:
+                if db.cluster:
+                    clone_diverged_replicas(db, None)
             await converge(self)
             if not self.referee.broken:
                 await check_preview(

@@ -41,6 +41,8 @@ _BLOWS = {"notice": 6, "loss": 2, "power_off": 0.5, "hang": 0.5}
 _UPKEEP = {"evacuate": 5, "patch": 3, "window": 3, "drain": 3, "age": 1, "urge": 1, "sold_out": 1}
 # What makes a live primary look dead. Only where the plugin reaches the kubelets.
 _DECOYS = {"block_probe": 3, "slow_api": 3, "amnesia": 2, "hang": 2}
+# Beside a primary that goes silent, each of these must keep a failover from coming early, or not cause one.
+_DOUBTS = {"lose_api": 2, "block_probe": 2, "slow_api": 1, "block_status": 2, "prefer": 2}
 _CUES = {"": 8, "stopping": 3, "stopped": 2, "starting": 2, "launch": 1, "cordon": 1, "election": 1}
 _CUES |= {"not_ready": 1, "job": 1}
 _ONE_INSTANCE = {"primary": 3, "replica": 2, "last_replica": 1}
@@ -51,7 +53,7 @@ _WHO = {
     **dict.fromkeys(("replace", "fence", "cordon", "bystander", "drain", "urge", "evacuate"), _ONE_INSTANCE),
     "block_probe": {"primary": 2, "everything": 1},
     **dict.fromkeys(("power_off", "sold_out"), _ONE_INSTANCE),
-    **{fault: {"replica": 3, "last_replica": 1} for fault in ("lag", "no_streaming")},
+    **{fault: {"replica": 3, "last_replica": 1} for fault in ("lag", "no_streaming", "block_status")},
     **{fault: {"zone": 1, "everything": 2} for fault in ("shard_down", "amnesia")},
 }
 _VALUES = {
@@ -81,7 +83,8 @@ _SECONDS = {
     "drain": (150, 400),
     "amnesia": (150, 400),
     "block_probe": (25, 150, 0),
-    "slow_api": (10, 40),
+    **dict.fromkeys(("slow_api", "lose_api"), (10, 40)),
+    **dict.fromkeys(("block_status", "prefer"), (25, 75)),
     **dict.fromkeys(("reset_instances", "reset_fences", "reset_pause"), (25, 400, 0)),
     **dict.fromkeys(("refuse_pods", "oversize", "lag", "no_streaming"), (150, 400, 0)),
     **dict.fromkeys(("slow_start", "slow_clone", "slow_boot"), (400, 0)),
@@ -107,7 +110,22 @@ def sequence(seed, number):
         return replace(step, value="one_edit") if previews_a_resize and dice.random() < 0.5 else step
 
     shapes = tuple(replace(shape, auto_sizing=of_fleet.random() < 0.25) for shape in plain.fleet.clusters)
-    return replace(plain, fleet=replace(plain.fleet, clusters=shapes), steps=tuple(map(edited, plain.steps)))
+    steps = [*map(edited, plain.steps)]
+    if plain.fleet.probes:
+        _add_a_scare(random.Random(f"{seed}/{number}/scare"), shapes, steps)
+    return replace(plain, fleet=replace(plain.fleet, clusters=shapes), steps=tuple(steps))
+
+
+def _add_a_scare(dice, shapes, steps):
+    """The primary of a synchronous Cluster freezes, is cut off, or only seems so."""
+    eligible = [shape for shape in shapes if shape.synchronous and shape.instances > 2]
+    if not eligible or dice.random() < 0.6:
+        return
+    shape, place = dice.choice(eligible), dice.randrange(len(steps) + 1)
+    scare = [_step(dice, _pick(dice, _DOUBTS), shape) for _ in range(dice.choice((0, 0, 1, 2)))]
+    if not scare or dice.random() < 0.7:
+        scare.append(Step("hang", shape.name, seconds=dice.choice((12, 25, 25, 75, 0))))
+    steps[place:place] = scare
 
 
 def _sequence(seed, number):

@@ -414,6 +414,8 @@ class StrictReferee(Referee):
         """Of an instance that is up and has time: new VM first, one at a time, the primary by switchover."""
         name, subject, vm = name_of(pod), self._subject_of(pod), self._stage.cloud.behind(node_of(pod))
         up = active(pod) and ready(pod) and self._stage.world.alive(node_of(pod))
+        if vm and not up and vm.deadline is None and not vm.off:
+            self._judge_silent_primary(subject, pod)
         if not up or vm.deadline is not None or name not in subject.members():
             return
         others = [each for each in subject.members() if each != name]
@@ -433,6 +435,14 @@ class StrictReferee(Referee):
             has_room(node, subject.cluster["spec"].get("resources", {})) for node in free
         ):
             self.report("next-pod-refused", f"{name} was stopped, and its next pod fits no new VM")
+
+    def _judge_silent_primary(self, subject, pod):
+        """To delete its pod starts a failover, unless it is fenced."""
+        name, node = name_of(pod), node_of(pod)
+        leads = name == subject.primary() == subject.target() and len(subject.members()) > 1
+        hastens = leads and active(pod) and ready(pod) and self._stage.world.reads_ready(node)
+        if hastens and not fenced(subject.cluster, name) and not self.is_cut_off(pod):
+            self.early_failover(f"pod {name} was deleted while it might still commit")
 
 
 def _may_surge(subject):

@@ -19,6 +19,7 @@ Action = Literal[
     # Faults
     "notice", "loss", "hang", "sold_out", "never_join", "bad_image", "shard_down", "amnesia", "crash",
     "block_probe", "slow_api", "power_off", "lag", "no_streaming", "slow_start", "slow_clone", "slow_boot",
+    "lose_api", "block_status", "prefer",
 ]  # fmt: skip
 EVERY_CLUSTER = "*"
 # The edits that a "preview" step tries, once the other steps are over and the fleet has converged.

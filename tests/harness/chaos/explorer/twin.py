@@ -50,6 +50,7 @@ _BLOWS |= {
     "fence",
     "hibernate",
     "scale",
+    "prefer",
 }
 
 

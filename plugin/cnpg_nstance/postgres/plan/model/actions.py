@@ -323,7 +323,7 @@ class ResumePooler(_Harmless, frozen=True):
 
 
 class EmptyLease(_Disturbing, frozen=True):
-    """Give up the Cluster's Lease for a dead primary. Its successor would wait 15 s for it."""
+    """For a primary that can commit no more. Its successor would wait 15 s for the Cluster's Lease."""
 
     cluster: Cluster
     holder: str
@@ -415,7 +415,10 @@ class Probe(Struct, frozen=True, gc=False):
     node: str
     kubelet: tuple[str, int]
     pod: str
+    pod_ip: str
     renewal_seconds: float  # of the Cluster's Lease
+    # A change of it starts a new probe, since a primary that is out of reach cannot have applied that change.
+    synchronous: bool = False
 
 
 class Questions(Struct, frozen=True):

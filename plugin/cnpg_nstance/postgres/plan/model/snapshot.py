@@ -30,6 +30,9 @@ class Contact(Struct, frozen=True):
     denied: bool = False  # the shard has said not-found of the started VM, and has not found it since
     recanted_at: float = 0  # when it last found the VM after all
     suspected_at: float = 0  # since when its kubelet has been out of reach, and its Leases late
+    probed_since: float = 0  # a suspect has been the primary's VM, with the same kind of replication
+    late_since: float = 0  # a suspect has renewed neither Lease since
+    stepped_down: bool = False  # a suspect's primary has given its Lease up
 
 
 class Machine(Struct, frozen=True, eq=False):
@@ -155,6 +158,7 @@ class Snapshot(Struct, frozen=True):
     nodes: Mapping[str, Node] = {}  # those that the pods are on
     backups: tuple[str, ...] = ()  # running
     poolers: tuple[Pooler, ...] = ()
+    queueing_poolers: frozenset[str] = frozenset()  # those whose pause is known to have taken effect
     survey: Survey | None = None  # what its instances last said; None in a preview, which asks none
     # These two are known only on a fresh read.
     neighbours: Mapping[PodRule, Neighbours] = {}

@@ -16,11 +16,12 @@ class Timer(StrEnum):
 
     # Within a move
     UNSAFE = "unsafe"  # a replica is behind, or the next pod would be refused
-    NOTICE_TO_PRIMARY = "heir"  # the primary is under notice, and its Node is not cordoned yet
+    HEIR = "heir"  # the primary is due to hand over, and its Node is not cordoned yet
     SWITCHOVER = "switchover"  # a surge's old primary is under notice, and still the primary
     PROMOTION = "promotion"  # CloudNativePG has chosen the next primary
     DISCARD = "discard"  # the replica whose volumes are to be deleted has stopped
     SILENT = "silent"  # the Node is not Ready
+    SILENT_PRIMARY = "silent-primary"  # the VM went out of reach while its instance was the primary
     HUNG = "hung"  # the VM is to be deleted because it hangs
     FAILOVER = "failover"  # a hung primary's new VM is ready
     SOLD_OUT = "sold-out"  # for each instance: no VM can be created in its zone

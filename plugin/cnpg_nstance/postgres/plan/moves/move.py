@@ -28,7 +28,9 @@ class Cause(Enum):
     # Each of these has a file of its own in `causes/`.
     NOTICE = auto()  # its shard will delete the VM at a deadline
     LOST = auto()  # its local volumes went with its VM
-    HUNG = auto()  # its Node is silent, and a move was requested or timeouts.node_hung has passed
+    HUNG = (
+        auto()
+    )  # its Node is silent: it was the primary, a move was requested, or timeouts.node_hung has passed
     ROLLBACK = auto()  # it did not start on its new VM
     SOLD_OUT = auto()  # a replica has no VM, and none can be created in the zone of its volumes
 

@@ -1,7 +1,7 @@
 """Pausing a Cluster's Poolers while a step of ours interrupts its primary, so that their clients only wait.
 
-The step that would begin the interruption is held until PgBouncer has had time to finish the transactions
-that are under way. The pause ends once a primary serves, or at its time limit.
+The step that would begin the interruption is held until PgBouncer has finished the transactions that are
+under way, or has had its time for that. The pause ends once a primary serves, or at its time limit.
 """
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from cnpg_nstance.postgres.plan.moves.move import Step
 from cnpg_nstance.postgres.plan.observe import copies
 from cnpg_nstance.postgres.plan.observe.view import View
 
-# Nothing tells when PgBouncer has paused, so it gets this long.
+# The longest that PgBouncer gets to finish its transactions.
 LEAD_SECONDS = 2
 # The longest that a step waits for a pause that Kubernetes does not take.
 REFUSED_SECONDS = 10
@@ -41,7 +41,8 @@ def pause_around(view: View, steps: list[Step]) -> tuple[list[Step], list[PauseP
         for each in poolers
         if each.pausable and not each.paused and each.our_pause is None
     ]
-    since = [each.our_pause for each in poolers if each.paused and each.our_pause is not None]
+    busy = (each for each in poolers if each.paused and each.meta.name not in view.snapshot.queueing_poolers)
+    since = [each.our_pause for each in busy if each.our_pause is not None]
     if pauses or (since and not view.clock.elapsed(LEAD_SECONDS, max(since))):
         steps = [_held(each) if each is step else each for each in steps]
     return steps, [*resumptions, *pauses]
@@ -77,7 +78,7 @@ def _resume(view: View, *, needed: bool) -> list[ResumePooler]:
     ours = [(each, each.our_pause) for each in view.snapshot.poolers if each.our_pause is not None]
     if not ours:
         return []
-    if not needed and not _is_interrupted(view):
+    if not needed and not _is_interrupted(view, min(since for _, since in ours)):
         return [
             ResumePooler(each, why=Why("PoolerResumed", f"Resuming Pooler {each.meta.name}"))
             for each, _ in ours
@@ -92,14 +93,16 @@ def _resume(view: View, *, needed: bool) -> list[ResumePooler]:
     ]
 
 
-def _is_interrupted(view: View) -> bool:
+def _is_interrupted(view: View, paused_at: float) -> bool:
     """Or about to be, by a switchover that we have asked for."""
     primary = view.primary
     if view.cluster.stanza is not Stanza.ENABLED:
         return False
     if primary is None or primary.pod is None or stop.is_stopping(view, primary):
         return True
-    if not (primary.ready and primary.pod.takes_writes and copies.answers(view, primary)):
+    # CloudNativePG notes only seconds after a promotion that the new primary answers.
+    is_up = view.cluster.promoted_at > paused_at or copies.answers(view, primary)
+    if not (primary.ready and primary.pod.takes_writes and is_up):
         return True
     if primary.home is None:
         return False

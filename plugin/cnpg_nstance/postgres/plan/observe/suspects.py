@@ -1,4 +1,4 @@
-"""Whether a suspect is off, long before its Node says so. `postgres/probes.py` raises the suspicion.
+"""Whether a suspect is off, long before its Node says so. `controller/probes.py` raises the suspicion.
 
 The cloud has to say so, or a shard that has just shown that it has its records must fail to find the VM.
 One that the cloud calls running, or only stopping, may still take commits. A suspended one may wake as the
@@ -44,6 +44,10 @@ def is_stopped(machine: Machine) -> bool:
     return (machine.contact.sighting.seen, machine.contact.sighting.detail) == (Seen.OFF, STOPPED)
 
 
+def is_off(machine: Machine) -> bool:
+    return is_stopped(machine) or machine.contact.sighting.detail == DELETED
+
+
 def has_fresh_answer(snapshot: Snapshot, machine: Machine) -> bool:
     contact = machine.contact
     return contact.sighting.at >= max(contact.suspected_at, snapshot.now - FRESH_SECONDS)
@@ -76,12 +80,15 @@ def replicas_have_answered(snapshot: Snapshot, machine: Machine) -> bool:
 def _can_be_done_without(snapshot: Snapshot, machine: Machine) -> bool:
     """A stopped VM may be back in a moment with every commit, and can no longer say how far it had written.
 
-    So only a synchronous quorum shows that a replica has them all.
+    So a replica is known to have them all only by a synchronous quorum, or after a clean shutdown.
     """
     cluster = snapshot.cluster
     if cluster is None or cluster.instances == 1:
         return not machine.holds_data
-    return cluster.synchronous_replicas > 0
+    answers = snapshot.survey.answers.values() if snapshot.survey else ()
+    best = max(answers, key=lambda said: said.lsn, default=None)
+    has_last_wal = machine.contact.stepped_down and best is not None and best.ends_with_a_shutdown
+    return cluster.replicates_every_commit or has_last_wal
 
 
 def _is_believable(snapshot: Snapshot, machine: Machine) -> bool:

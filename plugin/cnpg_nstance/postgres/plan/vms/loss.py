@@ -25,7 +25,7 @@ from cnpg_nstance.postgres.plan.model.timers import Timer
 from cnpg_nstance.postgres.plan.moves import holds, vm_deletion
 from cnpg_nstance.postgres.plan.observe import copies, liveness, notices, records
 from cnpg_nstance.postgres.plan.observe.view import View
-from cnpg_nstance.postgres.plan.vms import failover
+from cnpg_nstance.postgres.plan.vms import cut_off, failover
 
 # These delete the claims of a Node that is deleted, the primary's too.
 _DELETE_CLAIMS_WITH_NODE = ("topolvm.io", "topolvm.cybozu.com")
@@ -40,6 +40,8 @@ def watch(view: View, machine: Machine) -> Iterator[Effect | Wait]:
         return
     if not machine.lost:
         yield from failover.hasten(view, machine)
+        yield from failover.free_the_lease(view, machine)
+        yield from cut_off.hasten(view, machine)
     yield from failover.ask_about_suspect(view, machine)
     if canary := liveness.canary_to_ask(view.snapshot, machine):
         yield from ask(
@@ -78,10 +80,13 @@ def _end_if_dispensable(view: View, machine: Machine, remedy: str) -> Iterator[E
     if kept := _why_keep_disks(view, machine):
         yield Wait(Reason.NODE_NOT_READY, f"{state}, and {kept}. Start it, or give it up with {remedy}")
         return
+    if failover.is_shutting_down(view, machine):
+        yield Wait(Reason.NODE_NOT_READY, f"{state}. It is deleted once PostgreSQL has had time to stop")
+        return
     host = view.primary.home if view.primary else None
     if machine.local_volumes and _has_disks(machine) and host and not copies.is_seen_running(view, host, 0):
         yield from ask(view.clock, host, Call.OBSERVE)
-    else:
+    elif not failover.is_asked_again(view, machine):
         yield from vm_deletion.end_vm(
             view, machine, Call.DESTROY, Why("VMOff", f"{state}: deleting it", True)
         )

@@ -6,7 +6,16 @@ from cnpg_nstance.postgres.plan.observe import starts
 from cnpg_nstance.postgres.plan.observe.view import View
 
 # An instance has one move at a time: that of the first cause that applies.
-CAUSES = (planned.find_arrival, sold_out.find, lost.find, notice.find, hung.find, rollback.find, planned.find)
+CAUSES = (
+    planned.find_arrival,
+    sold_out.find,
+    lost.find,
+    hung.find_former_primary,
+    notice.find,
+    hung.find,
+    rollback.find,
+    planned.find,
+)
 
 
 def find_moves(view: View) -> list[Move]:

@@ -28,9 +28,43 @@ def find(view: View, instance: Instance) -> Move | None:
         return None
     if not (vm.spec.replace or vm.deleting or vm.spec.failure or _has_hung(view, vm)):
         return None
-    move = target.to_own_vm(
-        view, instance, Cause.HUNG, POLICY, f"its Node {vm.spec.node_name} does not answer"
-    )
+    return _move(view, instance, POLICY, f"its Node {vm.spec.node_name} does not answer")
+
+
+def find_former_primary(view: View, instance: Instance) -> Move | None:
+    """One that is only cut off goes on taking commits from the clients that reach it, and those are lost.
+
+    So its VM is deleted as soon as another primary serves, unless its data would go with it.
+    """
+    vm = instance.home
+    if not (view.wants_vms and vm and view.others(instance)) or view.config.timeouts.node_hung is None:
+        return None
+    if instance.hosts or vm.lost or not _went_silent_as_the_primary(view, instance, vm):
+        return None
+    if not (vm.silent and copies.healthy_primary(view, instance)):
+        return None
+    # An old shard only queues a deletion, and cannot be asked whether it took place. No pause holds a notice.
+    if vm.spec.mode == "groups" or (vm.spec.notice and holds.admin_hold(view)):
+        return None
+    why = f"{instance.name} was the primary, does not answer, and may still take commits"
+    return _move(view, instance, FORMER_PRIMARY, why)
+
+
+def _went_silent_as_the_primary(view: View, instance: Instance, vm: Machine) -> bool:
+    """Nothing else tells which instance led before a failover, so a timer runs until its VM is back."""
+    # After a failover that we have hastened, the Node is still Ready. But no kubelet ends the pod.
+    unheard = vm.silent or vm.contact.suspected_at
+    if Timer.SILENT_PRIMARY in vm.notes.timers:
+        went_silent = bool(unheard or (instance.pod and instance.pod.meta.deleting))
+    else:
+        went_silent = bool(unheard) and instance.name == view.cluster.current_primary
+    if went_silent:
+        view.clock.started(vm, Timer.SILENT_PRIMARY)
+    return went_silent
+
+
+def _move(view: View, instance: Instance, policy: Policy, why: str) -> Move:
+    move = target.to_own_vm(view, instance, Cause.HUNG, policy, why)
     # Neither a cordon nor a switchover reaches it, and its volumes are discarded only once it is lost.
     stage = stages.stage_of(view, move)
     return replace(move, stage=stage if stage <= Stage.PREPARE or stage is Stage.SHUTDOWN else Stage.STOP)
@@ -90,18 +124,36 @@ def _why_it_may_be_needed(view: View, move: Move) -> Wait | None:
     return None
 
 
-def _delete_vm(view: View, step: Step) -> Step:
+def _delete_if_it_hangs(view: View, step: Step) -> Step:
+    source = step.move.source
+    known = source is not None and source.contact.sighting.seen in (Seen.ALIVE, Seen.OFF)
+    return _delete_vm(view, step, is_due=known and _is_silent_for_long(view, step))
+
+
+def _delete_at_once(view: View, step: Step) -> Step:
+    """Also while the cloud gives errors: the shard then deletes nothing, and we ask again."""
+    source = step.move.source
+    known = source is not None and source.contact.sighting.seen not in (Seen.UNASKED, Seen.ABSENT)
+    return _delete_vm(view, step, is_due=known)
+
+
+def _delete_vm(view: View, step: Step, *, is_due: bool) -> Step:
     instance, source = step.move.instance, step.move.source
     assert source is not None
     if wait := _someone_elses(instance, source) or vm_deletion.storage_on(view, source):
         return replace(step, wait=wait)
     if vm_deletion.shares_its_group(view, source):
         return step  # the shard is deleting this one, since it has started the other in its place
-    if source.contact.sighting.seen not in (Seen.ALIVE, Seen.OFF) or not _is_silent_for_long(view, step):
+    if not is_due:
         return step  # the shard's answer is shown instead
     why = Why("EndingHungVM", f"Deleting the VM of {source.name}: {step.move.why}", warning=True)
     wait = Wait(Reason.STOPPING, f"Deleting the hung VM of {instance.name}")
-    return replace(step, effects=vm_deletion.end_vm(view, source, Call.DESTROY, why), wait=wait)
+    # An error is shown in place of our wait, with its remedy, and is not announced with every try.
+    fails = source.contact.sighting.seen in (Seen.UNCLEAR, Seen.UNREACHABLE)
+    effects = vm_deletion.end_vm(
+        view, source, Call.DESTROY, None if fails and source.contact.disposal_began else why
+    )
+    return replace(step, effects=effects, wait=None if fails else wait)
 
 
 def _someone_elses(instance: Instance, hung: Machine) -> Wait | None:
@@ -121,5 +173,6 @@ POLICY = Policy(
     ),
     begin=_begin,
     checks=(Check(_await_another_primary, frozenset({Stage.STOP, Stage.SHUTDOWN})),),
-    stop=_delete_vm,
+    stop=_delete_if_it_hangs,
 )
+FORMER_PRIMARY = Policy(hurried=True, holds=(holds.BY_AN_ADMIN,), begin=_begin, stop=_delete_at_once)

@@ -51,7 +51,7 @@ def _why_no_switchover(view: View, move: Move) -> Wait | None:
     assert move.source is not None
     cordoned = move.source.cordoned_by_us
     # Answers from before the notice may also be from before a replica was cut off.
-    since = 0 if cordoned else view.clock.started(move.source, Timer.NOTICE_TO_PRIMARY)
+    since = 0 if cordoned else view.clock.started(move.source, Timer.HEIR)
     if not wal.have_answered(view, since=since):
         return None if cordoned else _ASKING
     heirs = copies.takers(view) or ready

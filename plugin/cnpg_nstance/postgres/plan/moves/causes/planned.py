@@ -159,6 +159,9 @@ def _is_surveyed(view: View, move: Move, within: float) -> bool:
         return True
     # Only answers from after its stop show that the others have every commit that it has acknowledged.
     since = discard.stopped_at(view, move) if move.stage is Stage.DISCARD else 0
+    # A switchover cannot be called off, so it begins only on answers that were asked for just before it.
+    if move.stage is Stage.CORDON and move.source and move.switches_over:
+        since = view.clock.started(move.source, Timer.HEIR)
     return wal.is_cleared_to_go(view, move.instance, within=within, since=since)
 
 
