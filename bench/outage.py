@@ -2,52 +2,90 @@
 
 import multiprocessing
 import os
+import re
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from bench.outage_report import BASELINES, CATALOGUE, Run, chart, table
+from bench.outage_report import (
+    AFTER_THE_CHOICE,
+    BASELINES,
+    CATALOGUE,
+    MOMENTS,
+    Run,
+    baseline_key,
+    chart,
+    table,
+    timelines,
+)
 from bench.outage_targets import HEADLINE, judge
-from tests.e2e.database import Database
+from tests.e2e.database import BASELINE, NAME, Database
 from tests.e2e.events import Event, play
 from tests.e2e.host.outer import REPORTS, is_inside, run_inside
 from tests.e2e.pooled import NEEDS_PGBOUNCER, POOLED_EVENTS, PooledDatabase
-from tests.e2e.stack.stack import real_stack
+from tests.e2e.stack.stack import BOOT_SECONDS, real_stack
+
+# No writer waits for a boot, except for a single instance's.
+QUICK_BOOT_SECONDS = 5
 
 
-def measure(name: str, count: int) -> list[Run]:
-    """Plays the event so often. A stack is used again only while its database has come to no harm."""
-    event, runs = CATALOGUE[name], list[Run]()
-    while len(runs) < count:
-        with real_stack(f"{name}-{len(runs) + 1}", event.plugin) as stack:
-            db, reusable = event.create(stack), True
-            while reusable and len(runs) < count:
-                runs.append(_run(db, event))
-                click.echo(f"{name}: {runs[-1]}, load {os.getloadavg()[0]:.1f}", err=True)
-                reusable = event.repeatable and runs[-1].whole and not runs[-1].lost
+def measure(name: str, count: int) -> dict[str, list[Run]]:
+    """Plays the event so often, in turns with its baseline if that is a Cluster without the plugin.
+
+    A stack is used again only while its databases have come to no harm.
+    """
+    events = {name: CATALOGUE[name]}
+    if name in BASELINES and baseline_key(name) != BASELINES[name]:
+        events[baseline_key(name)] = CATALOGUE[BASELINES[name]]
+    runs: dict[str, list[Run]] = {key: [] for key in events}
+    boot_seconds = BOOT_SECONDS if BASELINES.get(name) == "restart" else QUICK_BOOT_SECONDS
+    while len(runs[name]) < count:
+        with real_stack(f"{name}-{len(runs[name]) + 1}", events[name].plugin, boot_seconds) as stack:
+            with ThreadPoolExecutor() as pool:
+                made = {
+                    key: pool.submit(event.create, stack, name=NAME if key == name else BASELINE)
+                    for key, event in events.items()
+                }
+            reusable = True
+            while reusable and len(runs[name]) < count:
+                for key, event in events.items():
+                    runs[key].append(run := _run(made[key].result(), event))
+                    click.echo(f"{key}: {run}, load {os.getloadavg()[0]:.1f}", err=True)
+                    reusable = reusable and event.repeatable and run.whole
     return runs
 
 
 def _run(db: Database, event: Event) -> Run:
     db.await_rest()
+    db.application.forget()
     outcome = play(db, event.act, event.clients)
     gaps = {client: to - since for client, (since, to) in outcome.gaps.items()}
     whole = outcome.settled and not (outcome.verdict.diverged or outcome.verdict.two_writers)
-    orders = (each.time for each in db.stack.timeline.entries if "ordered by the plugin" in each.text)
-    ordered = min((at - outcome.began for at in orders if at > outcome.began), default=0)
-    run = Run(len(outcome.verdict.lost), gaps, whole, ordered)
+    run = Run(len(outcome.verdict.lost), gaps, whole, _moments(db, outcome.began))
     if isinstance(db, PooledDatabase):
         return replace(run, failed=db.pgbench_reports[-1].failed, dropped=db.pgbench_reports[-1].aborted)
     return run
 
 
+def _moments(db: Database, began: float) -> dict[str, float]:
+    """Each in seconds from the event's start, as the stack's timeline first has it."""
+    entries = sorted(each for each in db.stack.timeline.entries if each.time > began)
+    chosen = next((each.time for each in entries if re.search(MOMENTS["chosen"], each.text)), began)
+    found = {}
+    for moment, pattern in MOMENTS.items():
+        since = chosen if moment in AFTER_THE_CHOICE else began
+        if at := next((e.time for e in entries if e.time >= since and re.search(pattern, e.text)), None):
+            found[moment] = round(at - began, 2)
+    return found
+
+
 @click.command()
 @click.argument("events", nargs=-1, type=click.Choice(list(BASELINES)))
-@click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Of each event.")
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Of each event.")
 @click.option(
     "--lanes", type=click.IntRange(1, 16), default=1, show_default=True, help="Stacks side by side."
 )
@@ -62,24 +100,21 @@ def main(events: tuple[str, ...], runs: int, lanes: int, chart_file: Path | None
     if not os.environ.get("PGBOUNCER") and POOLED_EVENTS.keys() & events:
         click.echo(f"Nothing is measured through a Pooler, which {NEEDS_PGBOUNCER}.", err=True)
         events = tuple(name for name in events if name not in POOLED_EVENTS)
-    names = dict.fromkeys(each for name in events for each in (name, BASELINES[name]))
+    names = dict.fromkeys((*events, *(key for key in map(baseline_key, events) if key in CATALOGUE)))
     results, failed = {}, []
     with ProcessPoolExecutor(lanes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        # Those that take a new stack for each run are the slowest, and go first.
-        jobs = {
-            n: pool.submit(measure, n, runs) for n in sorted(names, key=lambda n: CATALOGUE[n].repeatable)
-        }
+        jobs = {name: pool.submit(measure, name, runs) for name in names}
         for name, job in jobs.items():
             if error := job.exception():
                 failed.append(name)
                 traceback.print_exception(error)
             else:
-                results[name] = job.result()
+                results |= job.result()
 
-    measured = [name for name in events if name in results and BASELINES[name] in results]
+    measured = [name for name in events if name in results and baseline_key(name) in results]
     click.echo("| Event | Result | Target | |\n|---|---|---|---|")
     click.echo("\n".join(map(str, judge(results))))
-    click.echo(f"\n{table(measured, results)}")
+    click.echo(f"\n{table(measured, results)}\n\n{timelines(measured, results)}")
     if failed:
         raise click.ClickException(f"{', '.join(failed)} did not finish: see the timelines in {REPORTS}.")
     if chart_file:

@@ -18,9 +18,9 @@ _DECODER = msgspec.json.Decoder(Try)
 
 
 class Application:
-    def __init__(self, stack):
+    def __init__(self, stack, name="clients"):
         self._stack = stack
-        self._journal = stack.logs / "clients.jsonl"
+        self._journal = stack.logs / f"{name}.jsonl"
         self._journal.touch()
         self._tries, self._offset = [], 0
 
@@ -34,11 +34,18 @@ class Application:
             self._tries += _DECODER.decode_lines(lines)
         return self._tries
 
+    def forget(self):
+        """So that the next verdict is of the next event alone."""
+        self.tries.clear()
+
     @contextmanager
-    def running(self, names, *, writes, reads):
-        """The block begins once each client has been served. `writes` and `reads` are connection strings."""
+    def running(self, names, *, writes, reads, vm=None):
+        """The block begins once each client has been served. `writes` and `reads` are connection strings.
+
+        They run on an ordinary Node, or on this VM.
+        """
         settings = json.dumps({"clients": names, "writes": writes, "reads": reads})
-        enter = ["nsenter", f"--net={self._stack.workers[0].network_namespace}"]
+        enter = ["nsenter", f"--net={(vm or self._stack.workers[0]).network_namespace}"]
         earlier = len(self.tries)
         with self._journal.open("ab") as journal:
             argv = [*enter, sys.executable, clients.__file__, settings]
@@ -51,7 +58,7 @@ class Application:
             raise
         finally:
             process.communicate()
-            self._note_changes(self.tries[earlier:])
+            self._note_changes([each for each in self.tries[earlier:] if each.client in names])
         assert process.returncode == 0, "the clients crashed"
 
     def await_service(self, names):

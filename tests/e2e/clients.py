@@ -47,6 +47,7 @@ def sit(connection, client):
 FOREVER = float("inf")
 KINDS = {
     "held": (commit, "writes", 0.1, FOREVER),
+    "beside": (commit, "writes", 0.1, FOREVER),  # on the primary's own VM
     "fresh": (commit, "writes", 0.5, 0),
     "idle": (sit, "writes", 0.5, FOREVER),
     "reader": (read, "reads", 0.5, 5),

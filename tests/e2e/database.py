@@ -1,6 +1,7 @@
 """One Cluster on the real stack: what its user does, and what the world does to it."""
 
 import base64
+import time
 from contextlib import suppress
 
 import psycopg
@@ -9,9 +10,11 @@ from cnpg_nstance import names
 from cnpg_nstance.kube.errors import KubeError
 from cnpg_nstance.kube.resources import CLUSTERS, SECRETS, SERVICES
 from cnpg_nstance.sandbox.objects import (
+    CLUSTER_LABEL,
     active,
     condition,
     is_instance,
+    label,
     name_of,
     node_of,
     phase,
@@ -20,21 +23,27 @@ from cnpg_nstance.sandbox.objects import (
 )
 from tests.e2e import clients, referee
 from tests.e2e.application import EVERY_CLIENT, Application
+from tests.e2e.stack.cloud import ZONES
 
 NAMESPACE, NAME = "default", "db"
+# A Cluster without the stanza, beside one that has it. It gets ordinary Nodes of its own.
+BASELINE = "base"
 NOTICE_SECONDS = 120
 
 # The operator keeps its connection to an instance for 20 s, and would wait 30 s for an answer on a dead one.
 _REST_SECONDS = 22
+_NODES_OF = "nodes-of"
 _HEALTHY = "Cluster in healthy state"
 _HIBERNATION = "cnpg.io/hibernation"
 
 
 class Database:
-    def __init__(self, stack, instances=3, storage="zonal", with_plugin=True, parameters=None, **spec):
+    def __init__(
+        self, stack, instances=3, storage="zonal", with_plugin=True, parameters=None, name=NAME, **spec
+    ):
         """Returns once it is healthy and has the clients' table."""
-        self.stack = stack
-        self.application = Application(stack)
+        self.stack, self.name = stack, name
+        self.application = Application(stack, f"clients-of-{name}")
         self.instances = instances
         self._with_plugin = with_plugin
         self._type = "small"
@@ -45,8 +54,12 @@ class Database:
             "storage": {"size": "1Gi", "storageClass": storage},
             **(self._stanza() if with_plugin else {}),
         }
+        if name == BASELINE:
+            spec["affinity"] = {"nodeSelector": {_NODES_OF: name}}
+            for zone in ZONES[:instances]:
+                self.add_node(zone)
         self.step(f"create {instances} on {storage} volumes")
-        body = {"metadata": {"namespace": NAMESPACE, "name": NAME}, "spec": spec}
+        body = {"metadata": {"namespace": NAMESPACE, "name": name}, "spec": spec}
         stack.wait(lambda: self._is_admitted(body), "CloudNativePG's webhooks")
         stack.kube.create(CLUSTERS, body)
         self.await_settled()
@@ -57,12 +70,13 @@ class Database:
 
     @property
     def cluster(self):
-        return self.stack.watches.clusters.get(NAMESPACE, NAME) or {}
+        return self.stack.watches.clusters.get(NAMESPACE, self.name) or {}
 
     @property
     def pods(self):
         """Those of the instances, by name."""
-        return {name_of(pod): pod for pod in self.stack.watches.pods.values() if is_instance(pod)}
+        own = (pod for pod in self.stack.watches.pods.values() if label(pod, CLUSTER_LABEL) == self.name)
+        return {name_of(pod): pod for pod in own if is_instance(pod)}
 
     @property
     def primary(self):
@@ -98,7 +112,7 @@ class Database:
         healthy = (
             phase(self.cluster) == _HEALTHY and current == target and all(map(ready, self.pods.values()))
         )
-        return healthy and self.has_moved() and not self.leftovers(self.instances if self._with_plugin else 0)
+        return healthy and self.has_moved() and not (self._with_plugin and self.leftovers(self.instances))
 
     def leftovers(self, wanted=0):
         """Each kind of which there are not just so many: VMs, their records, and their Nodes."""
@@ -116,16 +130,10 @@ class Database:
 
     def await_rest(self):
         """Until it is settled, and CloudNativePG has had no cause to poll its instances for a while."""
-
-        def versions():
-            return [each["metadata"]["resourceVersion"] for each in (self.cluster, *self.pods.values())]
-
-        while True:
-            self.await_settled()
-            before = versions()
-            changed = self.stack.happens_within(_REST_SECONDS, lambda known=before: versions() != known)
-            if not changed and self.is_settled():
-                return
+        changed_at = self.stack.watches.changed_at
+        self.stack.wait(
+            lambda: self.is_settled() and time.monotonic() - changed_at[self.name] > _REST_SECONDS, "its rest"
+        )
 
     # What is done to it.
 
@@ -142,6 +150,17 @@ class Database:
         self._noticed.append(vm)
         self.stack.call(self.stack.cloud.give_notice(vm, seconds))
 
+    def add_node(self, zone):
+        """An ordinary one."""
+        stack = self.stack
+        vm = stack.add_worker(zone)
+        stack.wait(lambda: stack.watches.nodes.get("", vm.name), "an ordinary Node")
+        stack.kubectl("label", "node", vm.name, f"{_NODES_OF}={self.name}")
+
+    def change(self, **spec):
+        self.step(f"change {spec}")
+        self._patch({"spec": spec})
+
     def hibernate(self):
         self.step("hibernate")
         self._patch({"metadata": {"annotations": {_HIBERNATION: "on"}}})
@@ -153,7 +172,7 @@ class Database:
 
     def delete(self):
         self.step("delete")
-        self.stack.kube.delete(CLUSTERS, NAMESPACE, NAME)
+        self.stack.kube.delete(CLUSTERS, NAMESPACE, self.name)
 
     def psql(self, instance, statement):
         """As the superuser."""
@@ -170,6 +189,13 @@ class Database:
             # A single instance has no replica to read from.
             writes, reads = (self._service(each) for each in ("rw", "ro" if self.instances > 1 else "r"))
         return self.application.running(names, writes=writes, reads=reads)
+
+    def client_beside_the_primary(self):
+        """A block in which one commits from the primary's own VM, so that no partition parts the two."""
+        address = self._address(self.pods[self.primary]["status"]["podIP"])
+        return self.application.running(
+            ["beside"], writes=address, reads=address, vm=self.vm_of(self.primary)
+        )
 
     def verdict(self, patience=60):
         """Once the clients have stopped. The replicas get this long to catch up."""
@@ -190,7 +216,7 @@ class Database:
         return {"plugins": [{"name": names.PLUGIN, "parameters": parameters}]}
 
     def _patch(self, changes):
-        self.stack.kube.patch(CLUSTERS, NAMESPACE, NAME, changes)
+        self.stack.kube.patch(CLUSTERS, NAMESPACE, self.name, changes)
 
     def _is_admitted(self, body):
         try:
@@ -202,14 +228,15 @@ class Database:
 
     def _service(self, suffix):
         return self._address(
-            self.stack.kube.get(SERVICES, NAMESPACE, f"{NAME}-{suffix}")["spec"]["clusterIP"]
+            self.stack.kube.get(SERVICES, NAMESPACE, f"{self.name}-{suffix}")["spec"]["clusterIP"]
         )
 
     def _address(self, host):
-        password = base64.b64decode(
-            self.stack.kube.get(SECRETS, NAMESPACE, f"{NAME}-app")["data"]["password"]
-        )
-        return f"host={host} dbname=app user=app password={password.decode()} sslmode=require"
+        return f"host={host} dbname=app user=app password={self._owners_password()} sslmode=require"
+
+    def _owners_password(self):
+        secret = self.stack.kube.get(SECRETS, NAMESPACE, f"{self.name}-app")
+        return base64.b64decode(secret["data"]["password"]).decode()
 
     def _connect(self, instance):
         address = self._address(self.pods[instance]["status"]["podIP"])

@@ -9,7 +9,7 @@ from cnpg_nstance.sandbox.objects import deleting, node_of, ready
 from cnpg_nstance.text.values import format_time
 from tests.e2e import referee
 from tests.e2e.application import EVERY_CLIENT
-from tests.e2e.database import NAME, NAMESPACE, Database
+from tests.e2e.database import NAMESPACE, Database
 from tests.e2e.stack import install
 
 NOTICES_APART_SECONDS = 15
@@ -27,9 +27,14 @@ class Event:
     clients: tuple = EVERY_CLIENT
     # It leaves the stack as it found it, if the database comes through whole.
     repeatable: bool = True
+    kind: type = Database
 
-    def create(self, stack):
-        return Database(stack, with_plugin=self.plugin is not install.without_plugin, **self.cluster)
+    @property
+    def has_plugin(self):
+        return self.plugin is not install.without_plugin
+
+    def create(self, stack, **arguments):
+        return self.kind(stack, with_plugin=self.has_plugin, **self.cluster, **arguments)
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,15 @@ def power_off_the_primary(db):
     db.stack.call(db.stack.cloud.power_off(db.vm_of(db.primary)))
 
 
+def kill_the_primarys_host(db, says="running"):
+    """Its cloud does not notice."""
+    db.stack.call(db.stack.cloud.power_off(db.vm_of(db.primary), says=says))
+
+
+def stop_the_primary(db):
+    db.stack.call(db.stack.cloud.stop(db.vm_of(db.primary)))
+
+
 def lose_the_plugins_leader(db):
     """Its whole Node, so that the Lease is not handed over and the Service still lists the pod."""
     stack = db.stack
@@ -109,7 +123,7 @@ def promote(db):
     target, now = db.replicas[0], format_time(time.time())
     db.step(f"promote {target}")
     status = {"targetPrimary": target, "targetPrimaryTimestamp": now, "phase": "Switchover in progress"}
-    db.stack.kube.patch(CLUSTERS, NAMESPACE, NAME, {"status": status}, subresource="status")
+    db.stack.kube.patch(CLUSTERS, NAMESPACE, db.name, {"status": status}, subresource="status")
     db.stack.wait(lambda: db.primary == target, "the promotion")
 
 
@@ -120,14 +134,18 @@ def delete_the_pod(db):
     db.stack.wait(lambda: any(pod["metadata"]["uid"] != uid for pod in db.pods.values()), "a new pod")
 
 
-def power_off_the_primarys_node(db):
+def with_an_admin(blow):
     """An admin brings a new Node, but only after the failover, so as to have no part in it."""
-    stack, old, vm = db.stack, db.primary, db.vm_of(db.primary)
-    power_off_the_primary(db)
-    stack.wait(lambda: db.primary != old, "the failover")
-    db.application.await_service(["held", "fresh"])
-    stack.add_worker(vm.zone)
-    stack.kubectl("taint", "node", vm.name, "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute")
+
+    def act(db):
+        stack, old, vm = db.stack, db.primary, db.vm_of(db.primary)
+        blow(db)
+        stack.wait(lambda: db.primary != old, "the failover")
+        db.application.await_service(["held", "fresh"])
+        db.add_node(vm.zone)
+        stack.kubectl("taint", "node", vm.name, "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute")
+
+    return act
 
 
 def _vms(db):
@@ -142,13 +160,16 @@ def _resize_until_a_replica_stops(db):
 
 
 _ONE, _TWO = {"instances": 1}, {"instances": 2}
-_SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
+SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
+QUICK_LEASE = {"primaryLease": {"retryPeriodSeconds": 1}}
+# It ends before Kubernetes misses the Node, and after many renewals of the primary's Lease.
+_SHORT_SHUTDOWN = {"smartShutdownTimeout": 20}
 _ALONE = install.without_plugin
 
 EVENTS = {
     "resize": Event("Resize", resize),
     "resize-2": Event("Resize of 2", resize, _TWO),
-    "resize-sync": Event("Resize, synchronous", resize, _SYNCHRONOUS),
+    "resize-sync": Event("Resize, synchronous", resize, SYNCHRONOUS),
     "leader-loss": Event(
         "Resize of 2, while the plugin's leader dies", lose_the_plugins_leader, _TWO, repeatable=False
     ),
@@ -162,18 +183,31 @@ EVENTS = {
     "notice-helm": Event("Notice for the primary, Helm", notice_for_the_primary, plugin=install.helm),
     "notice-in-resize": Event("Notice for the primary in a resize of 2", notice_during_a_resize, _TWO),
     "notices": Event("Notices for all 3", notices_for_all),
-    "notices-sync": Event("Notices for all 3, synchronous", notices_for_all, _SYNCHRONOUS),
-    "power-off": Event(
-        "The primary's VM is powered off", power_off_the_primary, plugin=install.service_with_the_lease_right
+    "notices-sync": Event("Notices for all 3, synchronous", notices_for_all, SYNCHRONOUS),
+    "notice-1s": Event(
+        "Notice for the primary, Lease retried every second", notice_for_the_primary, QUICK_LEASE
     ),
-    "power-off-plain": Event("The same, without the right to empty its Lease", power_off_the_primary),
+    "resize-1s": Event("Resize, Lease retried every second", resize, QUICK_LEASE),
+    "dead-host": Event("The primary's host dies", kill_the_primarys_host),
+    "dead-host-sync": Event("The primary's host dies, synchronous", kill_the_primarys_host, SYNCHRONOUS),
+    "stop": Event("The primary's VM is stopped in good order", stop_the_primary, _SHORT_SHUTDOWN),
+    "power-off": Event("The primary's VM is powered off", power_off_the_primary),
     "power-off-single": Event("The VM of 1 is powered off", power_off_the_primary, _ONE),
     "resize-single": Event("Resize of 1", resize, _ONE),
     "resize-single-unused": Event("Resize of 1, no connection open", resize, _ONE, clients=("fresh",)),
     "notice-single": Event("Notice for 1", notice_for_the_primary, _ONE),
     # Under CloudNativePG alone.
     "promote": Event("Promote a replica", promote, plugin=_ALONE),
-    "promote-sync": Event("Promote a replica, synchronous", promote, _SYNCHRONOUS, _ALONE),
-    "dead-node": Event("The primary's Node is powered off", power_off_the_primarys_node, plugin=_ALONE),
+    "promote-sync": Event("Promote a replica, synchronous", promote, SYNCHRONOUS, _ALONE),
+    "dead-node": Event("The primary's Node dies", with_an_admin(power_off_the_primary), plugin=_ALONE),
+    "dead-node-sync": Event(
+        "The primary's Node dies, synchronous", with_an_admin(power_off_the_primary), SYNCHRONOUS, _ALONE
+    ),
+    "stopped-node": Event(
+        "The primary's Node is stopped in good order",
+        with_an_admin(stop_the_primary),
+        _SHORT_SHUTDOWN,
+        _ALONE,
+    ),
     "restart": Event("Restart the pod of 1, no connection open", delete_the_pod, _ONE, _ALONE, ("fresh",)),
 }

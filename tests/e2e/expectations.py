@@ -8,11 +8,11 @@ def assert_unharmed(db, outcome):
 
 
 def ended_under_pods(db):
-    """A power loss is nobody's fault."""
+    """A power loss or a stop is not the plugin's doing."""
     return [
         f"{vm.name} was ended by {vm.ended_by} under {', '.join(vm.pods_at_end)}"
         for vm in db.stack.cloud.vms.values()
-        if vm.pods_at_end and vm.ended_by != "a power loss"
+        if vm.pods_at_end and vm.ended_by not in ("a power loss", "its owner")
     ]
 
 

@@ -33,16 +33,27 @@ class Report:
         return cls(int(committed[1]), int(failed[1]) + aborted, aborted)
 
 
-@contextmanager
-def running(stack, address, reports):
-    """In an ordinary Node's network. Its Report is added to `reports` after the block."""
+def initialise(stack, address, scale):
+    """The tables of its built-in script."""
+    argv = _command(stack, "--initialize", "--init-steps=dtGp", f"--scale={scale}", "--quiet", address)
+    subprocess.run(argv, check=True, capture_output=True)
+
+
+def _command(stack, *arguments):
+    """In an ordinary Node's network."""
     root = Path(stack.assets.postgres_root)
     (program,) = root.glob("usr/lib/postgresql/*/bin/pgbench")
     enter = ["nsenter", f"--net={stack.workers[0].network_namespace}", "chroot", root]
-    options = ["--no-vacuum", "--file=-", f"--client={CLIENTS}", f"--rate={_PER_SECOND}", "--time=86400"]
+    return [*enter, f"/{program.relative_to(root)}", *arguments]
+
+
+@contextmanager
+def running(stack, address, reports, heavy=False):
+    """Our script at a fixed rate, or the built-in one flat out. Its Report is added to `reports`."""
+    load = [] if heavy else ["--file=-", f"--rate={_PER_SECOND}"]
+    argv = _command(stack, "--no-vacuum", f"--client={CLIENTS}", "--time=86400", *load, address)
     log = stack.logs / f"pgbench-{len(reports) + 1}.log"
     with log.open("w") as output:
-        argv = [*enter, f"/{program.relative_to(root)}", *options, address]
         process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=output, text=True)
     try:
         with process.stdin:

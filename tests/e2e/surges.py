@@ -1,18 +1,20 @@
 """Events of Clusters that move through a temporary extra replica."""
 
-from tests.e2e.events import Event
+from tests.e2e.events import QUICK_LEASE, SYNCHRONOUS, Event
 from tests.e2e.resizes import resize
 
 _SURGE = {"parameters": {"moveStrategy": "surge"}}
-_SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
 
 
 SURGES = {
     "resize-single-surge": Event("Resize of 1, surge", resize, {"instances": 1, **_SURGE}),
+    "surge-1s": Event(
+        "Resize of 1, surge, Lease retried every second", resize, {"instances": 1, **_SURGE, **QUICK_LEASE}
+    ),
     "resize-local-surge": Event(
         "Resize of 1 on a local volume, surge", resize, {"instances": 1, "storage": "local", **_SURGE}
     ),
     "resize-sync-surge": Event(
-        "Resize of 2, synchronous, surge", resize, {"instances": 2, **_SYNCHRONOUS, **_SURGE}
+        "Resize of 2, synchronous, surge", resize, {"instances": 2, **SYNCHRONOUS, **_SURGE}
     ),
 }

@@ -48,6 +48,22 @@ def weigh(group, times):
                 (folder / name).write_text(str(usual * times))
 
 
+def processes(group):
+    """Those of the groups below it too."""
+    pids = set()
+    for folder, _, _ in os.walk(group[0]):
+        with suppress(OSError):  # a container has ended meanwhile
+            pids.update(map(int, Path(folder, "cgroup.procs").read_text().split()))
+    return pids
+
+
+def freeze(group, on):
+    for folder in group:
+        for name, values in (("freezer.state", ("THAWED", "FROZEN")), ("cgroup.freeze", ("0", "1"))):
+            if (folder / name).exists():
+                (folder / name).write_text(values[on])
+
+
 def joining(group):
     """The start of a command line that runs its rest in this group."""
     script = 'while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; exec "$@"'

@@ -92,8 +92,17 @@ def test_a_pause_is_lifted_after_the_loss_of_the_plugins_leader(new_stack):
     assert promotions(db) == 1
 
 
-def test_a_pause_does_not_keep_the_owners_clients(new_stack):
-    """A documented limit. When this fails, CloudNativePG or PgBouncer may have lifted it."""
+def test_a_pause_keeps_the_owners_clients_if_its_secret_holds_a_verifier(new_stack):
+    event = POOLED_EVENTS["notice-pooled"]
+    db = event.create(new_stack(boot_seconds=5))
+    assert db.role == OWNER
+    # With no new login, which could renew PgBouncer's keys in time.
+    assert_clients_only_waited(db, events.play(db, event.act, ["held"]))
+    assert promotions(db) == 1
+
+
+def test_a_pause_does_not_keep_the_owners_clients_with_a_plain_password(new_stack):
+    """`doctor` warns of this. When it fails, CloudNativePG or PgBouncer may have lifted the limit."""
     db = POOLED_EVENTS["resize-single-pooled"].create(new_stack())
     db.role = OWNER
     # With no new login, which could renew PgBouncer's keys in time.

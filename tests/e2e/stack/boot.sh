@@ -74,5 +74,7 @@ kube-proxy --kubeconfig /etc/node/admin.kubeconfig --proxy-mode iptables --connt
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.1; done
 # As the first process, this shell also reaps what the containers' shims leave.
 kubelet --config /etc/node/kubelet.yaml --kubeconfig /etc/node/node.kubeconfig --node-ip "$ADDRESS" \
-  --node-labels "$LABELS" ${TAINT:+--register-with-taints "$TAINT"} >/var/log/kubelet.log 2>&1
+  --node-labels "$LABELS" ${TAINT:+--register-with-taints "$TAINT"} >/var/log/kubelet.log 2>&1 || true
+# In an orderly stop, the containers outlive their kubelet.
+[ ! -e /run/stopping ] || wait
 exit

@@ -16,6 +16,10 @@ ZONES = ("zone-a", "zone-b", "zone-c")
 CLUSTER_ID = "e2e"
 # How long a shard takes to miss the agent of a VM that went silent.
 _DISCONNECT_SECONDS = 30
+# How long a guest waits for a process to end, by systemd's default.
+GUEST_PATIENCE_SECONDS = 90
+# For a VM's `state`: the cloud answers every call about it with an error, as Proxmox does of a dead host.
+ERROR = "error"
 
 
 class Cloud:
@@ -38,6 +42,8 @@ class Cloud:
         self.boot_seconds = boot_seconds
         # The zones in which no VM can be launched.
         self.sold_out = set()
+        # How long a VM runs on after its termination was accepted, as on AWS.
+        self.termination_seconds = 0
         self._drivers = {}
         self._switches = defaultdict(asyncio.Lock)
         site.volumes.mkdir()
@@ -54,8 +60,8 @@ class Cloud:
             await asyncio.gather(*(self._end(vm, "the end of the test") for vm in self.vms.values()))
 
     def live(self):
-        """The shards' VMs, booting ones too."""
-        return [vm for vm in list(self.vms.values()) if vm.instance_id and not vm.ended_by]
+        """The shards' VMs that still cost money: booting, stopped and dead ones too."""
+        return [vm for vm in list(self.vms.values()) if vm.instance_id and (vm.state or not vm.ended_by)]
 
     async def groups(self):
         return [group for shard in self.shards.values() for group in shard.core.all_groups()]
@@ -79,10 +85,36 @@ class Cloud:
 
     async def status(self, provider_id):
         vm = self._known(provider_id)
-        return "deleted" if vm.ended_by else "running" if vm.powered else "pending"
+        return vm.state or ("deleted" if vm.ended_by else "running" if vm.powered else "pending")
 
     async def terminate(self, provider_id):
-        await asyncio.shield(self._spawn(self._end(self._known(provider_id), "its shard")))
+        async def linger():
+            await asyncio.sleep(self.termination_seconds)
+            await end()
+
+        async def end():
+            await self._end(vm, "its shard")
+            vm.state = ""
+
+        vm = self._known(provider_id)
+        self._timeline.note("cloud", f"{vm.name} is to be deleted")
+        if self.termination_seconds:
+            vm.state = "deleting"
+            self._spawn(linger())
+        else:
+            await asyncio.shield(self._spawn(end()))
+
+    def may_write_to(self, volume):
+        """A VM that is being deleted keeps its volumes until it is off, whatever Kubernetes has detached."""
+        going = (vm for vm in self.vms.values() if vm.state == "deleting" and vm.powered)
+        return any(any(vm.var.glob(f"lib/kubelet/pods/*/volumes/*/{volume}")) for vm in going)
+
+    async def stop(self, vm, patience=GUEST_PATIENCE_SECONDS):
+        """In good order."""
+        self._timeline.note("cloud", f"{vm.name} is stopping")
+        vm.state = "stopping"
+        await vm.shut_down(patience)
+        await self.power_off(vm, "its owner", says="stopped")
 
     async def give_notice(self, vm, seconds):
         """The cloud takes the VM at the deadline, whatever its shard does."""
@@ -95,13 +127,16 @@ class Cloud:
         self._spawn(reclaim())
         await self.shards[vm.zone].core.spot_notice(vm.instance_id, seconds)
 
-    async def power_off(self, vm, cause="a power loss"):
+    async def power_off(self, vm, cause="a power loss", says=""):
+        """`says` is what the cloud calls it until it is deleted. When its host dies, that is "running"."""
+
         async def miss_agent():
             await asyncio.sleep(_DISCONNECT_SECONDS)
             with suppress(KeyError):  # the shard has deleted it, or never had it
                 await self.shards[vm.zone].core.agent_disconnected(vm.instance_id)
 
         self._spawn(miss_agent())
+        vm.state = says
         await self._end(vm, cause)
 
     def _new_vm(self, prefix, zone, instance_type):
@@ -112,6 +147,8 @@ class Cloud:
     def _known(self, provider_id):
         for vm in self.vms.values():
             if vm.provider_id == provider_id:
+                if vm.state == ERROR:
+                    raise ProviderError("595 no route to host")
                 return vm
         raise VmMissing
 

@@ -40,11 +40,6 @@ def service(stack):
     _await_plugin(stack, "cnpg-nstance")
 
 
-def service_with_the_lease_right(stack):
-    stack.kubectl("apply", "--server-side", "--kustomize", PROJECT / "manifests/fast-failover")
-    service(stack)
-
-
 def helm(stack):
     _identity(stack)
     _certificates(stack)

@@ -68,9 +68,12 @@ class Storage:
         self._watches.volumes.observe(await self._api.create(VOLUMES, {"metadata": metadata, "spec": spec}))
 
     async def _attach(self, attachment):
+        if self._cloud.may_write_to(attachment["spec"]["source"]["persistentVolumeName"]):
+            return 1
         if not attachment["status"].get("attached"):
             attached = {"status": {"attached": True}}
             await self._api.patch(VOLUME_ATTACHMENTS, "", name_of(attachment), attached, subresource="status")
+        return None
 
     async def _reclaim(self, volume):
         if phase(volume) == "Released":
@@ -82,8 +85,7 @@ class Storage:
 
 async def _control(cache, step):
     async def handle(key):
-        if obj := cache.get(*key):
-            await step(obj)
+        return await step(obj) if (obj := cache.get(*key)) else None
 
     queue = WorkQueue()
     cache.on_change(lambda old, new: queue.add(key_of(new or old)))

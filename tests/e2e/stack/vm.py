@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import shutil
+import signal
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,6 +60,8 @@ class Vm:
     instance_id: str = ""
     # "its shard", "a power loss" or "its deadline".
     ended_by: str = ""
+    # What its cloud calls it, where that is neither "running" for a live VM nor "deleted" for an ended one.
+    state: str = ""
     # The database pods that were on it as it ended.
     pods_at_end: tuple = ()
     _process: asyncio.subprocess.Process | None = field(default=None, repr=False)
@@ -124,10 +128,39 @@ class Vm:
             assert process.returncode is None, f"{self.name} had crashed: see {self.site.logs / self.name}"
             # The link first, so that no FIN or RST tells its peers.
             self.site.network.disconnect(self.serial)
+            cgroups.freeze(self._group, False)
             process.kill()
             await process.wait()
             await asyncio.to_thread(cgroups.remove, self._group)
             await asyncio.to_thread(shutil.rmtree, self._folder)
+
+    async def shut_down(self, patience):
+        """As a guest does: the kubelet exits, and PostgreSQL gets SIGTERM and that many seconds to stop."""
+        assert await self.run("sh", "-c", ": >/run/stopping")
+        assert self._signal("kubelet", signal.SIGTERM)
+        assert self._signal("manager", signal.SIGTERM)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self._signal("manager", 0):
+                    await asyncio.sleep(0.2)
+
+    async def freeze(self, seconds):
+        """As in a live migration: nothing in it runs, and its kernel answers no packet."""
+        await self.drop_packets(on=True)
+        cgroups.freeze(self._group, True)
+        await asyncio.sleep(seconds)
+        cgroups.freeze(self._group, False)
+        await self.drop_packets(on=False)
+
+    def _signal(self, program, number):
+        """Returns whether the VM runs that program."""
+        found = False
+        for pid in cgroups.processes(self._group):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if Path(f"/proc/{pid}/comm").read_text().strip() == program:
+                    os.kill(pid, number)
+                    found = True
+        return found
 
     async def run(self, *argv):
         """Runs a command inside the VM, and returns whether it succeeded."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import time
 
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.cache import Cache
-from cnpg_nstance.sandbox.objects import INSTANCE_LABEL, finished, label, name_of, node_of
+from cnpg_nstance.sandbox.objects import CLUSTER_LABEL, INSTANCE_LABEL, finished, label, name_of, node_of
 
 # A stack without the plugin never gets its CRD, and the warnings about that would bury a failure's timeline.
 logging.getLogger(Cache.__module__).addFilter(lambda record: "HTTP 404" not in record.getMessage())
@@ -26,8 +27,17 @@ class Watches:
         self.clusters = watch(resources.CLUSTERS)
         self.records = watch(resources.POSTGRES_MACHINES)
 
+        self._caches = list(vars(self).values())
+        # By Cluster, when it or a pod of its last changed, on the monotonic clock.
+        self.changed_at = {}
+        self.clusters.on_change(lambda old, new: self._note(name_of(new or old)))
+        self.pods.on_change(lambda old, new: self._note(label(new or old, CLUSTER_LABEL)))
+
     async def run(self):
-        await asyncio.gather(*(cache.run() for cache in vars(self).values()))
+        await asyncio.gather(*(cache.run() for cache in self._caches))
+
+    def _note(self, cluster):
+        self.changed_at[cluster] = time.monotonic()
 
     def is_attached(self, volume, node):
         specs = (each["spec"] for each in self.attachments.values())
