@@ -1,18 +1,25 @@
 """The table and the chart of `make bench-outage`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from bench.chart import OURS, THEIRS, Bar, bars
 from tests.e2e.application import EVERY_CLIENT
 from tests.e2e.events import EVENTS
-from tests.e2e.loaded import LOADED_EVENTS
+from tests.e2e.loaded import LOADED_EVENTS, SWITCHOVERS
 from tests.e2e.pooled import POOLED_EVENTS
 from tests.e2e.resizes import HELD_FAILOVERS, ONE_EDITS
 from tests.e2e.surges import SURGES
 
-CATALOGUE = EVENTS | POOLED_EVENTS | SURGES | ONE_EDITS | HELD_FAILOVERS | LOADED_EVENTS
+_QUICK_LEASE = {"primaryLease": {"retryPeriodSeconds": 1}}
+_WITH_A_QUICK_LEASE = {
+    f"{name}-1s": replace(
+        event, title=f"{event.title}, Lease retried every second", cluster=event.cluster | _QUICK_LEASE
+    )
+    for name, event in SWITCHOVERS.items()
+}
+CATALOGUE = _WITH_A_QUICK_LEASE | EVENTS | POOLED_EVENTS | SURGES | ONE_EDITS | HELD_FAILOVERS | LOADED_EVENTS
 # For each event, the nearest thing under CloudNativePG alone. For one edit, the same without it.
 BASELINES = {
     "resize": "promote",

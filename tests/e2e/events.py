@@ -161,7 +161,6 @@ def _resize_until_a_replica_stops(db):
 
 _ONE, _TWO = {"instances": 1}, {"instances": 2}
 SYNCHRONOUS = {"postgresql": {"synchronous": {"method": "any", "number": 1}}}
-QUICK_LEASE = {"primaryLease": {"retryPeriodSeconds": 1}}
 # It ends before Kubernetes misses the Node, and after many renewals of the primary's Lease.
 _SHORT_SHUTDOWN = {"smartShutdownTimeout": 20}
 _ALONE = install.without_plugin
@@ -184,10 +183,6 @@ EVENTS = {
     "notice-in-resize": Event("Notice for the primary in a resize of 2", notice_during_a_resize, _TWO),
     "notices": Event("Notices for all 3", notices_for_all),
     "notices-sync": Event("Notices for all 3, synchronous", notices_for_all, SYNCHRONOUS),
-    "notice-1s": Event(
-        "Notice for the primary, Lease retried every second", notice_for_the_primary, QUICK_LEASE
-    ),
-    "resize-1s": Event("Resize, Lease retried every second", resize, QUICK_LEASE),
     "dead-host": Event("The primary's host dies", kill_the_primarys_host),
     "dead-host-sync": Event("The primary's host dies, synchronous", kill_the_primarys_host, SYNCHRONOUS),
     "stop": Event("The primary's VM is stopped in good order", stop_the_primary, _SHORT_SHUTDOWN),

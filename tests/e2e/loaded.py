@@ -36,12 +36,8 @@ class LoadedDatabase(Database):
             return connection.execute("SELECT count(*) FROM pgbench_history").fetchone()[0]
 
 
+SWITCHOVERS = {"resize": EVENTS["resize"], "notice": EVENTS["notice"], "surge": SURGES["resize-single-surge"]}
 LOADED_EVENTS = {
     f"{name}-loaded": replace(event, title=f"{event.title}, under load", kind=LoadedDatabase)
-    for name, event in {
-        "resize": EVENTS["resize"],
-        "notice": EVENTS["notice"],
-        "surge": SURGES["resize-single-surge"],
-        "promote": EVENTS["promote"],
-    }.items()
+    for name, event in (SWITCHOVERS | {"promote": EVENTS["promote"]}).items()
 }

@@ -1,6 +1,6 @@
 """Events of Clusters that move through a temporary extra replica."""
 
-from tests.e2e.events import QUICK_LEASE, SYNCHRONOUS, Event
+from tests.e2e.events import SYNCHRONOUS, Event
 from tests.e2e.resizes import resize
 
 _SURGE = {"parameters": {"moveStrategy": "surge"}}
@@ -8,9 +8,6 @@ _SURGE = {"parameters": {"moveStrategy": "surge"}}
 
 SURGES = {
     "resize-single-surge": Event("Resize of 1, surge", resize, {"instances": 1, **_SURGE}),
-    "surge-1s": Event(
-        "Resize of 1, surge, Lease retried every second", resize, {"instances": 1, **_SURGE, **QUICK_LEASE}
-    ),
     "resize-local-surge": Event(
         "Resize of 1 on a local volume, surge", resize, {"instances": 1, "storage": "local", **_SURGE}
     ),

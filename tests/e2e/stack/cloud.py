@@ -45,6 +45,8 @@ class Cloud:
         # How long a VM runs on after its termination was accepted, as on AWS.
         self.termination_seconds = 0
         self._drivers = {}
+        # What is still to happen. None of it may reach a shard that has closed.
+        self._timers = []
         self._switches = defaultdict(asyncio.Lock)
         site.volumes.mkdir()
 
@@ -55,6 +57,8 @@ class Cloud:
                 await shard.start()
             yield
         finally:
+            for timer in self._timers:
+                timer.cancel()
             for shard in self.shards.values():
                 await shard.close()
             await asyncio.gather(*(self._end(vm, "the end of the test") for vm in self.vms.values()))
@@ -90,7 +94,7 @@ class Cloud:
     async def terminate(self, provider_id):
         async def linger():
             await asyncio.sleep(self.termination_seconds)
-            await end()
+            self._spawn(end())
 
         async def end():
             await self._end(vm, "its shard")
@@ -100,7 +104,7 @@ class Cloud:
         self._timeline.note("cloud", f"{vm.name} is to be deleted")
         if self.termination_seconds:
             vm.state = "deleting"
-            self._spawn(linger())
+            self._timers.append(self._spawn(linger()))
         else:
             await asyncio.shield(self._spawn(end()))
 
@@ -121,10 +125,10 @@ class Cloud:
 
         async def reclaim():
             await asyncio.sleep(seconds)
-            await self.power_off(vm, "its deadline")
+            await asyncio.shield(self._spawn(self.power_off(vm, "its deadline")))
 
         self._timeline.note("cloud", f"{vm.name} gets a notice of {seconds} s")
-        self._spawn(reclaim())
+        self._timers.append(self._spawn(reclaim()))
         await self.shards[vm.zone].core.spot_notice(vm.instance_id, seconds)
 
     async def power_off(self, vm, cause="a power loss", says=""):
@@ -135,7 +139,7 @@ class Cloud:
             with suppress(KeyError):  # the shard has deleted it, or never had it
                 await self.shards[vm.zone].core.agent_disconnected(vm.instance_id)
 
-        self._spawn(miss_agent())
+        self._timers.append(self._spawn(miss_agent()))
         vm.state = says
         await self._end(vm, cause)
 

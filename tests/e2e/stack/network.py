@@ -73,7 +73,9 @@ def free_network(node_root):
                 continue
             network = Network(number, node_root)
             network.open()
-            yield network
-            network.close()
+            try:
+                yield network
+            finally:
+                network.close()
             return
     raise RuntimeError(f"At most {len(_RANGES)} stacks can run side by side: lower WORKERS.")
