@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import re
 import sys
+import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
@@ -23,14 +24,18 @@ from bench.outage_report import (
     timelines,
 )
 from bench.outage_targets import HEADLINE, judge
+from cnpg_nstance.kube.resources import Json
+from cnpg_nstance.sandbox.objects import primaries
 from tests.e2e.database import BASELINE, NAME, Database
 from tests.e2e.events import Event, play
 from tests.e2e.host.outer import REPORTS, is_inside, run_inside
 from tests.e2e.pooled import NEEDS_PGBOUNCER, POOLED_EVENTS, PooledDatabase
-from tests.e2e.stack.stack import BOOT_SECONDS, real_stack
+from tests.e2e.stack.stack import BOOT_SECONDS, Stack, real_stack
 
 # No writer waits for a boot, except for a single instance's.
 QUICK_BOOT_SECONDS = 5
+# While its primary changes, and for so many seconds more, a stack gets so many times the CPU of another lane.
+_FAVOUR, _FAVOUR_SECONDS = 16, 8
 
 
 def measure(name: str, count: int) -> dict[str, list[Run]]:
@@ -50,6 +55,7 @@ def measure(name: str, count: int) -> dict[str, list[Run]]:
                     key: pool.submit(event.create, stack, name=NAME if key == name else BASELINE)
                     for key, event in events.items()
                 }
+            _favour_promotions(stack)
             reusable = True
             while reusable and len(runs[name]) < count:
                 for key, event in events.items():
@@ -57,6 +63,23 @@ def measure(name: str, count: int) -> dict[str, list[Run]]:
                     click.echo(f"{key}: {run}, load {os.getloadavg()[0]:.1f}", err=True)
                     reusable = reusable and event.repeatable and run.whole
     return runs
+
+
+def _favour_promotions(stack: Stack) -> None:
+    """Other lanes must not lengthen the seconds that are measured, of either Cluster."""
+
+    def weigh(times: int) -> None:
+        for vm in list(stack.cloud.vms.values()):
+            vm.weigh(times)
+
+    def changed(old: Json | None, new: Json | None) -> None:
+        was, now = (len(set(primaries(each or {}))) > 1 for each in (old, new))
+        if now and not was:
+            weigh(_FAVOUR)
+        elif was and not now:
+            threading.Timer(_FAVOUR_SECONDS, weigh, [1]).start()
+
+    stack.watches.clusters.on_change(changed)
 
 
 def _run(db: Database, event: Event) -> Run:

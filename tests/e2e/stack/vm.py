@@ -152,6 +152,11 @@ class Vm:
         cgroups.freeze(self._group, False)
         await self.drop_packets(on=False)
 
+    def weigh(self, times):
+        """Under load, it gets this many times the CPU of another VM."""
+        with suppress(OSError):  # it has just ended
+            cgroups.weigh(self._group, times)
+
     def _signal(self, program, number):
         """Returns whether the VM runs that program."""
         found = False
