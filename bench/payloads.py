@@ -25,7 +25,8 @@ def cluster(namespace: str, name: str, *plugins: Json) -> Json:
 
 
 def pod(owner: Json, instance: str) -> Json:
-    made = specs.pod({**owner, "status": {"image": owner["spec"]["imageName"]}}, instance)
+    running = {**owner, "status": {"image": owner["spec"]["imageName"]}}
+    made = specs.pod(running, instance, operator_version="1.30.0", operator_image="")
     main = made["spec"]["containers"][0]
     main["env"] = [{"name": f"SETTING_{n}", "value": f"/controller/value/{n}"} for n in range(25)]
     for probe in ("livenessProbe", "readinessProbe", "startupProbe"):
