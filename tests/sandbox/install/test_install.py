@@ -258,7 +258,7 @@ def test_the_plugin_may_only_empty_a_clusters_lease_and_renew_its_own(plane, kus
         held_lease(plane, shop, "only-owned", {"controller": None}),
         held_lease(plane, shop, "another-name", owner),
         held_lease(plane, shop, "another-kind", {"kind": "Other"}),
-        held_lease(plane, shop, "another-group", {"apiVersion": "cluster.x-k8s.io/v1beta1"}),
+        held_lease(plane, shop, "another-group", {"apiVersion": "databases.example/v1"}),
         held_lease(plane, shop, names.LEASE),
         held_lease(plane, namespace, "the-operators"),
         held_lease(plane, namespace, names.STOCK_OPERATOR_LEASE),
