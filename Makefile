@@ -64,6 +64,7 @@ COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
 	$(CHART)/fast-failover.yaml=manifests/fast-failover/rbac.yaml \
 	$(CHART)/policy.yaml=manifests/policy/resize.yaml \
 	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \
+	$(CHART)/team.yaml=manifests/rbac/team.yaml \
 	$(CHART)/rules.yaml=manifests/monitoring/rules.yaml \
 	manifests/crds/nstance.yaml=manifests/cluster-api/crds.yaml \
 	manifests/rbac/cluster-api.yaml=manifests/cluster-api/rbac.yaml

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cnpg_nstance.cli.common import kubeconfig_option, with_kubernetes
+from cnpg_nstance.cli.common import kubeconfig_options, with_kubernetes
+from cnpg_nstance.cli.output import addressed, encoded, is_for_programs, output_option
 from cnpg_nstance.kube.api import KubeApi
 
 if TYPE_CHECKING:
@@ -23,18 +24,24 @@ if TYPE_CHECKING:
 )
 @click.option("-n", "--namespace", help="The plugin's namespace. Default: where the install is found.")
 @click.option("--uninstall", is_flag=True, help="List what stands in the way of removing the plugin.")
-@kubeconfig_option
-def command(config_file: Path | None, namespace: str | None, uninstall: bool, kubeconfig: str | None) -> None:
+@output_option
+@kubeconfig_options
+def command(config_file: Path | None, namespace: str | None, uninstall: bool, output: str) -> None:
     """Check an installation and name each fix. Changes nothing; exits with 1 if a check fails."""
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Imported here, so that --help need not load gRPC.
     from cnpg_nstance.commands.doctor.reading import Reader
-    from cnpg_nstance.commands.doctor.report import HEALTH, UNINSTALL, report
+    from cnpg_nstance.commands.doctor.report import HEALTH, UNINSTALL, as_data, report
 
     async def read(api: KubeApi, fallback: str) -> "Facts":
         return await Reader(api, os.environ, time.time()).read(namespace or None, fallback, config_file)
 
-    text, passed = report(UNINSTALL if uninstall else HEALTH, with_kubernetes(kubeconfig, None, read))
-    click.echo(text)
+    checks, facts = UNINSTALL if uninstall else HEALTH, with_kubernetes(None, read)
+    if is_for_programs(output):
+        data, passed = as_data(checks, facts)
+        click.echo(encoded(data, output))
+    else:
+        text, passed = report(checks, facts)
+        click.echo(addressed(text))
     if not passed:
         raise SystemExit(1)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import click
 
-from cnpg_nstance.cli.common import kubeconfig_option, with_kubernetes
+from cnpg_nstance.cli.common import kubeconfig_options, with_kubernetes
+from cnpg_nstance.cli.folders import files_in, recursive_option
+from cnpg_nstance.cli.output import addressed, encoded, is_for_programs, output_option
 from cnpg_nstance.commands.manifests import clusters_among, doubts, read_manifest, slips, title_of, unquoted
 from cnpg_nstance.commands.preview import show
 from cnpg_nstance.commands.preview.fleet import preview
@@ -31,8 +33,10 @@ config_option = click.option(
     "files",
     metavar="FILE",
     multiple=True,
-    help="Cluster manifests, or the plugin's config; - is standard input. May be repeated.",
+    type=click.Path(readable=False),
+    help="Cluster manifests, the plugin's config, or a folder of them; - is standard input. May be repeated.",
 )
+@recursive_option
 @config_option
 @click.option(
     "-n",
@@ -40,25 +44,25 @@ config_option = click.option(
     help="Of manifests that name none. Default: that of the kubeconfig's context. "
     "With a config, only this namespace is shown.",
 )
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text")
+@output_option
 @click.option(
     "--fail-on-downtime",
     is_flag=True,
     help="Exit with 1 if writes would stop for longer than a switchover, or an instance could not start.",
 )
-@kubeconfig_option
+@kubeconfig_options
 def command(
     files: Sequence[str],
+    recursive: bool,
     config_file: str | None,
     namespace: str | None,
     output: str,
     fail_on_downtime: bool,
-    kubeconfig: str | None,
 ) -> None:
     """Show what applying a Cluster, or a config, would do. Changes nothing."""
     if not (files or config_file):
         raise click.UsageError("Name a Cluster manifest or a config with -f FILE.")
-    clusters, new_config = _read_files(files)
+    clusters, new_config = _read_files(files, recursive=recursive)
     given = new_config or (load_config(config_file) if config_file else None)
 
     async def work(api: KubeApi, default_namespace: str) -> list[ClusterPreview]:
@@ -68,10 +72,10 @@ def command(
             api, config, time.time(), manifests, others=bool(new_config), namespace=namespace or ""
         )
 
-    previews = with_kubernetes(kubeconfig, namespace or None, work)
+    previews = with_kubernetes(namespace or None, work)
     problems = [f"Cluster {each.namespace}/{each.name}: {each.problem}" for each in previews if each.problem]
     if not problems or len(problems) < len(previews):
-        click.echo(show.as_json(previews) if output == "json" else show.as_text(previews))
+        print_previews(previews, output)
     for each in (each for each in previews if fail_on_downtime and each.fails):
         what = (
             "an instance could not start"
@@ -83,6 +87,13 @@ def command(
         raise UserError("\n".join(problems))
 
 
+def print_previews(previews: Sequence[ClusterPreview], output: str) -> None:
+    if is_for_programs(output):
+        click.echo(encoded(show.as_data(previews), output))
+    else:
+        click.echo(addressed(show.as_text(previews)))
+
+
 async def running_config(api: KubeApi) -> Config:
     # Imported here, so that --help need not load gRPC.
     from cnpg_nstance.commands.doctor.reading import Reader
@@ -90,11 +101,11 @@ async def running_config(api: KubeApi) -> Config:
     return await Reader(api, os.environ, time.time()).running_config()
 
 
-def _read_files(files: Sequence[str]) -> tuple[list[tuple[str, Json]], Config | None]:
+def _read_files(files: Sequence[str], *, recursive: bool) -> tuple[list[tuple[str, Json]], Config | None]:
     """Each Cluster with the name of its file, and the config if there is one."""
     clusters: list[tuple[str, Json]] = []
     config = None
-    for file in dict.fromkeys(files):
+    for file in files_in(files, recursive=recursive):
         source, documents = source_name(file), read_documents(file)
         clusters += ((source, each) for each in clusters_among(documents))
         if found := config_among(documents):

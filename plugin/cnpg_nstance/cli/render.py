@@ -7,6 +7,7 @@ import click
 import jsonpatch
 
 from cnpg_nstance import names
+from cnpg_nstance.cli.output import encoded, output_option
 from cnpg_nstance.cnpg.parameters import parse_parameters, sizes_itself
 from cnpg_nstance.cnpg.patch import AutoSizing, build_patch
 from cnpg_nstance.cnpg.payloads import decode_cluster, decode_workload
@@ -26,8 +27,11 @@ _API_GROUPS = {"Cluster": "postgresql.cnpg.io", "Pod": "v1", "Job": "batch"}
 @click.argument("object_file", metavar="OBJECT")
 @click.option("--patch", "patch_only", is_flag=True, help="Print the JSON patch, not the patched object.")
 @click.option("--config", "config_file", metavar="F", help="Also check the parameters against this config.")
-def command(cluster_file: str, object_file: str, patch_only: bool, config_file: str | None) -> None:
-    """Print a Pod or Job, in JSON, as the hook leaves it before its VM is ready.
+@output_option
+def command(
+    cluster_file: str, object_file: str, patch_only: bool, config_file: str | None, output: str
+) -> None:
+    """Print a Pod or Job, by default in JSON, as the hook leaves it before its VM is ready.
 
     CLUSTER and OBJECT are YAML or JSON files, or - for standard input. They may hold other objects too,
     and may be the same file. Nothing is contacted.
@@ -68,7 +72,8 @@ def command(cluster_file: str, object_file: str, patch_only: bool, config_file: 
         click.echo("Not pinned to a VM: the object has no label cnpg.io/instanceName.", err=True)
     elif not (has_uid or uid):
         click.echo("The Cluster has no UID yet: zeros stand for it in the node selector.", err=True)
-    click.echo(json.dumps(patch if patch_only else jsonpatch.apply_patch(target, patch), indent=2))
+    result = patch if patch_only else jsonpatch.apply_patch(target, patch)
+    click.echo(encoded(result, "yaml" if output == "yaml" else "json"))
 
 
 def _objects(documents: list[Any], file: str, *kinds: str) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """`cnpg-nstance sandbox`."""
 
-import json
 import logging
 import math
 import os
@@ -10,6 +9,7 @@ from typing import Any
 
 import click
 
+from cnpg_nstance.cli.output import encoded, is_for_programs, output_option
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.sandbox.control import ask
@@ -94,12 +94,12 @@ def up(root: Path, **flags: Any) -> None:
 
 @command.command()
 @_folder
-@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@output_option
 def vms(root: Path, output: str) -> None:
     """List the VMs that exist in the simulated cloud."""
     found = ask(root, "vms")
-    if output == "json":
-        click.echo(json.dumps(found, indent=2))
+    if is_for_programs(output):
+        click.echo(encoded(found, output))
     elif not found:
         click.echo("No VMs.")
     else:

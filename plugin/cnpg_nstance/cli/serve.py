@@ -34,6 +34,7 @@ def _bind_address(_: click.Context, __: click.Parameter, value: str) -> tuple[st
     "--config", "config_file", type=_FILE, required=True, help="The Nstance operator's config file."
 )
 @click.option("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, else the pod's service account.")
+@click.option("--context", metavar="NAME", help="Of the kubeconfig. Default: its current one.")
 @click.option("--server-address", metavar="HOST:PORT", help="Serve the hooks over mTLS here.")
 @click.option("--server-cert", type=_FILE, help="Our certificate.")
 @click.option("--server-key", type=_FILE, help="Its key.")
@@ -62,6 +63,7 @@ def _bind_address(_: click.Context, __: click.Parameter, value: str) -> tuple[st
 def command(
     config_file: Path,
     kubeconfig: str | None,
+    context: str | None,
     server_address: str | None,
     server_cert: Path | None,
     server_key: Path | None,
@@ -98,7 +100,8 @@ def command(
             hooks.start()
         from cnpg_nstance.serve.process import Options, run
 
-        run(settings, Options(kubeconfig, leader_elect, cluster_api, health, metrics), hooks, relay, stopping)
+        options = Options(kubeconfig, context, leader_elect, cluster_api, health, metrics)
+        run(settings, options, hooks, relay, stopping)
     finally:
         if hooks:
             hooks.stop(HOOK_GRACE_SECONDS)

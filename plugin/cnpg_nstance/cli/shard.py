@@ -14,6 +14,8 @@ from typing import IO, Any
 
 import click
 
+from cnpg_nstance.cli.common import chosen_kubeconfig, kubeconfig_options
+from cnpg_nstance.cli.output import encoded, is_for_programs, output_option
 from cnpg_nstance.config.loader import load_config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.errors import KubeError
@@ -42,7 +44,6 @@ _STREAMS: dict[str, tuple[StreamRpc, Callable[[str, Any], Any]]] = {
     "instances": ("WatchInstances", replies.notice_of),
     "errors": ("WatchErrors", replies.fault_of),
 }
-_output = click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table")
 
 
 @click.group("shard")
@@ -74,7 +75,7 @@ def nonce(directory: Path, tenant: str, hours: int) -> None:
 @click.option("--ca", type=click.File(errors="replace"), required=True, help="The cluster's CA certificate.")
 @click.option("--nonce-file", type=click.File(errors="replace"), required=True, help="- is standard input.")
 @click.option("--identity", type=_DIRECTORY, required=True, help="Where to keep the key and certificate.")
-@_output
+@output_option
 def register(address: str, ca: IO[str], nonce_file: IO[str], identity: Path, output: str) -> None:
     """Trade a nonce for a certificate."""
     made = _run(
@@ -101,14 +102,13 @@ def _client(name: str) -> Callable[[Callable[..., Awaitable[None]]], click.Comma
             identity: Path | None,
             config: Path | None,
             shard: str | None,
-            kubeconfig: Path | None,
             output: str,
             **arguments: Any,
         ) -> None:
             if address and identity and not (config or shard):
                 shard, found = _checked(address), identity_files.load_identity(identity)
             elif config and not (address or identity):
-                shard, address, found = await _from_installation(config, shard, kubeconfig)
+                shard, address, found = await _from_installation(config, shard)
             else:
                 raise click.UsageError("Give either --address and --identity, or --config and --shard.")
             if found.expiry <= time.time():
@@ -128,8 +128,8 @@ def _client(name: str) -> Callable[[Callable[..., Awaitable[None]]], click.Comma
         @click.option("--identity", type=_DIRECTORY, help="Holds ca.crt, tls.crt and tls.key.")
         @click.option("--config", type=_FILE, help="Or the plugin's config, with its identity in Kubernetes.")
         @click.option("--shard", metavar="ID", help="Which shard of that config.")
-        @click.option("--kubeconfig", type=_FILE)
-        @_output
+        @kubeconfig_options
+        @output_option
         @functools.wraps(action)
         def call(**options: Any) -> None:
             _run(connected(**options))
@@ -264,6 +264,8 @@ async def _print_events(session: _Session, stream: str) -> None:
             row = _dated(dataclasses.asdict(read(session.shard.name, event)))
             if session.output == "json":
                 click.echo(json.dumps(row))
+            elif session.output == "yaml":
+                click.echo(encoded(row, "yaml"))
             else:
                 row |= row.pop("group") if stream == "groups" else {}
                 click.echo(" ".join(f"{name}={json.dumps(value)}" for name, value in row.items()))
@@ -287,18 +289,16 @@ def _checked(address: str) -> str:
     raise UserError(f"--address must be HOST:PORT, not {quoted(address)}.")
 
 
-async def _from_installation(
-    path: Path, shard: str | None, kubeconfig: Path | None
-) -> tuple[str, str, Identity]:
+async def _from_installation(path: Path, shard: str | None) -> tuple[str, str, Identity]:
     # Slow to import, and no other way in needs it.
     from cnpg_nstance.kube.transport import connect, default_namespace
 
-    config = load_config(path, namespace=default_namespace(kubeconfig))
+    config = load_config(path, namespace=default_namespace(*chosen_kubeconfig()))
     if shard is None and len(config.shards) == 1:
         (shard,) = config.shards
     if shard is None or shard not in config.shards:
         raise UserError(f"--shard must be one of {listed(config.shards)}.")
-    async with connect(kubeconfig) as api:
+    async with connect(*chosen_kubeconfig()) as api:
         secrets = IdentitySecrets(api, config.environment, config.tenant)
         if (identity := await secrets.identity(await secrets.ca())) is None:
             raise UserError(
@@ -324,9 +324,9 @@ def _dated(row: Row) -> dict[str, Any]:
 
 def _show(result: Row | list[Row], output: str, columns: Sequence[str] = ()) -> None:
     rows = [_dated(row) for row in (result if isinstance(result, list) else [result])]
-    if output == "json":
-        click.echo(json.dumps(rows if isinstance(result, list) else rows[0], indent=2))
+    if is_for_programs(output):
+        click.echo(encoded(rows if isinstance(result, list) else rows[0], output))
         return
-    columns = columns or list(rows[0])
+    columns = list(rows[0]) if rows and (output == "wide" or not columns) else columns
     cells = ([row[name] for name in columns] for row in rows)
     click.echo("\n".join(table([name.upper() for name in columns], cells)))

@@ -2,10 +2,20 @@
 
 import click
 
-from cnpg_nstance.cli.common import kubeconfig_option, namespace_option, with_kubernetes
+from cnpg_nstance.cli.common import (
+    all_namespaces_option,
+    kubeconfig_options,
+    namespace_option,
+    with_kubernetes,
+)
+from cnpg_nstance.cli.completion import cluster_names
+from cnpg_nstance.cli.output import output_option, say
+from cnpg_nstance.cli.status import print_rows
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.commands.wait import wait_until_as_wanted
+from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.text.values import parse_duration
-from cnpg_nstance.text.wording import printable, quoted
+from cnpg_nstance.text.wording import quoted
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -16,8 +26,10 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
 
 
 @click.command("wait")
-@click.argument("cluster")
+@click.argument("cluster", default="", metavar="[CLUSTER]", shell_complete=cluster_names)
 @namespace_option
+@click.option("--all", "every", is_flag=True, help="Every Cluster of the namespace that uses the plugin.")
+@all_namespaces_option
 @click.option(
     "--timeout",
     metavar="DURATION",
@@ -26,15 +38,24 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
     callback=_seconds,
     help="As in 90s, 10m or 1h30m. With 0 it only checks.",
 )
-@kubeconfig_option
-def command(cluster: str, namespace: str | None, timeout: float, kubeconfig: str | None) -> None:
+@output_option
+@kubeconfig_options
+def command(
+    cluster: str, namespace: str | None, every: bool, all_namespaces: bool, timeout: float, output: str
+) -> None:
     """Block until a Cluster's VMs are as wanted.
 
-    Exits with 0 once they are, and with 1 if the time runs out or waiting cannot help.
+    Exits with 0 once they are, and with 1 if the time runs out or waiting cannot help. With -o it then
+    prints what `status` does.
     """
-    with_kubernetes(
-        kubeconfig,
-        namespace or None,
-        lambda api, ns: wait_until_as_wanted(api, ns, cluster, timeout, lambda s: click.echo(s, err=True)),
-    )
-    click.echo(f"The VMs of {printable(cluster)} are as wanted.")
+    if bool(cluster) == (every or all_namespaces):
+        raise click.UsageError("Either name a CLUSTER, or give --all or -A.")
+
+    async def work(api: KubeApi, namespace: str) -> None:
+        await wait_until_as_wanted(api, namespace, cluster, timeout, lambda line: say(line, aside=True))
+        if output == "text":
+            say(f"The VMs of {cluster or 'every Cluster'} are as wanted.")
+        else:
+            print_rows(await overview(api, namespace, cluster), output, namespaces=all_namespaces)
+
+    with_kubernetes("" if all_namespaces else namespace or None, work)

@@ -1,4 +1,4 @@
-"""What `wait` does: look at one Cluster until its VMs are as wanted."""
+"""What `wait` does: look at one Cluster, or at all, until their VMs are as wanted."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
 from cnpg_nstance.cnpg.parameters import parse_parameters
-from cnpg_nstance.commands.cluster_objects import Listing, no_such_cluster, read_listing
+from cnpg_nstance.commands.cluster_objects import Listing, no_such_cluster, read_listing, read_listings
 from cnpg_nstance.commands.outdated import depends_on_defaults, parameters_of
 from cnpg_nstance.commands.plugin_state import NOT_LEADING, Leader, read_leader
 from cnpg_nstance.commands.status import SERVING, Row, rows_of
@@ -20,6 +20,8 @@ from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.text.wording import listed, printable
 
 LOOK_SECONDS = 1
+# A look at a large fleet takes long. Resting for this many times as long spares the API server.
+LOOK_REST = 4
 # All must stay well for this long, so that the plugin can object to what only its config forbids.
 STEADY_SECONDS = 1
 # The same where only the plugin can tell, and the time that a new leader gets for its first plans.
@@ -42,47 +44,54 @@ async def wait_until_as_wanted(
     tell: Callable[[str], None],
     clock: Callable[[], float] = time.time,
 ) -> None:
-    """Raises UserError if the time runs out, or waiting cannot help. `tell` gets each new shortfall."""
+    """Raises UserError if the time runs out, or waiting cannot help. `tell` gets each new shortfall.
+
+    An empty name means every Cluster that uses the plugin, and an empty namespace all namespaces.
+    """
     elapsed = asyncio.get_running_loop().time
-    started, well_since, told = elapsed(), None, list[str]()
+    started, well_since, told = elapsed(), None, set[str]()
+    verdict = f"the VMs of {name or 'some Clusters'} are not as wanted."
     hopeless_since: dict[str, float] = {}
     first_leader = await read_leader(api, clock())
     while True:
+        began, took = elapsed(), 0.0
         try:
-            listing, leader = await read_listing(api, namespace, name), await read_leader(api, clock())
-            unmet = list(_shortfalls(listing, await _usable_cluster(api, listing)))
-            hopeless = dict.fromkeys(
-                _hopeless(listing) if unmet and (leader is None or leader.leads) else (), HOPELESS_SECONDS
-            )
+            listings, leader = await _awaited(api, namespace, name), await read_leader(api, clock())
+            unmet, hopeless, took = list[str](), dict[str, float](), elapsed() - began
+            for listing in listings:
+                whose = "" if name else f"{listing.namespace}/{listing.name}: "
+                unmet += (own := [whose + line for line in _shortfalls(listing)])
+                if own and (leader is None or leader.leads):
+                    hopeless |= {whose + line: HOPELESS_SECONDS for line in _hopeless(listing)}
             if leader:
-                doubts = list(leader.doubts({record.spec.settings.template for record in listing.records}))
+                templates = {record.spec.settings.template for each in listings for record in each.records}
+                doubts = list(leader.doubts(templates))
                 unmet += [*doubts, *([leader.trouble] if leader.report.problem else [])]
                 hopeless |= dict.fromkeys(doubts, UNREAD_SECONDS)
             hopeless_since = {line: hopeless_since.get(line, elapsed()) for line in hopeless}
             if lasting := [
                 line for line, since in hopeless_since.items() if elapsed() - since >= hopeless[line]
             ]:
-                raise UserError(
-                    f"Waiting cannot help: the VMs of {name} are not as wanted.{_indented(lasting)}"
-                )
+                raise UserError(f"Waiting cannot help: {verdict}{_indented(lasting)}")
         except (Unavailable, Throttled) as error:
             well_since, unmet = None, [str(error)]
         else:
             well_since = None if unmet else elapsed() if well_since is None else well_since
             at_work = _is_at_work(first_leader, leader)
-            if at_work and well_since is not None and elapsed() - well_since >= _steady_seconds(listing):
+            steady = max(map(_steady_seconds, listings))
+            if at_work and well_since is not None and elapsed() - well_since >= steady:
                 return
             if leader and not at_work and elapsed() - started >= (PROOF_SECONDS if leader.leads else 0):
                 unmet += [] if _has_just_begun(leader) or leader.report.problem else [NOT_LEADING]
         for line in unmet:
             if line not in told:
                 tell(printable(line))
-        told = unmet
+        told = set(unmet)
         # A Cluster that looks well gets the few seconds that it takes to be sure.
         if elapsed() - started >= timeout + (0 if unmet else PROOF_SECONDS):
             lines = _indented(unmet or [NOT_LEADING])
-            raise UserError(f"Timed out after {timeout:g} s: the VMs of {name} are not as wanted.{lines}")
-        await asyncio.sleep(LOOK_SECONDS)
+            raise UserError(f"Timed out after {timeout:g} s: {verdict}{lines}")
+        await asyncio.sleep(max(LOOK_SECONDS, LOOK_REST * took))
 
 
 def _indented(lines: list[str]) -> str:
@@ -119,7 +128,27 @@ def _steady_seconds(listing: Listing) -> float:
     return REACTION_SECONDS if unsure else STEADY_SECONDS
 
 
-async def _usable_cluster(api: KubeApi, listing: Listing) -> Cluster:
+async def _awaited(api: KubeApi, namespace: str, name: str) -> list[Listing]:
+    """At least one. Raises UserError for what no waiting can mend."""
+    if name:
+        await _check_usable(api, listing := await read_listing(api, namespace, name))
+        return [listing]
+    listings = [
+        each
+        for each in await read_listings(api, namespace)
+        if each.enabled and each.cluster and not each.cluster.meta.deleting
+    ]
+    if not listings:
+        raise UserError("No Cluster uses the plugin" + (f" in namespace {namespace}." if namespace else "."))
+    for listing in listings:
+        try:
+            await _check_usable(api, listing)
+        except UserError as error:
+            raise UserError(f"Cluster {listing.namespace}/{listing.name}: {error}") from None
+    return listings
+
+
+async def _check_usable(api: KubeApi, listing: Listing) -> None:
     cluster = listing.cluster
     if cluster is None:
         raise await no_such_cluster(api, listing.namespace, listing.name)
@@ -130,10 +159,11 @@ async def _usable_cluster(api: KubeApi, listing: Listing) -> Cluster:
             f"Cluster {listing.name} does not use {names.PLUGIN}: add or enable its stanza first."
         )
     parse_parameters(cluster.parameters, None)
-    return cluster
 
 
-def _shortfalls(listing: Listing, cluster: Cluster) -> Iterator[str]:
+def _shortfalls(listing: Listing) -> Iterator[str]:
+    cluster = listing.cluster
+    assert cluster is not None
     if cluster.hibernating or cluster.hibernation_waits:
         if not cluster.hibernated:
             yield "The Cluster has not hibernated yet"

@@ -15,6 +15,9 @@ from cnpg_nstance import __version__
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import WATCH_SILENCE_LIMIT, KubeApi, raise_for
 from cnpg_nstance.kube.errors import Unavailable
+from cnpg_nstance.text.wording import listed, quoted
+
+File = str | os.PathLike[str]
 
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=15, sock_connect=5)
 WATCH_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=15, sock_read=WATCH_SILENCE_LIMIT)
@@ -22,8 +25,8 @@ OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class HttpTransport:
-    def __init__(self, kubeconfig: str | None, settings: Any) -> None:
-        self._kubeconfig = kubeconfig
+    def __init__(self, kubeconfig: str | None, context: str | None, settings: Any) -> None:
+        self._kubeconfig, self._context = kubeconfig, context
         self._settings = settings
         self.server: str = settings.host.rstrip("/")
         tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
@@ -85,7 +88,7 @@ class HttpTransport:
             ) as response:
                 if response.status == 401:
                     # The token was rotated. The caller's retry carries the new one.
-                    self._settings = await _load_settings(self._kubeconfig)
+                    self._settings = await _load_settings(self._kubeconfig, self._context)
                 yield response
         except (aiohttp.ClientError, OSError, UserError, kube_config.ConfigException) as error:
             cause = str(error) or "no answer in time"
@@ -93,11 +96,11 @@ class HttpTransport:
 
 
 @asynccontextmanager
-async def connect(kubeconfig: str | os.PathLike[str] | None = None) -> AsyncIterator[KubeApi]:
+async def connect(kubeconfig: File | None = None, context: str | None = None) -> AsyncIterator[KubeApi]:
     """Use the given file, else KUBECONFIG, else the pod's service account, else ~/.kube/config."""
-    source = _source(kubeconfig)
+    source = _source(kubeconfig, context)
     try:
-        transport = HttpTransport(source, await _load_settings(source))
+        transport = HttpTransport(source, context, await _load_settings(source, context))
     except OSError as error:  # a certificate or key that TLS cannot use
         raise _unusable(source, error) from error
     try:
@@ -106,21 +109,42 @@ async def connect(kubeconfig: str | os.PathLike[str] | None = None) -> AsyncIter
         await transport.close()
 
 
-def default_namespace(kubeconfig: str | os.PathLike[str] | None = None) -> str:
+def default_namespace(kubeconfig: File | None = None, context: str | None = None) -> str:
     """The namespace that kubectl would use."""
-    source = _source(kubeconfig)
+    source = _source(kubeconfig, context)
     if source is None:
         return OWN_NAMESPACE.read_text().strip() if OWN_NAMESPACE.exists() else "default"
+    return str(_context(source, context).get("namespace") or "default")
+
+
+def context_names(kubeconfig: File | None = None) -> list[str]:
+    source = _source(kubeconfig, None)
+    return list(_contexts(source)[0]) if source else []
+
+
+def _contexts(source: str) -> tuple[dict[str, dict[str, Any]], str]:
+    """Each by its name, and the name of the current one. The library's own list fails if there is none."""
     try:
-        _, current = kube_config.list_kube_config_contexts(source)
-        return str(current["context"].get("namespace") or "default")
+        merged = kube_config.kube_config.KubeConfigMerger(source).config.value
+        contexts = {each["name"]: each["context"].value for each in merged["contexts"]}
+        return contexts, merged.get("current-context") or ""
     except Exception as error:
         raise _unusable(source, error) from error
 
 
-def _source(kubeconfig: str | os.PathLike[str] | None) -> str | None:
+def _context(source: str, wanted: str | None) -> dict[str, Any]:
+    contexts, current = _contexts(source)
+    if (name := wanted or current) in contexts:
+        return contexts[name]
+    if not contexts:
+        raise _unusable(source, LookupError("it has no context"))
+    problem = f"has no context {quoted(name)}" if name else "has no current context"
+    raise UserError(f"{source} {problem}. Name one with --context: there are {listed(contexts)}.")
+
+
+def _source(kubeconfig: File | None, context: str | None) -> str | None:
     named = kubeconfig or os.environ.get("KUBECONFIG")
-    if not named and "KUBERNETES_SERVICE_HOST" in os.environ:
+    if not (named or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
         return None
     source = os.fspath(named) if named else os.path.expanduser("~/.kube/config")
     if not any(map(os.path.exists, source.split(os.pathsep))):
@@ -128,13 +152,15 @@ def _source(kubeconfig: str | os.PathLike[str] | None) -> str | None:
     return source
 
 
-async def _load_settings(source: str | None) -> Any:
+async def _load_settings(source: str | None, context: str | None) -> Any:
     settings = Configuration()
+    if source:
+        _context(source, context)  # for its message, which lists the contexts
     try:
         if source is None:
             kube_config.load_incluster_config(settings)
         else:
-            await kube_config.load_kube_config(source, client_configuration=settings, persist_config=False)
+            await kube_config.load_kube_config(source, context or None, settings, persist_config=False)
     except Exception as error:  # the loader lets through whatever a malformed file trips
         raise _unusable(source, error) from error
     return settings

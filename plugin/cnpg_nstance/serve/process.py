@@ -40,6 +40,7 @@ RETRY_SECONDS = 2
 @dataclass(frozen=True)
 class Options:
     kubeconfig: str | None
+    context: str | None
     leader_elect: bool
     cluster_api: bool
     health: tuple[str, int] | None
@@ -122,12 +123,12 @@ class _Process:
         from cnpg_nstance.kube.transport import connect, default_namespace
 
         gc.freeze()  # or every full collection walks all those modules while the hooks wait
-        kubeconfig = self._options.kubeconfig
+        chosen = self._options.kubeconfig, self._options.context
         while True:
             self._load_config()
             try:
-                namespace = environ.get("NSTANCE_NAMESPACE", "").strip() or default_namespace(kubeconfig)
-                async with connect(kubeconfig) as api:
+                namespace = environ.get("NSTANCE_NAMESPACE", "").strip() or default_namespace(*chosen)
+                async with connect(*chosen) as api:
                     await self._run(api, namespace)
             except Exception as error:
                 # Exiting would stop CloudNativePG from failing over.

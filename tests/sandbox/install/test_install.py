@@ -418,7 +418,7 @@ def test_the_chart_and_the_manifests_agree(helm, kustomize):
         del metadata["annotations"]
     # kustomize does not know that these two have no namespace. Kubernetes drops the one that it adds.
     for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
-        for name in ("cnpg-nstance-dry-runs", LEASE_ACCESS):
+        for name in ("cnpg-nstance-dry-runs", "cnpg-nstance-team", LEASE_ACCESS):
             manifests[kind, name]["metadata"].pop("namespace", None)
     assert chart == manifests
 

@@ -33,7 +33,7 @@ def test_a_cluster_gets_its_vms_at_once_scales_hibernates_and_wakes(db, sandbox)
         ("db-3", "replica", "small", "Ready"),
     ]
     assert {row["vm"] for row in rows} == {vm["instance_id"] for vm in db.vms()}
-    assert all(node in sandbox.run("status", "-A").stdout for node in db.nodes().values())
+    assert all(node in sandbox.run("status", "-A", "-o", "wide").stdout for node in db.nodes().values())
 
     db.change(instances=4)
     db.settled(lambda: len(db.pods()) == 4)

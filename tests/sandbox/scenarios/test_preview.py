@@ -16,7 +16,6 @@ from tests.harness.database import stanza
 from tests.harness.sandbox import COMMAND
 from tests.harness.wait import wait_for
 
-# As docs/preview.md lists them.
 READER = "clusters.postgresql.cnpg.io,backups.postgresql.cnpg.io,postgresmachines,pods,jobs,"
 READER += "persistentvolumeclaims,persistentvolumes,storageclasses,nodes,namespaces"
 
@@ -113,13 +112,16 @@ def test_a_zone_is_evacuated_where_that_is_safe(db):
         True,
         True,
     )
+    assert [move["instance"] for move in yaml.safe_load(evacuate("-o", "yaml").stdout)["moves"]] == ["db-1"]
     assert marks() == [None, None]
 
     asked = at_a_terminal(db.sandbox, "y\n", "evacuate", zone, "-n", db.namespace)
     assert (asked.returncode, "/single" in asked.stderr, marks()) == (1, True, [zone, None])
     db.annotate(names.EVACUATE_ANNOTATION, f"retired, {zone}")
     assert (evacuate("--yes").exit_code, marks()) == (1, [f"retired,{zone}", None])
-    assert (evacuate("--cancel", shard="retired").exit_code, marks()) == (0, [zone, None])
+    cancelled = evacuate("--cancel", "-o", "json", shard="retired")
+    assert (cancelled.exit_code, marks()) == (0, [zone, None])
+    assert json.loads(cancelled.stdout) == [{"namespace": db.namespace, "name": "db"}]
 
     db.annotate(names.PAUSE_ANNOTATION, None)
     db.wait(lambda: marks() == [None, None], "the end of the evacuation")

@@ -43,7 +43,7 @@ def test_a_pipeline_and_a_person_see_a_change_through(db, sandbox):
     db.ask_for(instanceType="large")
     assert "instanceType: small -> large" in run("wait", "db", "--timeout=0", code=1).stderr
 
-    with watching(sandbox, "db", "--outdated", "-n", db.namespace) as watch:
+    with watching(sandbox, "db", "--outdated", "-o", "wide", "-n", db.namespace) as watch:
         assert any("db-vm1" in line and node in line for line in watch.stdout)
         assert "held" not in run("replace", "db-1", "--now").stdout
         assert any("Moving" in line or "NewVM" in line for line in watch.stdout)

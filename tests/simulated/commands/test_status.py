@@ -2,16 +2,18 @@
 
 import asyncio
 import re
+from datetime import UTC, datetime
 
 from cnpg_nstance import names
-from cnpg_nstance.cli.status import COLUMNS, as_text
+from cnpg_nstance.cli.status_text import COLUMNS, as_text, progress_text
 from cnpg_nstance.commands.plugin_state import read_leader
+from cnpg_nstance.commands.progress import progress_of
 from cnpg_nstance.commands.status import RowPhase, overview
 from cnpg_nstance.kube.resources import NODES
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.sandbox.faults import Fault
 from tests.harness.paths import ROOT
-from tests.harness.virtual.fleet import renew
+from tests.harness.virtual.fleet import renew, window
 from tests.harness.virtual.script import until
 from tests.harness.virtual.story import Database, story
 from tests.harness.virtual.surroundings import Beat, as_a_team, stop_plugin
@@ -93,7 +95,7 @@ async def test_a_fallback_type_is_shown_and_only_a_patch_outdates_it(stage):
     await db.leaves(old)
     [row] = await db.rows()
     assert (row.type, row.fallback, row.revision, row.template_revision) == ("large", False, "7", "may")
-    assert " 7@may " in as_text([row])
+    assert " 7@may " in as_text([row], wide=True)
 
 
 @story()
@@ -113,7 +115,7 @@ async def test_who_leads_is_read_from_the_lease_by_those_who_may(stage):
 
 def test_the_manual_lists_every_column_and_phase():
     docs = ROOT / "docs"
-    manual = (docs / "monitoring.md").read_text() + (docs / "machines.md").read_text()
+    manual = (docs / "commands.md").read_text() + (docs / "machines.md").read_text()
     assert {*COLUMNS, *RowPhase, *Phase} <= set(re.findall(r"`(\w+)`", manual))
 
 
@@ -128,3 +130,27 @@ async def test_a_dropped_stanza_shows_on_each_vm_that_is_still_in_use(stage):
     old = db.vm("db-2")
     db.delete_pod("db-2")
     await until(lambda: old.ended_by, "that VM to go, as the message says")
+
+
+@story()
+async def test_a_rollout_counts_the_clusters_that_are_done_moving_and_held(stage):
+    _, moving, paused, *waiting = [await Database(stage, name).start(2) for name in "abcde"]
+    paused.annotate(names.PAUSE_ANNOTATION, "true")
+    hours, opens, _ = window(stage, 600, 60)
+    for each in waiting:
+        each.set_parameters(instanceType="large", maintenanceWindow=hours)
+    paused.resize()
+    for each in waiting:
+        await each.shows("OutsideWindow")
+    moving.resize()
+    await moving.shows("NewVM")
+    lines = progress_text(progress_of(await overview(stage.api, ""))).splitlines()
+    assert lines == [
+        "Of 5 Clusters: 1 done, 1 moving, 3 held.",
+        f"  2 held by OutsideWindow, until {datetime.fromtimestamp(opens, UTC):%a %Y-%m-%d %H:%M} UTC",
+        "  1 held by Paused",
+    ]
+    while any(row.outdated for row in await moving.rows()):
+        assert progress_of(await moving.rows()).held == {}
+        await asyncio.sleep(1)
+    assert progress_of(await overview(stage.api, "")).done == 2

@@ -164,3 +164,24 @@ async def test_a_config_that_the_plugin_has_not_read_or_cannot_apply_is_not_done
     stage.store.patch(CONFIG_MAPS, "default", CONFIGMAP, {"data": {"config.yaml": "tenant: b"}})
     with pytest.raises(UserError, match=r"(?s)^Waiting cannot help.*has changed since"):
         await wait(stage, api=stage.api)
+
+
+@story()
+async def test_without_a_name_it_waits_for_every_cluster_that_uses_the_plugin(stage):
+    with pytest.raises(UserError, match="No Cluster uses the plugin in namespace default"):
+        await wait(stage, name="")
+    first, second = [await Database(stage, name).start(1) for name in ("first", "second")]
+    Database(stage, "plain").create(1, plugin=False)
+    second.annotate(names.PAUSE_ANNOTATION, "true")
+    first.resize()
+    second.resize()
+    with pytest.raises(UserError, match=r"(?s)Timed out.*default/second: second-1.*Paused") as raised:
+        await wait(stage, 600, name="")
+    assert "first" not in str(raised.value)
+    second.annotate(names.PAUSE_ANNOTATION, None)
+    Beat(stage)
+    await wait_until_as_wanted(stage.api, "", "", 1800, print, stage.clock)
+    assert live_types(stage) == ["large", "large"]
+    first.set_parameters(instancetype="small")
+    with pytest.raises(UserError, match="Cluster default/first: Unknown parameter"):
+        await wait(stage, name="")

@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
-from cnpg_nstance.cli.status import as_json, as_text
+from cnpg_nstance.cli.output import encoded
+from cnpg_nstance.cli.status_text import as_text
 from cnpg_nstance.commands.doctor.findings import failure
 from cnpg_nstance.commands.doctor.report import report
 from cnpg_nstance.commands.status import Row
@@ -29,10 +31,12 @@ def test_status_keeps_its_lines_and_columns():
     assert note == f"ns/db: {SHOWN}"
 
 
-def test_status_as_json_escapes_it_and_loses_nothing():
-    text = as_json([Row("ns", "db", message=FOREIGN)])
+@pytest.mark.parametrize(("output", "load"), [("json", json.loads), ("yaml", yaml.safe_load)])
+def test_status_for_a_program_escapes_it_and_loses_nothing(output, load):
+    text = encoded([Row("ns", "db", message=FOREIGN)], output)
     assert text.isascii()
-    assert json.loads(text)[0]["message"] == FOREIGN
+    assert text.replace("\n", "").isprintable()
+    assert load(text)[0]["message"] == FOREIGN
 
 
 def test_doctor():

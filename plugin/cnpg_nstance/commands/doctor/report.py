@@ -54,6 +54,13 @@ UNINSTALL: Checks = {
 }
 
 
+def as_data(checks: Checks, facts: Facts) -> tuple[list[dict[str, object]], bool]:
+    """The findings, and whether nothing failed."""
+    found = [(topic, finding) for topic, check in checks.items() for finding in check(facts)]
+    data = [{"topic": topic, **vars(each), "level": each.level.name.lower()} for topic, each in found]
+    return data, all(each.level is not Level.FAILURE for _, each in found)
+
+
 def report(checks: Checks, facts: Facts) -> tuple[str, bool]:
     """The text, and whether nothing failed."""
     lines, levels = [], []

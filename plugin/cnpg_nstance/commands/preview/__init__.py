@@ -1,1 +1,1 @@
-"""What the planner would do after an edit. docs/preview.md describes it."""
+"""What the planner would do after an edit. docs/commands.md describes it."""

@@ -14,12 +14,15 @@ from cnpg_nstance.commands.preview.rollout import with_rollout, with_writes
 from cnpg_nstance.commands.preview.sizes import samples_in, with_sizes
 from cnpg_nstance.config.model import Config
 from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.resources import CLUSTERS, Json
 from cnpg_nstance.postgres.controller.budget import Budget
 from cnpg_nstance.postgres.controller.caches import Caches, Key
 from cnpg_nstance.postgres.controller.neighbours import read_neighbours
 from cnpg_nstance.postgres.controller.reader import Reader
 from cnpg_nstance.postgres.plan.observe.view import View
+
+_ONLY_OWN = "You may not read other namespaces, whose VMs and moves also count against the fleet's limits"
 
 
 async def preview(
@@ -37,8 +40,8 @@ async def preview(
     Each manifest names its namespace. Without any, or with `others`, the other Clusters that have our stanza
     follow: those of `namespace`, or all. `evacuate` is a shard that each of them is asked to leave.
     """
-    caches = Caches(api)
-    await caches.load()
+    own = {manifest["metadata"]["namespace"] for manifest in manifests} | {namespace} - {""}
+    caches, notes = await _read_fleet(api, own if namespace or not others else set())
     reader, budget = Reader(api, caches), Budget(config, caches)
     budget.resume()
     samples = samples_in(caches)
@@ -68,4 +71,21 @@ async def preview(
         cluster = caches.clusters.get(*key)
         if cluster and cluster.stanza is not Stanza.ABSENT and namespace in ("", key[0]):
             previews[key], _ = await preview_of(key, cluster)
-    return list(map(with_writes, previews.values()))
+    return [
+        with_writes(
+            structs.replace(each, notes=each.notes + notes if each.moves or each.buys else each.notes)
+        )
+        for each in previews.values()
+    ]
+
+
+async def _read_fleet(api: KubeApi, namespaces: set[str]) -> tuple[Caches, tuple[str, ...]]:
+    """All of it. A team that may not gets these namespaces, and a note that says what that leaves out."""
+    try:
+        await (caches := Caches(api)).load()
+    except Refused:
+        if not namespaces:
+            raise
+        await (caches := Caches(api)).load(sorted(namespaces))
+        return caches, (_ONLY_OWN,)
+    return caches, ()

@@ -1,6 +1,5 @@
-"""Previews as text, and as JSON."""
+"""Previews as text, and as data for a program."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -42,11 +41,10 @@ def totals(previews: Sequence[ClusterPreview]) -> dict[str, int]:
     }
 
 
-def as_json(previews: Sequence[ClusterPreview]) -> str:
-    """In ASCII, so that no one's text can act on a terminal."""
+def as_data(previews: Sequence[ClusterPreview]) -> dict[str, object]:
     clusters = msgspec.to_builtins(previews)
     moves = [move for each in clusters for move in each.pop("moves")]
-    return json.dumps({"moves": moves, "clusters": clusters, "totals": totals(previews)}, indent=2)
+    return {"moves": moves, "clusters": clusters, "totals": totals(previews)}
 
 
 def as_text(previews: Sequence[ClusterPreview]) -> str:

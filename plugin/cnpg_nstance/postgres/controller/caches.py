@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -223,16 +223,16 @@ class Caches:
                 await cache.synced.wait()
             self.synced.set()
 
-    async def load(self) -> None:
-        """In place of `run`, for a command: one list of each kind, and no watch."""
+    async def load(self, namespaces: Collection[str] = ("",)) -> None:
+        """In place of `run`, for a command: one list of each kind, and no watch. "" is every namespace."""
         self.installation = await installation_of(self._api)
         for cache in self._all:
-            members = cache in (self.pods, self.jobs, self.claims)
+            labels = objects.OF_AN_INSTANCE if cache in (self.pods, self.jobs, self.claims) else ""
             try:
-                pages = self._api.pages(cache.resource, labels=objects.OF_AN_INSTANCE if members else "")
-                async for page in pages:
-                    for obj in page:
-                        cache.observe(obj)
+                for namespace in namespaces if cache.resource.namespaced else ("",):
+                    async for page in self._api.pages(cache.resource, namespace, labels=labels):
+                        for obj in page:
+                            cache.observe(obj)
             except (Refused, NotFound) as error:
                 if cache.optional:
                     cache.refusal = error
