@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from cnpg_nstance.cli.folders import files_in, recursive_option
+from cnpg_nstance.cli.folders import PATH, filename_option, files_in, recursive_option
 from cnpg_nstance.cli.output import encoded, is_for_programs, output_option
 from cnpg_nstance.commands.check import Check
 from cnpg_nstance.commands.preview.show import counted
@@ -13,16 +13,8 @@ from cnpg_nstance.text.wording import printable
 
 
 @click.command("check")
-@click.argument("files", metavar="FILE...", nargs=-1, type=click.Path(readable=False))
-@click.option(
-    "-f",
-    "--filename",
-    "more",
-    metavar="FILE",
-    multiple=True,
-    type=click.Path(readable=False),
-    help="As FILE.",
-)
+@click.argument("files", metavar="FILE...", nargs=-1, type=PATH)
+@filename_option("more", help="As FILE.")
 @recursive_option
 @click.option(
     "--config", "config_file", metavar="F", help="The plugin's config. Default: the one among the files."

@@ -1,6 +1,7 @@
 """A folder in place of files, as `kubectl apply -f` takes one."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,6 +11,10 @@ from cnpg_nstance.errors import UserError
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
+# For a shell's completion only: the readers say themselves what is wrong with a path.
+PATH = click.Path(readable=False)
+
+filename_option = partial(click.option, "-f", "--filename", metavar="FILE", multiple=True, type=PATH)
 recursive_option = click.option("-R", "--recursive", is_flag=True, help="Also read a folder's subfolders.")
 
 

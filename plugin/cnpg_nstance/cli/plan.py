@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 
 from cnpg_nstance.cli.common import kubeconfig_options, with_kubernetes
-from cnpg_nstance.cli.folders import files_in, recursive_option
+from cnpg_nstance.cli.folders import filename_option, files_in, recursive_option
 from cnpg_nstance.cli.output import addressed, encoded, is_for_programs, output_option
 from cnpg_nstance.commands.manifests import clusters_among, doubts, read_manifest, slips, title_of, unquoted
 from cnpg_nstance.commands.preview import show
@@ -27,13 +27,8 @@ config_option = click.option(
 
 
 @click.command("plan")
-@click.option(
-    "-f",
-    "--filename",
+@filename_option(
     "files",
-    metavar="FILE",
-    multiple=True,
-    type=click.Path(readable=False),
     help="Cluster manifests, the plugin's config, or a folder of them; - is standard input. May be repeated.",
 )
 @recursive_option

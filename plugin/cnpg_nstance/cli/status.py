@@ -18,17 +18,13 @@ from cnpg_nstance.cli.common import (
 from cnpg_nstance.cli.completion import cluster_names
 from cnpg_nstance.cli.output import addressed, encoded, is_for_programs, output_option, say, warn
 from cnpg_nstance.cli.status_text import as_text, progress_text
-from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listings
+from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listings, rest_after
 from cnpg_nstance.commands.plugin_state import Leader, read_leader
 from cnpg_nstance.commands.progress import Progress, progress_of
 from cnpg_nstance.commands.status import Row, overview
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
-
-WATCH_SECONDS = 1
-# A look at a large fleet takes long. Resting for this many times as long spares the API server.
-WATCH_REST = 4
 
 
 @click.command("status")
@@ -49,12 +45,13 @@ def command(
         return [row for row in rows if row.outdated or not outdated], progress_of(rows), leader
 
     def show(rows: list[Row], progress: Progress, warnings: list[str]) -> None:
-        if rows or is_for_programs(output):
+        if is_for_programs(output):
+            print_rows(rows, output)
+        elif rows:
             print_rows(rows, output, namespaces=all_namespaces)
-            if not is_for_programs(output):
-                if progress.done < progress.total > 1:
-                    click.echo(f"\n{progress_text(progress)}")
-                click.echo(nl=watch)
+            if progress.total > 1 and progress.done < progress.total:
+                click.echo(f"\n{progress_text(progress)}")
+            click.echo(nl=watch)
         elif outdated:
             if not warnings:
                 say("Nothing is outdated.", aside=True)  # so that a script can test for no output
@@ -75,7 +72,7 @@ def command(
             raise UserError("It cannot be told whether anything is outdated.")
         took = 0.0
         while watch:
-            await asyncio.sleep(max(WATCH_SECONDS, WATCH_REST * took))
+            await asyncio.sleep(rest_after(took))
             shown, warned, began = rows, warnings, time.monotonic()
             try:
                 rows, progress, leader = await look(api, namespace)

@@ -15,6 +15,9 @@ from cnpg_nstance.kube.resources import Json, Resource
 from cnpg_nstance.postgres.record import Phase, Record, read_record
 from cnpg_nstance.text.wording import listed, quoted
 
+LOOK_SECONDS = 1
+LOOK_REST = 4
+
 
 @dataclass
 class Listing:
@@ -85,6 +88,11 @@ async def read_listings(api: KubeApi, namespace: str, name: str = "") -> list[Li
         for key in sorted({*cluster_of, *records_of, *pods_of})
         if name in ("", key[1])
     ]
+
+
+def rest_after(took: float) -> float:
+    """The seconds until the next look. A large fleet takes long to read, so the API server gets a rest."""
+    return max(LOOK_SECONDS, LOOK_REST * took)
 
 
 async def read_listing(api: KubeApi, namespace: str, name: str) -> Listing:

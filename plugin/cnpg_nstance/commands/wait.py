@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
 from cnpg_nstance.cnpg.parameters import parse_parameters
-from cnpg_nstance.commands.cluster_objects import Listing, no_such_cluster, read_listing, read_listings
+from cnpg_nstance.commands.cluster_objects import (
+    Listing,
+    no_such_cluster,
+    read_listing,
+    read_listings,
+    rest_after,
+)
 from cnpg_nstance.commands.outdated import depends_on_defaults, parameters_of
 from cnpg_nstance.commands.plugin_state import NOT_LEADING, Leader, read_leader
 from cnpg_nstance.commands.status import SERVING, Row, rows_of
@@ -19,9 +25,6 @@ from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, REMARKS, Rea
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.text.wording import listed, printable
 
-LOOK_SECONDS = 1
-# A look at a large fleet takes long. Resting for this many times as long spares the API server.
-LOOK_REST = 4
 # All must stay well for this long, so that the plugin can object to what only its config forbids.
 STEADY_SECONDS = 1
 # The same where only the plugin can tell, and the time that a new leader gets for its first plans.
@@ -91,7 +94,7 @@ async def wait_until_as_wanted(
         if elapsed() - started >= timeout + (0 if unmet else PROOF_SECONDS):
             lines = _indented(unmet or [NOT_LEADING])
             raise UserError(f"Timed out after {timeout:g} s: {verdict}{lines}")
-        await asyncio.sleep(max(LOOK_SECONDS, LOOK_REST * took))
+        await asyncio.sleep(rest_after(took))
 
 
 def _indented(lines: list[str]) -> str:
