@@ -9,9 +9,10 @@ from click.shell_completion import ShellComplete, get_completion_class
 
 from cnpg_nstance.cli import PROGRAM, main
 from cnpg_nstance.cli.common import with_kubernetes
-from cnpg_nstance.commands.cluster_objects import Listing, read_listings
+from cnpg_nstance.commands.cluster_objects import read_listings
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
+from cnpg_nstance.postgres.standing.listing import Listing
 
 # A shell hangs for this long if Kubernetes does not answer.
 PATIENCE_SECONDS = 3

@@ -21,10 +21,11 @@ from cnpg_nstance.cli.status_text import as_text, progress_text
 from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listings, rest_after
 from cnpg_nstance.commands.plugin_state import Leader, read_leader
 from cnpg_nstance.commands.progress import Progress, progress_of
-from cnpg_nstance.commands.status import Row, overview
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
+from cnpg_nstance.postgres.standing.rows import Row
 
 
 @click.command("status")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from cnpg_nstance.cnpg.sizing import in_words
 from cnpg_nstance.commands.progress import Progress
-from cnpg_nstance.commands.status import Row
 from cnpg_nstance.postgres.record import joint_revision
+from cnpg_nstance.postgres.standing.rows import Row
 from cnpg_nstance.text.tables import table
 from cnpg_nstance.text.values import parse_time
 from cnpg_nstance.text.wording import listed, printable

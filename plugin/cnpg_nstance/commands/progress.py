@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cnpg_nstance.commands.status import SERVING, Row
 from cnpg_nstance.postgres.plan.model.reasons import UNDER_WAY, Reason
+from cnpg_nstance.postgres.standing.rows import SERVING, Row
 
 # Only the plugin knows a window that its config sets, and its message has the time.
 _OPENING = re.compile(r"next opens (\w+ \S+ \S+ \S+?)\. ")

@@ -1,13 +1,14 @@
 """Recording a person's request that an instance may, or must, leave its VM, and taking it back."""
 
 from cnpg_nstance import names
-from cnpg_nstance.commands.cluster_objects import Listing, read_listings
+from cnpg_nstance.commands.cluster_objects import read_listings
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube import resources
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Refused
 from cnpg_nstance.kube.resources import Json
 from cnpg_nstance.postgres.record import Record
+from cnpg_nstance.postgres.standing.listing import Listing
 from cnpg_nstance.text.wording import listed, printable, quoted
 
 

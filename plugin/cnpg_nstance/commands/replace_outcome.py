@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from cnpg_nstance.commands.cluster_objects import Listing, read_listing
-from cnpg_nstance.commands.outdated import parameters_of, why_outdated
-from cnpg_nstance.commands.status import rows_of
+from cnpg_nstance.commands.cluster_objects import read_listing
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.postgres.plan.model.reasons import UNDER_WAY, Reason, Wait
 from cnpg_nstance.postgres.plan.moves import holds, maintenance
 from cnpg_nstance.postgres.record import Phase
+from cnpg_nstance.postgres.standing.listing import Listing
+from cnpg_nstance.postgres.standing.outdated import parameters_of, why_outdated
+from cnpg_nstance.postgres.standing.rows import rows_of
 
 # The plugin alone knows every hold, such as a window from its config. It gets this long to answer.
 ANSWER_SECONDS = 5

@@ -5,25 +5,19 @@ import time
 from collections.abc import Callable, Iterator
 
 from cnpg_nstance import names
-from cnpg_nstance.cnpg.cluster import HEALTHY, Cluster
 from cnpg_nstance.cnpg.parameters import parse_parameters
-from cnpg_nstance.commands.cluster_objects import (
-    Listing,
-    no_such_cluster,
-    read_listing,
-    read_listings,
-    rest_after,
-)
-from cnpg_nstance.commands.outdated import depends_on_defaults, parameters_of
+from cnpg_nstance.commands.cluster_objects import no_such_cluster, read_listing, read_listings, rest_after
 from cnpg_nstance.commands.plugin_state import NOT_LEADING, Leader, read_leader
-from cnpg_nstance.commands.status import SERVING, Row, rows_of
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
 from cnpg_nstance.nstance.errors import is_unknown_name
-from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, REMARKS, Reason
-from cnpg_nstance.postgres.record import Phase
-from cnpg_nstance.text.wording import listed, printable
+from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, Reason
+from cnpg_nstance.postgres.standing.listing import Listing
+from cnpg_nstance.postgres.standing.outdated import depends_on_defaults, parameters_of
+from cnpg_nstance.postgres.standing.rows import rows_of
+from cnpg_nstance.postgres.standing.shortfalls import holds_up, shortfalls
+from cnpg_nstance.text.wording import printable
 
 # All must stay well for this long, so that the plugin can object to what only its config forbids.
 STEADY_SECONDS = 1
@@ -63,7 +57,7 @@ async def wait_until_as_wanted(
             unmet, hopeless, took = list[str](), dict[str, float](), elapsed() - began
             for listing in listings:
                 whose = "" if name else f"{listing.namespace}/{listing.name}: "
-                unmet += (own := [whose + line for line in _shortfalls(listing)])
+                unmet += (own := [whose + each.line for each in shortfalls(listing)])
                 if own and (leader is None or leader.leads):
                     hopeless |= {whose + line: HOPELESS_SECONDS for line in _hopeless(listing)}
             if leader:
@@ -110,7 +104,7 @@ def _hopeless(listing: Listing) -> Iterator[str]:
     )
     for row in rows:
         misnamed = row.reason == Reason.CREATE_FAILED and not has_others and is_unknown_name(row.message)
-        if (row.reason in _HOPELESS or misnamed) and _holds_up(listing, row):
+        if (row.reason in _HOPELESS or misnamed) and holds_up(listing, row):
             yield f"{row.instance or row.machine or row.cluster}: {row.reason}: {row.message}"
 
 
@@ -162,50 +156,3 @@ async def _check_usable(api: KubeApi, listing: Listing) -> None:
             f"Cluster {listing.name} does not use {names.PLUGIN}: add or enable its stanza first."
         )
     parse_parameters(cluster.parameters, None)
-
-
-def _shortfalls(listing: Listing) -> Iterator[str]:
-    cluster = listing.cluster
-    assert cluster is not None
-    if cluster.hibernating or cluster.hibernation_waits:
-        if not cluster.hibernated:
-            yield "The Cluster has not hibernated yet"
-    else:
-        yield from _of_the_cluster(listing, cluster)
-    yield from (_describe(row) for row in rows_of(listing, {}) if _holds_up(listing, row))
-
-
-def _holds_up(listing: Listing, row: Row) -> bool:
-    """A VM that is kept for its data, and the record of a failure, wait for a person and hold nothing up."""
-    failed = {record.meta.name for record in listing.records if record.spec.gone and record.spec.failure}
-    is_kept = row.phase in (Phase.RETAINED, Phase.FOREIGN) or (
-        row.phase == Phase.FAILED and row.machine in failed
-    )
-    return not is_kept and bool(row.instance or row.machine or row.reason) and not _is_as_wanted(row)
-
-
-def _of_the_cluster(listing: Listing, cluster: Cluster) -> Iterator[str]:
-    pods = listing.instance_pods
-    ready = sum(pod.ready for pod in pods)
-    if not ready == len(pods) == cluster.instances:
-        yield f"The Cluster asks for {cluster.instances} instances, has {len(pods)}, and {ready} are Ready"
-    elif cluster.phase != HEALTHY or cluster.switching:
-        yield f"The Cluster is not healthy: {cluster.phase or 'it has no phase yet'}"
-    if cluster.surge:
-        yield "A surge has not ended"
-    if cluster.evacuating:
-        yield f"The evacuation of {listed(cluster.evacuating)} has not ended"
-
-
-def _is_as_wanted(row: Row) -> bool:
-    return (row.phase, row.pod, row.outdated) == (Phase.READY, SERVING, "") and row.reason in ("", *REMARKS)
-
-
-def _describe(row: Row) -> str:
-    subject = " on ".join(filter(None, (row.instance, row.machine))) or row.cluster
-    parts = (
-        row.phase,
-        row.outdated and f"outdated: {row.outdated}",
-        row.reason and f"{row.reason}: {row.message}",
-    )
-    return f"{subject}: {'; '.join(filter(None, parts))}"

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from cnpg_nstance.commands.status import Row
+from cnpg_nstance.postgres.standing.rows import Row
 from cnpg_nstance.text.tables import table
 
 _COLUMNS = ("INSTANCE", "ROLE", "VM", "TYPE", "ZONE", "PHASE", "REASON")

@@ -8,10 +8,11 @@ from pathlib import Path
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.cluster import HEALTHY, read_cluster
 from cnpg_nstance.cnpg.objects import OF_AN_INSTANCE, read_pod
-from cnpg_nstance.commands.status import Row, overview
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import CLUSTERS, PODS, Json
+from cnpg_nstance.postgres.standing.rows import Row
 from cnpg_nstance.sandbox.control import ask
 from cnpg_nstance.sandbox.demo_display import Display
 

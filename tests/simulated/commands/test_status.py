@@ -8,8 +8,9 @@ from cnpg_nstance import names
 from cnpg_nstance.cli.status_text import COLUMNS, as_text, progress_text
 from cnpg_nstance.commands.plugin_state import read_leader
 from cnpg_nstance.commands.progress import progress_of
-from cnpg_nstance.commands.status import RowPhase, overview
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.kube.resources import NODES
+from cnpg_nstance.postgres.pod_notes import RowPhase
 from cnpg_nstance.postgres.record import Phase
 from cnpg_nstance.sandbox.faults import Fault
 from tests.harness.paths import ROOT

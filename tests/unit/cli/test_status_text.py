@@ -3,7 +3,7 @@
 import pytest
 
 from cnpg_nstance.cli.status_text import COLUMNS, as_text
-from cnpg_nstance.commands.status import Row
+from cnpg_nstance.postgres.standing.rows import Row
 
 
 def row(cluster, serial=1, **fields):

@@ -12,12 +12,12 @@ from cnpg_nstance.cli.output import encoded
 from cnpg_nstance.cli.status_text import as_text
 from cnpg_nstance.commands.doctor.findings import failure
 from cnpg_nstance.commands.doctor.report import report
-from cnpg_nstance.commands.status import Row
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.events import MESSAGE_LIMIT, Events
 from cnpg_nstance.kube.meta import Meta
 from cnpg_nstance.kube.resources import CLUSTERS
 from cnpg_nstance.nstance.errors import ShardRefused
+from cnpg_nstance.postgres.standing.rows import Row
 from tests.harness.shards import in_loop, running
 
 FOREIGN = "né\nok\r\x1b[2J\x9b\u202e\u2028"

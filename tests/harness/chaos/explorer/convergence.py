@@ -6,10 +6,11 @@ import logging
 from dataclasses import dataclass, field
 
 from cnpg_nstance import names
-from cnpg_nstance.commands.status import Row, overview
+from cnpg_nstance.commands.status import overview
 from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.resources import EVENTS
 from cnpg_nstance.postgres.record import joint_revision, read_record
+from cnpg_nstance.postgres.standing.rows import Row
 from cnpg_nstance.sandbox.objects import fences, name_of
 from tests.harness.chaos.explorer.lookout import slowness
 from tests.harness.chaos.explorer.reasons import OUTLAST_A_CLUSTER, PASSING, REASONS

@@ -1,9 +1,9 @@
 """Whether an instance is to leave its VM, also before the plugin has seen the edit that says so."""
 
 from cnpg_nstance.cnpg.parameters import ParameterError, Parameters, parse_parameters
-from cnpg_nstance.commands.cluster_objects import Listing
 from cnpg_nstance.postgres.plan.observe.wanted import Candidate, Wanted, in_words
 from cnpg_nstance.postgres.record import Record, Settings, Spec
+from cnpg_nstance.postgres.standing.listing import Listing
 
 
 def parameters_of(listing: Listing) -> Parameters | None:
