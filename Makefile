@@ -61,6 +61,7 @@ protoc = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Icnp
 CHART := charts/cnpg-nstance/files
 COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
 	$(CHART)/crd.yaml=manifests/crds/postgresmachines.yaml \
+	$(CHART)/history.yaml=manifests/crds/postgreshistories.yaml \
 	$(CHART)/fast-failover.yaml=manifests/fast-failover/rbac.yaml \
 	$(CHART)/policy.yaml=manifests/policy/resize.yaml \
 	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \

@@ -15,6 +15,9 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgresmachines/status]
     verbs: [patch]
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [postgreshistories]
+    verbs: [get, list, create, update]
   # `patch` only fences an instance while it is stopped, and notes a surge.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]
@@ -23,7 +26,7 @@ rules:
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters/scale]
     verbs: [patch]
-  # To end CloudNativePG's wait for a restarting primary whose local volume is gone.
+  # For the Settled condition, and to end CloudNativePG's wait for a restarting primary whose local volume is gone.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters/status]
     verbs: [patch]

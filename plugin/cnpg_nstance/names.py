@@ -2,6 +2,11 @@
 
 PLUGIN = "cnpg.nstance.dev"
 
+# The type of the condition that we keep on each Cluster.
+SETTLED_CONDITION = f"{PLUGIN}/Settled"
+# On a PostgresHistory: one of its entries has not ended.
+UNFINISHED_LABEL = f"{PLUGIN}/unfinished"
+
 TAINT = f"{PLUGIN}/dedicated"
 GATE = f"{PLUGIN}/machine"
 FINALIZER = f"{PLUGIN}/release"
@@ -34,6 +39,8 @@ POOLER_ANNOTATION = f"{PLUGIN}/paused"
 PAUSE_ANNOTATION = f"{PLUGIN}/pause"
 # On a Cluster: the shards whose zones its instances are to leave. We remove it once they have.
 EVACUATE_ANNOTATION = f"{PLUGIN}/evacuate"
+# On a Cluster: of those shards, the ones that it leaves past a pause and a window. It is removed with them.
+EVACUATE_NOW_ANNOTATION = f"{PLUGIN}/evacuate-now"
 # On an instance pod: a person asked for, or approved, its move off a Node that is not ours.
 REPLACE_ANNOTATION = f"{PLUGIN}/replace"
 # As that annotation's value, also on a PostgresMachine with `replace`: past a pause and a window.

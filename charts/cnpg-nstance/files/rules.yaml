@@ -39,6 +39,13 @@ spec:
           annotations:
             summary: A replica of the plugin could not take over, because of a problem with {{ $labels.cause }}.
             description: Run `cnpg-nstance doctor`, and look for "no VM is managed" in that replica's log.
+        - alert: CnpgNstanceConfigRefused
+          expr: max(cnpg_nstance_config_refused) > 0
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: The plugin has refused its changed config, and keeps the last good one only until it restarts.
+            description: Run `cnpg-nstance doctor` for the mistake, and correct it.
         - alert: CnpgNstanceCannotWrite
           # Without the cause, so that a change of it does not start the time again.
           expr: max by (namespace, cluster) (cnpg_nstance_cluster_unwritable) > 0

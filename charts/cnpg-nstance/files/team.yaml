@@ -1,5 +1,5 @@
 # Generated from manifests/rbac/team.yaml by 'make copies'.
-# What an application team needs for `status`, `wait`, `plan` and `replace` in its own namespace.
+# What an application team needs for `status`, `wait`, `plan`, `history` and `replace` in its own namespace.
 # Nobody is bound to these until you do it: see docs/fleet.md.
 # Give this one by a RoleBinding, in the team's namespace.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -11,6 +11,9 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgresmachines]
     verbs: [get, list, watch, patch]
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [postgreshistories]
+    verbs: [get, list, watch]
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters, backups, poolers]
     verbs: [get, list, watch]

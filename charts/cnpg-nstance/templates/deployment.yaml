@@ -17,12 +17,7 @@ spec:
   template:
     metadata:
       labels: {{ merge (dict "app.kubernetes.io/name" "cnpg-nstance") (.Values.podLabels | default dict) | toJson }}
-      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
-      {{- /* The config is read at start, so a change of it must restart the pods. */}}
-      {{- with .Values.config }}
-      {{- $_ := set $annotations "checksum/config" (toYaml . | sha256sum) }}
-      {{- end }}
-      {{- with $annotations }}
+      {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:

@@ -17,6 +17,7 @@ COMMANDS = (
     "serve",
     "status",
     "wait",
+    "history",
     "plan",
     "check",
     "replace",

@@ -30,18 +30,14 @@ def command(config_file: Path | None, namespace: str | None, uninstall: bool, ou
     """Check an installation and name each fix. Changes nothing; exits with 1 if a check fails."""
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Imported here, so that --help need not load gRPC.
+    from cnpg_nstance.commands.doctor.findings import Level
     from cnpg_nstance.commands.doctor.reading import Reader
-    from cnpg_nstance.commands.doctor.report import HEALTH, UNINSTALL, as_data, report
+    from cnpg_nstance.commands.doctor.report import HEALTH, UNINSTALL, as_data, as_text, count, run
 
     async def read(api: KubeApi, fallback: str) -> "Facts":
         return await Reader(api, os.environ, time.time()).read(namespace or None, fallback, config_file)
 
-    checks, facts = UNINSTALL if uninstall else HEALTH, with_kubernetes(None, read)
-    if is_for_programs(output):
-        data, passed = as_data(checks, facts)
-        click.echo(encoded(data, output))
-    else:
-        text, passed = report(checks, facts)
-        click.echo(addressed(text))
-    if not passed:
+    found = run(UNINSTALL if uninstall else HEALTH, with_kubernetes(None, read))
+    click.echo(encoded(as_data(found), output) if is_for_programs(output) else addressed(as_text(found)))
+    if count(found, Level.FAILURE):
         raise SystemExit(1)

@@ -22,6 +22,7 @@ from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.text.wording import listed
 
 
 @click.command("evacuate")
@@ -29,6 +30,9 @@ from cnpg_nstance.postgres.plan.model.reasons import Reason
 @namespace_option
 @all_namespaces_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. Without it or a terminal, nothing is changed.")
+@click.option(
+    "--now", is_flag=True, help="Go past a pause and a maintenance window. No other hold is lifted."
+)
 @click.option("--cancel", is_flag=True, help="Take the request back. What has moved stays where it is.")
 @config_option
 @output_option
@@ -38,6 +42,7 @@ def command(
     namespace: str | None,
     all_namespaces: bool,
     yes: bool,
+    now: bool,
     cancel: bool,
     config_file: str | None,
     output: str,
@@ -45,6 +50,8 @@ def command(
     """Show, then move, every instance out of a shard's zone. Exits with 1 if any Cluster stays."""
     if all_namespaces and namespace:
         raise click.UsageError("Give -n or -A, not both.")
+    if now and cancel:
+        raise click.UsageError("Give --now or --cancel, not both.")
     aside = is_for_programs(output)
     scope = "" if all_namespaces else namespace or None
     given = load_config(config_file) if config_file else None
@@ -54,7 +61,8 @@ def command(
 
     async def look(api: KubeApi, within: str) -> tuple[Config, list[ClusterPreview], str]:
         config = given or await running_config(api)
-        return config, await evacuate.preview_evacuation(api, config, time.time(), shard, within), within
+        previews = await evacuate.preview_evacuation(api, config, time.time(), shard, within, at_once=now)
+        return config, previews, within
 
     config, found, within = with_kubernetes(scope, look)
     able, zone = [each for each in found if not evacuate.refusal(each)], config.zone_of(shard)
@@ -70,7 +78,7 @@ def command(
 
     async def mark(api: KubeApi, _: str) -> None:
         for each in able:
-            await evacuate.ask(api, each.namespace, each.name, shard)
+            await evacuate.ask(api, each.namespace, each.name, shard, at_once=now)
             say(f"Cluster {each.namespace}/{each.name} is to leave zone {zone}.", aside=aside)
         say(f"Follow it with: cnpg-nstance status {f'-n {within}' if within else '-A'}", aside=aside)
 
@@ -84,10 +92,10 @@ def command(
 
 
 def _advice(config: Config, shard: str, able: Sequence[ClusterPreview]) -> Iterator[str]:
-    for move in (move for each in able for move in each.moves):
-        if {hold.reason for hold in move.holds} & {Reason.PAUSED, Reason.OUTSIDE_WINDOW}:
-            command = f"cnpg-nstance replace {move.instance} -n {move.namespace} --now"
-            yield f"A pause or a window holds {move.instance}. `{command}` goes past those."
+    moves = (move for each in able for move in each.moves)
+    waiting = (Reason.PAUSED, Reason.OUTSIDE_WINDOW)
+    if held := [move.instance for move in moves if any(hold.reason in waiting for hold in move.holds)]:
+        yield f"A pause or a window holds {listed(held)}. With --now, the evacuation does not wait for those."
     for name, each in config.shards.items():
         if each.zone == config.zone_of(shard) and not each.cordoned:
             yield f"To keep later VMs out of the zone, set shards.{name}.cordoned: true in the config."

@@ -13,13 +13,14 @@ _FOR_PROGRAMS = ("json", "yaml")
 # Where a command that we suggest takes --context. A kubectl plugin takes flags only after its name.
 _BEFORE_THE_FLAGS = re.compile(
     r"(?<![\w/-])(?<!-- )(kubectl cnpg(?= )|kubectl(?= )"
-    r"|cnpg-nstance(?= (status|wait|plan|replace|evacuate|doctor)\b))"
+    r"|cnpg-nstance(?= (status|wait|history|plan|replace|evacuate|doctor)\b))"
 )
 
 output_option = click.option(
     "-o",
     "--output",
     # `table` and `text` both name the default.
+    callback=lambda context, option, value: "text" if value == "table" else value,
     type=click.Choice([*_FOR_PROGRAMS, "wide", "table", "text"]),
     default="text",
     metavar="json|yaml|wide",

@@ -69,7 +69,7 @@ def command(
         show(rows, progress, warnings)
         for warning in warnings:
             warn(warning)
-        if outdated and leader and any(leader.doubts()) and not (rows or watch):
+        if outdated and leader and (leader.refusal or any(leader.doubts())) and not (rows or watch):
             raise UserError("It cannot be told whether anything is outdated.")
         took = 0.0
         while watch:
@@ -99,4 +99,4 @@ def print_rows(rows: Sequence[Row], output: str, *, namespaces: bool = False) ->
 
 
 def _warnings(leader: Leader | None) -> list[str]:
-    return list(filter(None, (leader.trouble, *leader.doubts()))) if leader else []
+    return list(filter(None, (leader.trouble, leader.refusal, *leader.doubts()))) if leader else []

@@ -40,6 +40,15 @@ class Stanza(Enum):
     ABSENT = auto()
 
 
+class Settled(Struct, frozen=True, gc=False):
+    """Our condition on the Cluster."""
+
+    holds: bool
+    reason: str
+    message: str
+    generation: int
+
+
 class Cluster(Struct, frozen=True, gc=False):
     meta: Meta
     stanza: Stanza = Stanza.ENABLED
@@ -51,8 +60,10 @@ class Cluster(Struct, frozen=True, gc=False):
     phase: str = HEALTHY
     phase_reason: str = ""
     unready_since: float = 0  # when its Ready condition became False; zero while it is not
+    settled: Settled | None = None
     current_primary: str = ""
     target_primary: str = ""
+    chosen_at: float = 0  # when the target primary was named
     promoted_at: float = 0
     primary_ip: str = ""  # where the current primary answered CloudNativePG's last poll, if it did
 
@@ -61,6 +72,7 @@ class Cluster(Struct, frozen=True, gc=False):
     hibernated: bool = False  # asked for, and done
     paused: bool = False
     evacuating: tuple[str, ...] = ()  # the shards whose zones it is to leave
+    evacuating_now: tuple[str, ...] = ()  # of those, the ones that no pause or window holds
     fences: Fences = Fences()
     surge: Surge | None = None
     reconciliation_disabled: bool = False
@@ -145,8 +157,10 @@ def read_cluster(obj: Json) -> Cluster:
         unready_since=0
         if holds(obj, "Ready")
         else parse_time(condition(obj, "Ready").get("lastTransitionTime")) or 0,
+        settled=_settled(condition(obj, names.SETTLED_CONDITION)),
         current_primary=status.get("currentPrimary", ""),
         target_primary=status.get("targetPrimary", ""),
+        chosen_at=parse_time(status.get("targetPrimaryTimestamp")) or 0,
         promoted_at=parse_time(status.get("currentPrimaryTimestamp")) or 0,
         primary_ip=reported.get("ip", "") if reported.get("isPrimary") or is_replica_cluster(obj) else "",
         hibernation_waits=waits,
@@ -154,6 +168,7 @@ def read_cluster(obj: Json) -> Cluster:
         hibernated=hibernating and holds(obj, HIBERNATION),
         paused=annotations.get(names.PAUSE_ANNOTATION, "false").strip().lower() not in _NOT_PAUSED,
         evacuating=split_names(annotations.get(names.EVACUATE_ANNOTATION, "")),
+        evacuating_now=split_names(annotations.get(names.EVACUATE_NOW_ANNOTATION, "")),
         fences=read_fences(annotations),
         surge=read_surge(annotations, obj["metadata"].get("uid", "")),
         reconciliation_disabled=annotations.get("cnpg.io/reconciliationLoop") == "disabled",
@@ -194,6 +209,12 @@ def read_cluster(obj: Json) -> Cluster:
         changes_major=status.get("pgDataImageInfo", status).get("image") != status.get("image"),
         restarts_for_spec=annotations.get("cnpg.io/reconcilePodSpec") != "disabled",
     )
+
+
+def _settled(found: Json) -> Settled | None:
+    reason, message = (intern(found.get(key, "")) for key in ("reason", "message"))
+    generation = found.get("observedGeneration", 0)
+    return Settled(found.get("status") == "True", reason, message, generation) if found else None
 
 
 def _suffix_of(tablespace: Json) -> str:

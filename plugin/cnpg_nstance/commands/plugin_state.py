@@ -26,7 +26,7 @@ NOT_LEADING = (
 
 UNREAD_CONFIG = (
     "The plugin's config has changed since the plugin read it, so more may be outdated than is shown. "
-    "`cnpg-nstance doctor` gives the command that restarts it"
+    "A changed ConfigMap reaches the plugin within about two minutes"
 )
 
 
@@ -46,6 +46,14 @@ class Leader(Struct, frozen=True):
             return f"No VM is managed: {self.report.problem.rstrip('.')}. Run `cnpg-nstance doctor`"
         return "" if self.leads else NOT_LEADING
 
+    @property
+    def refusal(self) -> str:
+        """Empty unless the plugin has refused its changed config."""
+        problem = self.report.refused.rstrip(".")
+        return (
+            problem and f"The plugin has refused its changed config, and keeps the last good one: {problem}"
+        )
+
     def doubts(self, templates: Collection[str] | None = None) -> Iterator[str]:
         """Why the plugin may not be doing what its config was meant to say, for VMs of those templates."""
         if self.leads and self.report.unread:
@@ -63,10 +71,8 @@ async def read_leader(api: KubeApi, now: float) -> Leader | None:
     found = (_leader(lease, now) for lease in leases if held_by_this_program(lease) or note_on(lease))
     leader = max(found, key=lambda leader: leader.renewed, default=Leader())
     # The plugin sees a changed ConfigMap only once the kubelet has delivered it.
-    if leader.report.config and await _stored_digest(api, leader.namespace) not in (
-        None,
-        leader.report.config,
-    ):
+    in_use = "" if leader.report.refused else leader.report.config
+    if in_use and await _stored_digest(api, leader.namespace) not in (None, in_use):
         return replace(leader, report=replace(leader.report, unread=True))
     return leader
 

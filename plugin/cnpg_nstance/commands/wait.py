@@ -16,12 +16,11 @@ from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, Reason
 from cnpg_nstance.postgres.standing.listing import Listing
 from cnpg_nstance.postgres.standing.outdated import depends_on_defaults, parameters_of
 from cnpg_nstance.postgres.standing.rows import rows_of
+from cnpg_nstance.postgres.standing.settled import STEADY_SECONDS
 from cnpg_nstance.postgres.standing.shortfalls import holds_up, shortfalls
 from cnpg_nstance.text.wording import printable
 
-# All must stay well for this long, so that the plugin can object to what only its config forbids.
-STEADY_SECONDS = 1
-# The same where only the plugin can tell, and the time that a new leader gets for its first plans.
+# How long all must stay well where only the plugin can tell, and a new leader's time for its first plans.
 REACTION_SECONDS = 5
 # A leader renews its Lease well within this time.
 PROOF_SECONDS = 8
@@ -29,8 +28,8 @@ PROOF_SECONDS = 8
 _HOPELESS = NEED_A_PERSON | {Reason.GAVE_UP}
 # Such a reason has to stand for this long: it may be from before the edit that removes its cause.
 HOPELESS_SECONDS = 30
-# The same for a config that the plugin has not read, which allows for a rollout that is under way.
-UNREAD_SECONDS = 120
+# The same for a config that the plugin has not read: a kubelet takes up to two minutes to deliver one.
+UNREAD_SECONDS = 180
 
 
 async def wait_until_as_wanted(
@@ -51,7 +50,7 @@ async def wait_until_as_wanted(
     hopeless_since: dict[str, float] = {}
     first_leader = await read_leader(api, clock())
     while True:
-        began, took = elapsed(), 0.0
+        began, took, remarks = elapsed(), 0.0, list[str]()
         try:
             listings, leader = await _awaited(api, namespace, name), await read_leader(api, clock())
             unmet, hopeless, took = list[str](), dict[str, float](), elapsed() - began
@@ -62,7 +61,9 @@ async def wait_until_as_wanted(
                     hopeless |= {whose + line: HOPELESS_SECONDS for line in _hopeless(listing)}
             if leader:
                 templates = {record.spec.settings.template for each in listings for record in each.records}
-                doubts = list(leader.doubts(templates))
+                # The fleet is not as its config wants it. One Cluster goes by the config that is in force.
+                remarks = [leader.refusal] if leader.refusal else []
+                doubts = [*leader.doubts(templates), *([] if name else remarks)]
                 unmet += [*doubts, *([leader.trouble] if leader.report.problem else [])]
                 hopeless |= dict.fromkeys(doubts, UNREAD_SECONDS)
             hopeless_since = {line: hopeless_since.get(line, elapsed()) for line in hopeless}
@@ -77,6 +78,8 @@ async def wait_until_as_wanted(
             at_work = _is_at_work(first_leader, leader)
             steady = max(map(_steady_seconds, listings))
             if at_work and well_since is not None and elapsed() - well_since >= steady:
+                for line in remarks:
+                    tell(printable(line))
                 return
             if leader and not at_work and elapsed() - started >= (PROOF_SECONDS if leader.leads else 0):
                 unmet += [] if _has_just_begun(leader) or leader.report.problem else [NOT_LEADING]

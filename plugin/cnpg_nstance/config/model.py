@@ -104,6 +104,7 @@ class Team(Section):
     limits: Annotated[
         Mapping[str, int], ValidateAs(Limits, lambda own: {name: getattr(own, name) for name in own.given})
     ] = field(default_factory=dict)
+    pause: form.Flag = False
 
     def key(self, section: str, name: str) -> str:
         """Where the config sets that rule, for a refusal to name."""
@@ -155,6 +156,7 @@ class Config(Section):
     tenant: form.Id
     shards: Annotated[Mapping[form.Id, ShardConfig], AfterValidator(_with_zones)]
     streams: Annotated[Streams, form.one_of(Streams)] = "auto"
+    pause: form.Flag = False
     defaults: Defaults = Defaults()
     allow: Allow = Allow()
     timeouts: Timeouts = Timeouts()
@@ -172,6 +174,11 @@ class Config(Section):
         """The first match wins."""
         matching = (team for team in self.teams if fnmatchcase(namespace, team.glob))
         return next(matching, None) or Team("", self.defaults, self.allow)
+
+    def paused_by(self, namespace: str) -> str:
+        """The key that holds this namespace's planned moves, if any. No team is exempt from the fleet's."""
+        team = self.team_of(namespace)
+        return "pause" if self.pause else f"namespaces.{team.glob}.pause" if team.pause else ""
 
     def zone_of(self, shard: str) -> str:
         """Also for a shard that has left the config."""

@@ -1,4 +1,4 @@
-"""The config file of a running process, which may be missing or wrong when the process starts."""
+"""The config file of a running process, which may be missing or wrong, and may change."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,42 +10,51 @@ from cnpg_nstance.text.documents import digest, read_documents, source_name
 
 
 class ConfigFile:
-    """The first valid content stays in use until the process ends."""
+    """The last valid content stays in force."""
 
     def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
         self._path, self._environ = path, environ
         self.config: Config | None = None
-        self.digest = ""
-        self.problem = ""  # why there is no config
-        self._stamp = self._modified()
-        self._changed = False
-        self.load()
+        self.digest = ""  # of that config
+        self.problem = ""  # what is wrong with the file
+        self._read = self._seen = self._stamp()
+        self._load()
 
-    def load(self) -> None:
+    @property
+    def refusal(self) -> str:
+        """The problem, if an earlier config is in force."""
+        return self.problem if self.config else ""
+
+    def is_unread(self) -> bool:
+        return self._stamp() != self._read
+
+    def poll(self) -> None:
+        """Reads a changed file once two polls have found it the same.
+
+        The first half of a config can be valid by itself, so one that is being written is not read.
+        """
+        before, self._seen = self._seen, self._stamp()
+        if self._seen == before and (self._seen != self._read or self.config is None):
+            self._read = self._seen
+            self._load()
+
+    def _load(self) -> None:
         try:
             documents = read_documents(self._path)
-            self.config = read_config(documents, source_name(self._path), self._environ)
+            config = read_config(documents, source_name(self._path), self._environ)
         except UserError as error:
             self.problem = str(error)
         except Exception as error:  # not even a bug in reading it may stop the hooks
             self.problem = f"Cannot read {self._path}: {error!r}."
         else:
-            self.digest, self.problem = digest(documents), ""
+            if (found := digest(documents)) != self.digest:
+                self.config, self.digest = config, found
+            self.problem = ""
 
-    def has_changed(self) -> bool:
-        """Whether the file now says something else than the config in use."""
-        if (stamp := self._modified()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._changed = digest(read_documents(self._path)) != self.digest
-            except UserError:
-                self._changed = True
-        return self._changed
-
-    def _modified(self) -> tuple[int, ...]:
+    def _stamp(self) -> tuple[int, ...]:
         try:
             found = self._path.stat()
         except OSError:
             return ()
-        # A pipe can be read only once.
-        return (found.st_ino, found.st_size, found.st_mtime_ns) if self._path.is_file() else ()
+        # A pipe can be read only once, so it never counts as changed.
+        return (found.st_ino, found.st_size, found.st_ctime_ns) if self._path.is_file() else (0,)

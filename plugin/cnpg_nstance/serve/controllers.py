@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from cnpg_nstance import names
 from cnpg_nstance.config.model import Config
@@ -34,7 +35,7 @@ class App:
     def __init__(
         self,
         api: KubeApi,
-        config: Config,
+        namespace: str,
         file: ConfigFile,
         caches: Caches | None,
         *,
@@ -42,8 +43,8 @@ class App:
         cluster_api: bool,
     ) -> None:
         """Without `caches`, only the Cluster API controllers run."""
-        self._api, self._config, self._file = api, config, file
-        namespace = config.environment.namespace
+        self._api, self._namespace, self._file = api, namespace, file
+        self._config = self._from_the_file()
         self.caches, postgres = caches, caches is not None
         own_lease = (
             Lease(api, namespace, names.LEASE, new_identity(elected=leader_elect)) if postgres else None
@@ -58,12 +59,10 @@ class App:
         )
         # With both controllers in one process, the stock operator's Lease covers only the Cluster API ones.
         self._main_lease = (own_lease if leader_elect else None) if postgres else self._stock_lease
-        self.fleet = Fleet(
-            config,
-            api,
-            may_write=self.acting,
-            on_error=lambda shard, rpc, _: metrics.SHARD_ERRORS.labels(shard, rpc).inc(),
-        )
+        self.fleet = self._new_fleet()
+        self._former_fleets: list[Fleet] = []  # a create that one of them began may still be in flight
+        self._rewired = asyncio.Event()
+        self._has_reloaded = False
         self._controller: Controller | None = None
         # The Cluster API controllers' streams, while they run here.
         self._shared_streams: Streams | None = None
@@ -79,7 +78,39 @@ class App:
                     group.create_task(keep_running(self._announcement.announce))
                 group.create_task(keep_running(self._lead))
         finally:
-            await self.fleet.drain_calls()
+            for fleet in (*self._former_fleets, self.fleet):
+                await fleet.drain_calls()
+
+    def take_up_config(self) -> None:
+        """The controllers go on with it. With other shards they start again, and the Lease is kept."""
+        before, self._config = self._config, self._from_the_file()
+        if self._wiring(before) != self._wiring(self._config):
+            self._former_fleets.append(self.fleet)
+            self.fleet = self._new_fleet()
+            self._rewired.set()
+        elif self._controller:
+            self._controller.use(self._config)
+        self._has_reloaded = True
+        self._tell_doubts()
+
+    def _from_the_file(self) -> Config:
+        config = self._file.config
+        assert config is not None
+        return replace(config, environment=replace(config.environment, namespace=self._namespace))
+
+    def _wiring(self, config: Config) -> object:
+        """The part of a config that the shard connections and the Cluster API controllers are built on."""
+        addresses = {name: (s.registration_addr, s.operator_addr) for name, s in config.shards.items()}
+        of_cluster_api = (config.shards, config.timeouts) if self._stock_lease else ()
+        return config.cluster_id, config.tenant, addresses, of_cluster_api
+
+    def _new_fleet(self) -> Fleet:
+        return Fleet(
+            self._config,
+            self._api,
+            may_write=self.acting,
+            on_error=lambda shard, rpc, _: metrics.SHARD_ERRORS.labels(shard, rpc).inc(),
+        )
 
     def acting(self) -> bool:
         return self._main_lease is None or self._main_lease.held()
@@ -101,11 +132,23 @@ class App:
         while True:
             await asyncio.sleep(IDENTITY_POLL_SECONDS)
             await self._check_identity()
+            self._tell_doubts()
+
+    def _tell_doubts(self) -> None:
+        if self._controller:
+            self._controller.conditions.note_doubts(self.identity_problem(), self._misspelt())
+
+    def _misspelt(self) -> dict[str, str]:
+        records = self.caches.records.values() if self.caches and self._config.templates else ()
+        return misspelt_templates(self._config, {record.spec.settings.template for record in records})
 
     def _report(self) -> str:
-        records = self.caches.records.values() if self.caches and self._config.templates else ()
-        misspelt = misspelt_templates(self._config, {record.spec.settings.template for record in records})
-        return Report(self.identity_problem(), self._file.digest, self._file.has_changed(), misspelt).encode()
+        file, controller = self._file, self._controller
+        is_replanning = self._has_reloaded and (
+            self._rewired.is_set() or controller is None or controller.is_catching_up
+        )
+        unread = file.is_unread() or is_replanning
+        return Report(self.identity_problem(), file.digest, unread, file.refusal, self._misspelt()).encode()
 
     def inventory(self) -> Iterable[metrics.MachineInfo]:
         """Empty on a standby, so that a sum over all replicas counts each VM once."""
@@ -115,7 +158,13 @@ class App:
         return ()
 
     async def _lead(self) -> None:
-        await (self._main_lease.lead(self._act) if self._main_lease else self._act())
+        await (self._main_lease.lead(self._keep_acting) if self._main_lease else self._keep_acting())
+
+    async def _keep_acting(self) -> None:
+        while True:
+            self._rewired.clear()
+            async with _in_background(self._act):
+                await self._rewired.wait()
 
     async def _act(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -130,6 +179,7 @@ class App:
     async def _run_postgres(self, caches: Caches) -> None:
         controller = Controller(self._api.fenced(self.acting), self._config, caches, self.fleet.shards)
         self._controller = controller
+        self._tell_doubts()
         metrics.LEADER.set(1)
         try:
             async with _in_background(controller.run):

@@ -12,7 +12,8 @@ from cnpg_nstance.kube.resources import Json
 class Report(Struct, frozen=True, omit_defaults=True):
     problem: str = ""  # why it cannot create or delete VMs
     config: str = ""  # the digest of the config in use
-    unread: bool = False  # its config file has changed since
+    unread: bool = False  # its config file has changed, and not every Cluster is planned by that yet
+    refused: str = ""  # what is wrong with that file
     misspelt: Mapping[str, str] = {}  # see `misspelt_templates`
 
     def encode(self) -> str:

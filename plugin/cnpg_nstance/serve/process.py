@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import environ
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,6 @@ from prometheus_client import REGISTRY, generate_latest
 
 from cnpg_nstance import names
 from cnpg_nstance.cnpg.placement import LOADING_SECONDS
-from cnpg_nstance.config.model import Config
 from cnpg_nstance.errors import UserError
 from cnpg_nstance.hooks.listeners import Listeners
 from cnpg_nstance.hooks.relay import Relay
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2
+CONFIG_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ def run(
         if hooks is None:
             REGISTRY.unregister(metrics.LEADER)  # its absence is what tells that no process serves hooks
         metrics.SERVES_HOOKS.set_function(lambda: bool(hooks and not hooks.waiting))
+        metrics.CONFIG_REFUSED.set_function(lambda: bool(file.refusal))
         REGISTRY.register(metrics.State(process))
         pages.setdefault(options.metrics, {})["/metrics"] = lambda: (200, generate_latest())
     with ExitStack() as endpoints:
@@ -109,6 +110,7 @@ class _Process:
 
     async def _work(self) -> None:
         async with asyncio.TaskGroup() as group:
+            group.create_task(self._follow_config())
             group.create_task(self._connect_and_run())
             while self._hooks and self._hooks.waiting:
                 await asyncio.sleep(RETRY_SECONDS)
@@ -125,7 +127,6 @@ class _Process:
         gc.freeze()  # or every full collection walks all those modules while the hooks wait
         chosen = self._options.kubeconfig, self._options.context
         while True:
-            self._load_config()
             try:
                 namespace = environ.get("NSTANCE_NAMESPACE", "").strip() or default_namespace(*chosen)
                 async with connect(*chosen) as api:
@@ -151,11 +152,10 @@ class _Process:
             # They need no config, and with them a pod whose VM is Ready starts without a leader.
             if self._caches:
                 group.create_task(keep_running(self._caches.run))
-            config = await self._wait_for_config(api, namespace)
-            config = replace(config, environment=replace(config.environment, namespace=namespace))
+            await self._wait_for_config(api, namespace)
             self._app = App(
                 api,
-                config,
+                namespace,
                 self._file,
                 self._caches,
                 leader_elect=options.leader_elect,
@@ -163,27 +163,34 @@ class _Process:
             )
             await self._app.run()
 
-    async def _wait_for_config(self, api: KubeApi, namespace: str) -> Config:
+    async def _wait_for_config(self, api: KubeApi, namespace: str) -> None:
         from cnpg_nstance.kube.lease import Lease, new_identity
         from cnpg_nstance.serve.lease_note import Report
 
         lease, told = Lease(api, namespace, names.LEASE, new_identity()), ""
-        while (config := self._file.config) is None:
+        while self._file.config is None:
             problem = self._file.problem
             with suppress(KubeError):
                 if await lease.leave_note(Report(problem).encode(), replace=problem != told):
                     told = problem
             await asyncio.sleep(RETRY_SECONDS)
-            self._load_config()
-        return config
 
-    def _load_config(self) -> None:
-        if self._file.config is None:
-            self._file.load()
-        if self._file.config is None:
-            self._complain("config", self._file.problem)
-        elif self._hooks:
-            self._hooks.use(self._file.config)
+    async def _follow_config(self) -> None:
+        file = self._file
+        while True:
+            if file.config is None:
+                self._complain("config", file.problem)
+            await asyncio.sleep(CONFIG_POLL_SECONDS)
+            before, refusal = file.config, file.refusal
+            file.poll()
+            if file.refusal not in ("", refusal):
+                log.error("the changed config is refused, and the last good one stays: %s", file.refusal)
+            if file.config and file.config is not before:
+                log.info("a new config is in force")
+                if self._hooks:
+                    self._hooks.use(file.config)
+                if self._app:
+                    self._app.take_up_config()
 
     def _complain(self, cause: str, problem: str, *, bug: bool = False) -> None:
         if self._complaints.get(cause) != problem:

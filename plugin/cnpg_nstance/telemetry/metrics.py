@@ -22,6 +22,12 @@ TIME_TO_READY = Histogram(
 MOVES = Counter("cnpg_nstance_moves", "Instances taken off a VM: moving, deadline or lost", ["cause"])
 for _cause in ("moving", "deadline", "lost"):
     MOVES.labels(_cause)  # or Prometheus misses the first of each
+WITHOUT_PRIMARY = Histogram(
+    "cnpg_nstance_seconds_without_primary",
+    "Time that a move or a loss left a Cluster without a primary",
+    ["cause"],
+    buckets=(1, 2, 3, 5, 7.5, 10, 15, 20, 30, 45, 60, 90, 120, 300, 600),
+)
 MOVING = Gauge("cnpg_nstance_moving_clusters", "Clusters in a planned move")
 PROBES = Gauge("cnpg_nstance_probes", "Primaries' VMs that we want a connection to")
 PROBES_HELD = Gauge("cnpg_nstance_probes_held", "Of those, the ones that we have it to")
@@ -35,6 +41,9 @@ for _result in ("answered", "unreachable"):
     INSTANCE_QUERIES.labels(_result)
 SHARD_ERRORS = Counter("cnpg_nstance_shard_errors", "Shard calls that failed", ["shard", "rpc"])
 SERVES_HOOKS = Gauge("cnpg_nstance_serves_hooks", "1 while every hook listener of this process is up")
+CONFIG_REFUSED = Gauge(
+    "cnpg_nstance_config_refused", "1 while an earlier config is in force, as the file is bad"
+)
 LEADER = Gauge("cnpg_nstance_leader", "1 while this process runs the PostgresMachine controller")
 
 

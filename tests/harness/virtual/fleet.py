@@ -16,9 +16,8 @@ DRAIN_RETRY_SECONDS = 5
 
 
 def reconfigure(stage, **settings):
-    """The plugin reads its config once, so it is restarted."""
     stage.config = replace(stage.config, **settings)
-    stage.process.crash()
+    stage.process.reload()
 
 
 def renew(stage, revision="", max_age=None, **settings):

@@ -34,6 +34,7 @@ class Process:
         self.stage = stage
         self.dead = False
         self.hooks = {}
+        self._configured = None
         self._tasks = {}
         context = Context()
         context.run(TASKS.set, self._tasks)
@@ -47,6 +48,13 @@ class Process:
         for task in list(self._tasks):
             task.cancel()
         asyncio.get_running_loop().call_later(RESTART_SECONDS, self.stage.start_plugin, context=Context())
+
+    def reload(self):
+        """Takes up the stage's config. A process that has yet to start reads it then."""
+        if self._configured and not self.dead:
+            hooks, controller = self._configured
+            hooks.config = self.stage.config
+            controller.use(self.stage.config)
 
     async def die(self):
         self.crash()
@@ -105,7 +113,9 @@ class Process:
         )
         streams.on_notice(controller.on_notice)
         streams.on_fault(controller.on_fault)
-        for service, answers in Hooks(config, Lookups(caches, stage.clock)).services().items():
+        hooks = Hooks(config, Lookups(caches, stage.clock))
+        self._configured = hooks, controller
+        for service, answers in hooks.services().items():
             self.hooks |= {f"/{service}/{method}": answer for method, answer in answers.items()}
         return [caches, controller]
 

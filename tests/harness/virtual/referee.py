@@ -147,7 +147,7 @@ class Referee:
     def _judge_write(self, kind, old, new):
         removed = not deleting(old) and (not new or deleting(new))
         if kind == kind_of(CLUSTERS):
-            if not (is_fencing(old, new) or is_surging(old, new) or ends_a_restart(old, new)):
+            if not any(each(old, new) for each in (is_fencing, is_surging, ends_a_restart, tells_its_state)):
                 self.violation("the plugin changed more of the Cluster than its fences and its surge")
         elif kind == kind_of(NODES):
             vm = self._stage.cloud.behind(name_of(old))
@@ -194,6 +194,18 @@ def ends_a_restart(old, new):
     changed = {key for key in before | after if before.get(key) != after.get(key)}
     only_phase = old["spec"] == new["spec"] and changed == {"phase", "phaseReason"}
     return only_phase and before.get("phase") == PRIMARY_RESTART
+
+
+def tells_its_state(old, new):
+    """Whether this write to a Cluster changed nothing but the plugin's own condition."""
+
+    def rest(cluster):
+        status = cluster.get("status", {})
+        others = [each for each in status.get("conditions", ()) if each["type"] != names.SETTLED_CONDITION]
+        metadata = {**cluster["metadata"], "resourceVersion": "", "managedFields": []}
+        return {**cluster, "metadata": metadata, "status": {**status, "conditions": others}}
+
+    return new is not None and rest(old) == rest(new)
 
 
 def is_fencing(old, new):

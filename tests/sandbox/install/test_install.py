@@ -483,7 +483,7 @@ def test_the_charts_pod_settings_reach_a_valid_pod(plane, helm, namespace, tmp_p
     assert {key: pod[key] for key in as_given} == as_given
     assert ("PriorityClass", "cnpg-nstance") not in objects
     assert template["metadata"]["labels"] == {"team": "007", "app.kubernetes.io/name": "cnpg-nstance"}
-    assert template["metadata"]["annotations"].keys() == {"note", "checksum/config"}
+    assert template["metadata"]["annotations"].keys() == {"note"}
     assert template["metadata"]["annotations"]["note"] == container["env"][-1]["value"] == note
     assert (pod["securityContext"], container["securityContext"]) == ({"runAsNonRoot": True}, RESTRICTED)
     assert container["image"] == f"cnpg-nstance:{__version__}@{digest}"

@@ -3,7 +3,7 @@
 import pytest
 
 from cnpg_nstance import names
-from cnpg_nstance.kube.meta import labels_of
+from cnpg_nstance.kube.meta import holds, labels_of
 from cnpg_nstance.kube.resources import CLAIMS, JOBS, NODES, PODS, POSTGRES_MACHINES, VOLUMES
 from tests.harness.database import LOCAL
 
@@ -61,7 +61,7 @@ def test_a_deletion_while_the_plugin_is_down_leaks_nothing(db, sandbox):
 
 
 def test_a_settled_cluster_gets_no_write_and_no_restart_across_a_plugin_restart(db, sandbox):
-    db.create().settled(lambda: not db.all(JOBS))
+    db.create().settled(lambda: not db.all(JOBS) and holds(db.cluster(), names.SETTLED_CONDITION))
     mark, calls = db.watcher.mark(), len(sandbox.shard_calls())
     sandbox.stop_plugin()
     writes = len(sandbox.plugin_writes())

@@ -107,7 +107,7 @@ def test_a_zone_is_evacuated_where_that_is_safe(db):
     db.annotate(names.PAUSE_ANNOTATION, "true")
     shown = evacuate()
     assert all(word in shown.stdout for word in ("1. db-1", "--now", f"shards.{zone}.cordoned"))
-    assert (shown.exit_code, "--yes" in shown.stderr, f"db-1 -n {db.namespace} --now" in shown.stdout) == (
+    assert (shown.exit_code, "--yes" in shown.stderr, "With --now" in shown.stdout) == (
         1,
         True,
         True,
@@ -123,8 +123,9 @@ def test_a_zone_is_evacuated_where_that_is_safe(db):
     assert (cancelled.exit_code, marks()) == (0, [zone, None])
     assert json.loads(cancelled.stdout) == [{"namespace": db.namespace, "name": "db"}]
 
-    db.annotate(names.PAUSE_ANNOTATION, None)
+    assert "Paused" not in evacuate("--now", "--yes").stdout
     db.wait(lambda: marks() == [None, None], "the end of the evacuation")
+    assert names.EVACUATE_NOW_ANNOTATION not in annotations_of(db.cluster())
     db.settled(other_vms=1)
     assert zone not in db.zones().values()
     single.delete()

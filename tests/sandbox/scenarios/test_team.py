@@ -81,3 +81,5 @@ def test_a_team_sees_plans_and_replaces_in_its_own_namespace_only(db, tmp_path):
     assert {row["instance"] for row in asked} == {"db-2"}
     run("wait", "db", f"--timeout={PATIENCE}s")
     assert db.nodes()["db-2"] != old
+    (line,) = json.loads(run("history", "db", "-o", "json").stdout)
+    assert (line["instance"], line["cause"], line["outcome"]) == ("db-2", "replace", "completed")

@@ -124,11 +124,11 @@ def test_each_cause_is_named_and_work_begins_as_they_are_mended(sandbox, access,
             blocked_by()
             plugin.wait(lambda: plugin.metric("shard_up") == 3, "the shards")
 
-            config.write_text(good + "templates: {postgres: {revision: may}}\n")
-            noted("unread")
+            config.write_text(good + "templatez: {postgres: {revision: may}}\n")
+            noted("templatez")
             outdated = sandbox.run("status", "-A", "--outdated")
-            assert (outdated.returncode, "has changed since" in outdated.stderr) == (1, True)
-            assert doctor(sandbox).lines("FAIL", "has changed since")
+            assert (outdated.returncode, "keeps the last good one" in outdated.stderr) == (1, True)
+            blocked_by()
 
 
 def test_a_cluster_fails_over_and_heals_under_a_config_with_a_typo(sandbox):

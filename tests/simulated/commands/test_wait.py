@@ -72,6 +72,7 @@ async def test_a_leader_must_prove_itself_and_a_new_one_gets_time_for_its_config
     beat.kill()  # its Lease looks held for 20 s more
     with pytest.raises(UserError, match="No replica of the plugin is leading"):
         await wait(stage, 0, stage.api)
+    stage.process.crash()
     renew(stage, "may")
     Beat(stage)
     await wait(stage, api=stage.api)
@@ -185,3 +186,13 @@ async def test_without_a_name_it_waits_for_every_cluster_that_uses_the_plugin(st
     first.set_parameters(instancetype="small")
     with pytest.raises(UserError, match="Cluster default/first: Unknown parameter"):
         await wait(stage, name="")
+
+
+@story()
+async def test_under_a_refused_config_one_cluster_is_done_with_a_warning_and_the_fleet_is_not(stage, capsys):
+    await Database(stage).start(1)
+    Beat(stage).report(Report(config="a", refused="limitz is an unknown key"))
+    await wait(stage, 60, stage.api)
+    assert "limitz" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"(?s)^Waiting cannot help.*limitz"):
+        await wait(stage, api=stage.api, name="")

@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 
 from cnpg_nstance import names
+from cnpg_nstance.commands import evacuate
 from cnpg_nstance.kube.resources import CLAIMS, CLUSTERS, STORAGE_CLASSES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import annotation, deleting, name_of
 from tests.harness.clients import Clients
-from tests.harness.virtual.fleet import reconfigure, renew
+from tests.harness.virtual.fleet import reconfigure, renew, window
 from tests.harness.virtual.script import QUORUM, holds_for, until
 from tests.harness.virtual.store import kind_of
 from tests.harness.virtual.story import Database, bought, story
@@ -201,3 +202,43 @@ async def test_a_cordoned_shard_gets_only_the_vms_that_no_other_could_take(stage
     stage.cloud.kill(lost := next(vm for vm in db.vms() if vm.shard == "zone-a"))
     await until(lambda: lost not in db.vms() and db.is_healthy(), "the repair")
     assert db.zones() == ["zone-a", "zone-b", "zone-c"]
+
+
+@pytest.mark.parametrize(("instances", "strategy"), [(3, "restart"), (1, "surge")])
+@story()
+async def test_with_now_it_goes_past_a_pause_and_a_window_and_the_next_one_does_not(
+    stage, instances, strategy
+):
+    parameters = {"maintenanceWindow": window(stage, 3000, 60)[0], "moveStrategy": strategy}
+    db = await Evacuating(stage).start_in("zone-a", instances, parameters)
+    db.annotate(names.PAUSE_ANNOTATION, "true")
+    reconfigure(stage, pause=True)
+    await evacuate.ask(stage.api, *db.key, "zone-a", at_once=True)
+    await db.evacuated()
+    assert "zone-a" not in db.zones()
+    vms = db.vms()
+    await evacuate.ask(stage.api, *db.key, vms[0].shard, at_once=False)
+    assert await holds_for(600, lambda: stage.cloud.live() == sorted(vms, key=lambda vm: vm.launched_at))
+
+
+@story()
+async def test_now_lifts_no_other_hold_and_moves_no_other_zone(stage):
+    db = await Evacuating(stage).start_in("zone-a,zone-b", 3, postgresql={"synchronous": {"number": 2}})
+    db.annotate(names.PAUSE_ANNOTATION, "true")
+    vms = db.vms()
+    await evacuate.ask(stage.api, *db.key, "zone-b", at_once=True)
+    await db.shows("NeedsApproval")
+    db.change(postgresql=None)
+    await evacuate.cancel(stage.api, *db.key, "zone-b")
+    await evacuate.ask(stage.api, *db.key, "zone-b", at_once=False)
+    await evacuate.ask(stage.api, *db.key, "zone-c", at_once=True)
+    assert await holds_for(600, lambda: db.vms() == vms)
+    assert "Paused" in await db.reasons()
+
+
+@story()
+async def test_now_is_forgotten_when_the_request_is_removed_by_hand(stage):
+    db = await Evacuating(stage).start_in("zone-a", 3)
+    db.annotate(names.EVACUATE_NOW_ANNOTATION, "zone-a")
+    await db.settled()
+    assert not annotation(db.store.need(CLUSTERS, *db.key), names.EVACUATE_NOW_ANNOTATION)

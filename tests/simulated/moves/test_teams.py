@@ -11,6 +11,7 @@ from cnpg_nstance.kube.resources import NAMESPACES, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.faults import Fault
 from cnpg_nstance.sandbox.objects import key_of
 from cnpg_nstance.text.values import format_time
+from tests.harness.virtual.fleet import reconfigure
 from tests.harness.virtual.script import holds_for, until, within
 from tests.harness.virtual.story import Database, set_config, set_limits, story
 
@@ -112,3 +113,28 @@ async def test_a_teams_moves_take_turns_and_leave_the_other_slots_free(stage):
     assert len(stage.cloud.live()) == 5
     stage.faults.switch(Fault.HOLD_BOOT, "*", on=False)
     await until(lambda: all(db.types() == ["large"] for db in fleet), "every resize")
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "held"),
+    [
+        ({"pause": True, "teams": (Team("other", defaults=Defaults("postgres")),)}, "pause", 2),
+        ({"teams": (Team("def*", Defaults("postgres", "small"), pause=True),)}, "namespaces.def*.pause", 1),
+    ],
+)
+@story()
+async def test_a_pause_in_the_config_holds_planned_moves_and_no_repair(stage, settings, key, held):
+    ours, theirs = await two_teams(stage, 2)
+    reconfigure(stage, **settings)
+    ours.resize()
+    theirs.resize()
+    assert await ours.shows("Paused") == f"The plugin's config has {key}: true"
+    await asyncio.sleep(900)
+    assert sum("large" not in db.types() for db in (ours, theirs)) == held
+    stage.cloud.kill(lost := ours.vm("db-1"))
+    await ours.leaves([lost])
+    noticed = await ours.give_notice("db-1")
+    await ours.leaves([noticed])
+    assert ours.types() == ["small"]
+    reconfigure(stage, pause=False, teams=())
+    await until(lambda: ours.types() + theirs.types() == ["large"] * 3, "the resizes")

@@ -10,8 +10,8 @@ import yaml
 
 from cnpg_nstance.cli.output import encoded
 from cnpg_nstance.cli.status_text import as_text
+from cnpg_nstance.commands.doctor import report
 from cnpg_nstance.commands.doctor.findings import failure
-from cnpg_nstance.commands.doctor.report import report
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.events import MESSAGE_LIMIT, Events
 from cnpg_nstance.kube.meta import Meta
@@ -40,7 +40,7 @@ def test_status_for_a_program_escapes_it_and_loses_nothing(output, load):
 
 
 def test_doctor():
-    text, _ = report({"shards": lambda _: [failure(FOREIGN, FOREIGN)]}, None)
+    text = report.as_text([("shards", failure(FOREIGN, FOREIGN))])
     assert [line.split()[-1] for line in text.splitlines()[:2]] == [SHOWN, SHOWN]
 
 

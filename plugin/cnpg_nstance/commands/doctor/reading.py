@@ -142,6 +142,7 @@ class Reader:
         facts = self._facts
         for wanted, file, foreign in (
             (facts.install is None or facts.install.serves_hooks, "postgresmachines.yaml", _CNPG_CRDS),
+            (facts.install is None or facts.install.serves_hooks, "postgreshistories.yaml", ()),
             (any(each.cluster_api for each in facts.installs or ()), "nstance.yaml", _CLUSTER_API_CRDS),
         ):
             if wanted:

@@ -20,6 +20,8 @@ from cnpg_nstance.commands.doctor.findings import Finding, Level
 from cnpg_nstance.text.wording import printable
 
 Checks = dict[str, Callable[[Facts], Iterable[Finding]]]
+# Each finding with its topic.
+Found = list[tuple[str, Finding]]
 
 HEALTH: Checks = {
     "access": setup.check_reads,
@@ -54,26 +56,27 @@ UNINSTALL: Checks = {
 }
 
 
-def as_data(checks: Checks, facts: Facts) -> tuple[list[dict[str, object]], bool]:
-    """The findings, and whether nothing failed."""
-    found = [(topic, finding) for topic, check in checks.items() for finding in check(facts)]
-    data = [{"topic": topic, **vars(each), "level": each.level.name.lower()} for topic, each in found]
-    return data, all(each.level is not Level.FAILURE for _, each in found)
+def run(checks: Checks, facts: Facts) -> Found:
+    return [(topic, finding) for topic, check in checks.items() for finding in check(facts)]
 
 
-def report(checks: Checks, facts: Facts) -> tuple[str, bool]:
-    """The text, and whether nothing failed."""
-    lines, levels = [], []
-    for topic, check in checks.items():
-        for finding in check(facts):
-            levels.append(finding.level)
-            lines.append(f"{finding.level:<5} {topic:<11} {printable(finding.message)}")
-            if finding.fix:
-                lines.append(f"{'':<17} Fix: {printable(finding.fix)}")
-            if finding.manifest:
-                # Not indented, so that it can be pasted into a shell as it is.
-                body = yaml.safe_dump(finding.manifest, sort_keys=False)
-                lines.append(f"\nkubectl apply -f - <<'EOF'\n{body}EOF\n")
-    failures = levels.count(Level.FAILURE)
-    lines.append(f"\nFailures: {failures}. Warnings: {levels.count(Level.WARNING)}. Nothing was changed.")
-    return "\n".join(lines), not failures
+def count(found: Found, level: Level) -> int:
+    return sum(finding.level is level for _, finding in found)
+
+
+def as_data(found: Found) -> list[dict[str, object]]:
+    return [{"topic": topic, **vars(each), "level": each.level.name.lower()} for topic, each in found]
+
+
+def as_text(found: Found) -> str:
+    lines = []
+    for topic, finding in found:
+        lines.append(f"{finding.level:<5} {topic:<11} {printable(finding.message)}")
+        if finding.fix:
+            lines.append(f"{'':<17} Fix: {printable(finding.fix)}")
+        if finding.manifest:
+            # Not indented, so that it can be pasted into a shell as it is.
+            body = yaml.safe_dump(finding.manifest, sort_keys=False)
+            lines.append(f"\nkubectl apply -f - <<'EOF'\n{body}EOF\n")
+    failures, warnings = count(found, Level.FAILURE), count(found, Level.WARNING)
+    return "\n".join((*lines, f"\nFailures: {failures}. Warnings: {warnings}. Nothing was changed."))

@@ -85,7 +85,7 @@ def check_config(facts: Facts) -> Iterator[Finding]:
     elif facts.config_problem:
         yield failure(
             facts.config_problem,
-            "Correct it (docs/configure.md). A plugin without a config then takes it up by itself.",
+            "Correct it (docs/configure.md). The plugin then takes it up by itself.",
         )
     else:
         yield warning(
@@ -102,17 +102,16 @@ def check_work(facts: Facts) -> Iterator[Finding]:
             f"No VM is managed: {report.problem.rstrip('.')}.",
             "Correct that. The plugin then starts to work by itself.",
         )
-    if (
-        report.config
-        and looks_held(facts.own_lease, facts.now)
-        and (report.unread or facts.config_digest not in ("", report.config))
-    ):
-        each = facts.install
+    is_running = report.config and looks_held(facts.own_lease, facts.now)
+    if is_running and report.refused:
         yield failure(
+            f"The plugin has refused its changed config, and keeps the last good one: {report.refused}",
+            "Correct it now. A replica that restarts has no good config, and manages no VM.",
+        )
+    elif is_running and (report.unread or facts.config_digest not in ("", report.config)):
+        yield warning(
             "The config has changed since the plugin read it, so the change has no effect yet.",
-            f"kubectl -n {each.namespace} rollout restart deployment/{each.name}"
-            if each
-            else "Restart the plugin.",
+            "Wait two minutes for the kubelet to deliver it. It never does if the mount has a subPath.",
         )
     if facts.config is None or facts.records is None:
         return

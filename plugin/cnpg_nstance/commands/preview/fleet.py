@@ -34,11 +34,13 @@ async def preview(
     others: bool = False,
     namespace: str = "",
     evacuate: str = "",
+    at_once: bool = False,
 ) -> list[ClusterPreview]:
     """What would follow under this config, if these Cluster manifests were applied.
 
     Each manifest names its namespace. Without any, or with `others`, the other Clusters that have our stanza
-    follow: those of `namespace`, or all. `evacuate` is a shard that each of them is asked to leave.
+    follow: those of `namespace`, or all. `evacuate` is a shard that each of them is asked to leave,
+    and with `at_once` past a pause and a window.
     """
     own = {manifest["metadata"]["namespace"] for manifest in manifests} | {namespace} - {""}
     caches, notes = await _read_fleet(api, own if namespace or not others else set())
@@ -49,6 +51,8 @@ async def preview(
     async def preview_of(key: Key, cluster: Cluster) -> tuple[ClusterPreview, View]:
         if evacuate:
             cluster = structs.replace(cluster, evacuating=(*cluster.evacuating, evacuate))
+        if at_once:
+            cluster = structs.replace(cluster, evacuating_now=(*cluster.evacuating_now, evacuate))
         neighbours = await read_neighbours(api, cluster, caches.nodes.values())
         found = replace(reader.cached(key), cluster=cluster, neighbours=neighbours)
         snapshot = structs.replace(reader.snapshot(key, found, config, now), **budget.facts(key))

@@ -20,7 +20,7 @@ BRAKE_CLUSTERS = 3
 
 class Budget:
     def __init__(self, config: Config, caches: Caches) -> None:
-        self._config, self._caches = config, caches
+        self.config, self._caches = config, caches
         self.moving: set[Key] = set()
         self._line: dict[Key, None] = {}  # the Clusters that wait for a slot, first come first
         self._called: Key | None = None  # the one whose turn has come, until its next plan
@@ -63,7 +63,7 @@ class Budget:
         return self._called if frees else None
 
     def _next_in_line(self) -> Key | None:
-        if len(self.moving) >= self._config.limits.concurrent_moves:
+        if len(self.moving) >= self.config.limits.concurrent_moves:
             return None
         return next((key for key in self._line if not self.slot_rule(key)), None)
 
@@ -96,7 +96,7 @@ class Budget:
 
         A team's limit for each namespace replaces the top level's. Its other two hold beside the fleet's.
         """
-        config, team = self._config, self._config.team_of(namespace)
+        config, team = self.config, self.config.team_of(namespace)
         of_fleet, of_team = getattr(config.limits, name), team.limits.get(name)
         if name == "machines_per_namespace":
             if (limit := of_fleet if of_team is None else of_team) is not None:

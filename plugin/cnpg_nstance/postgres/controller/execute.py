@@ -101,8 +101,8 @@ class Executor:
             case do.SetSurge():
                 await self._set_surge(action)
             case do.EndEvacuation(cluster):
-                done = {"metadata": {"annotations": {names.EVACUATE_ANNOTATION: None}}}
-                await self._patch(caches.clusters, cluster.meta, done)
+                ended = dict.fromkeys((names.EVACUATE_ANNOTATION, names.EVACUATE_NOW_ANNOTATION))
+                await self._patch(caches.clusters, cluster.meta, {"metadata": {"annotations": ended}})
             case do.AllowFailover(cluster):
                 phase = {"phase": INACTIVE, "phaseReason": "The primary's VM went during its restart"}
                 await self._patch(caches.clusters, cluster.meta, {"status": phase}, subresource="status")

@@ -19,8 +19,10 @@ from cnpg_nstance.nstance.shard import Shard
 from cnpg_nstance.nstance.types import Notice, ShardFault
 from cnpg_nstance.postgres.controller.budget import Budget
 from cnpg_nstance.postgres.controller.caches import Caches, Key
+from cnpg_nstance.postgres.controller.conditions import Conditions
 from cnpg_nstance.postgres.controller.events import Announcer, subject_vms
 from cnpg_nstance.postgres.controller.execute import Executor
+from cnpg_nstance.postgres.controller.historian import Historian
 from cnpg_nstance.postgres.controller.pauses import Pauses, fetch_metrics
 from cnpg_nstance.postgres.controller.probes import Lateness, Probes
 from cnpg_nstance.postgres.controller.promotions import Promotions
@@ -86,7 +88,11 @@ class Controller:
         self._executor = Executor(api, caches, self._contacts, clock)
         self._events = Events(api, clock)
         self._announcer = Announcer(self._events, caches)
-        self._strays = Strays(api, shards, caches, config.zone_of, self._contacts.note_replacement)
+        self.conditions = Conditions(api, caches, clock)
+        self._historian = Historian(api, self._queue.add)
+        self._strays = Strays(
+            api, shards, caches, lambda shard: self._config.zone_of(shard), self._contacts.note_replacement
+        )
         self._budget = Budget(config, caches)
         self._early_notices: list[Notice] = []
         self._woken: set[Key] = set()  # filled by the hook threads
@@ -94,12 +100,15 @@ class Controller:
         self._refusals = Refusals(self._clock)
         self._distrusted: set[Key] = set()  # a write failed, so the caches may be behind
         self._announced: dict[Key, tuple[Wait, ...]] = {}
+        self._unplanned: set[Key] | None = None  # under the present config. None before the first plans
 
     async def run(self) -> None:
         await self._caches.synced.wait()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._events.run())
+                group.create_task(self.conditions.run())
+                group.create_task(self._historian.run())
                 group.create_task(self._strays.run())
                 group.create_task(self._pauses.run())
                 group.create_task(self._promotions.run())
@@ -121,6 +130,19 @@ class Controller:
             await self._probes.cancel_all()
             await self._surveys.cancel_all()
             await self._contacts.cancel_all()
+
+    def use(self, config: Config) -> None:
+        """A config with the same shards. Moves that are under way keep their slots."""
+        self._config = self._budget.config = config
+        if self._unplanned is not None:
+            self._unplanned = self._caches.keys()
+            for key in sorted(self._unplanned):
+                self._queue.add(key)
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Some Cluster has not been planned under the present config, so its records may be out of date."""
+        return self._unplanned is None or bool(self._unplanned)
 
     def on_notice(self, notice: Notice) -> None:
         if not self._caches.synced.is_set():
@@ -173,13 +195,15 @@ class Controller:
         for notice in self._early_notices:
             self.on_notice(notice)
         self._budget.resume()
-        for key in sorted(self._caches.keys()):
+        self._unplanned = self._caches.keys()
+        for key in sorted(self._unplanned):
             records = self._caches.records.by("cluster", key)
             self._queue.add(
                 key, urgent=any(record.spec.notice and not record.spec.gone for record in records)
             )
 
     async def _reconcile(self, key: Key) -> float | None:
+        config = self._config
         with about_cluster(*key):
             try:
                 return await self._plan_and_act(key)
@@ -192,6 +216,9 @@ class Controller:
                 self._step_out_of_line(key)
                 await self._give_up_planning(key)
                 raise
+            finally:
+                if self._unplanned and config is self._config:
+                    self._unplanned.discard(key)
 
     async def _give_up_planning(self, key: Key) -> None:
         """A fault of ours must not leave a fence or a pause standing."""
@@ -222,6 +249,9 @@ class Controller:
         objects = self._reader.cached(key)
         if _is_not_ours(objects) and key not in self._distrusted:
             self._remember(key, Plan())
+            self._historian.note(key, None, None)
+            tagged = objects.cluster if objects.cluster and objects.cluster.settled else None
+            self.conditions.note_plan(key, tagged, (), done=True)
             return None
         snapshot = self._snapshot(key, objects)
         plan = cached_plan = make_plan(snapshot)
@@ -245,7 +275,10 @@ class Controller:
         for wait in news:
             self._announcer.tell(snapshot, event_for(wait))
         self._keep_time(key, plan)
+        self._historian.note(key, snapshot.cluster.meta if snapshot.cluster else None, plan.scene)
+        self.conditions.note_plan(key, snapshot.cluster, plan.waits, done=False)
         await self._act(snapshot, plan)
+        self.conditions.note_plan(key, snapshot.cluster, plan.waits, done=True)
         self._budget.creating.pop(key, None)
 
         if cached_plan.needs_fresh_read and not plan.needs_fresh_read:

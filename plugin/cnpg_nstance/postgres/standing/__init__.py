@@ -1,1 +1,1 @@
-"""Where a Cluster stands, read from its objects alone. `status`, `wait` and the Settled condition share it."""
+"""Where a Cluster stands, by its objects alone. `status`, `wait` and the Settled condition share it."""

@@ -6,11 +6,14 @@ import logging
 from dataclasses import dataclass, field
 
 from cnpg_nstance import names
+from cnpg_nstance.commands.cluster_objects import read_listings
+from cnpg_nstance.commands.history import read_history
 from cnpg_nstance.commands.status import overview
 from cnpg_nstance.config.model import Template
 from cnpg_nstance.kube.resources import EVENTS
 from cnpg_nstance.postgres.record import joint_revision, read_record
 from cnpg_nstance.postgres.standing.rows import Row
+from cnpg_nstance.postgres.standing.shortfalls import shortfalls as shortfalls_for_wait
 from cnpg_nstance.sandbox.objects import fences, name_of
 from tests.harness.chaos.explorer.lookout import slowness
 from tests.harness.chaos.explorer.reasons import OUTLAST_A_CLUSTER, PASSING, REASONS
@@ -69,6 +72,21 @@ async def converge(stage):
             stage.referee.report("leaked-vm", f"{vm.instance_id} runs, and no record ever named it")
     if not await stage.quiet_for(REST_SECONDS, stage.now() + PATIENCE_SECONDS):
         stage.referee.report("never-settles", "every Cluster is as wanted, and the writing goes on")
+    else:
+        await _check_what_is_told(stage)
+
+
+async def _check_what_is_told(stage):
+    """At rest, the condition says what `wait` would, and no line of a history is left open."""
+    for listing in await read_listings(stage.api, NAMESPACE):
+        if not listing.enabled or listing.cluster.meta.deleting:
+            continue
+        told, is_done = listing.cluster.settled, not any(shortfalls_for_wait(listing))
+        if not told or (told.holds, told.generation) != (is_done, listing.cluster.generation):
+            stage.referee.report("tells-wrongly", f"Cluster {listing.name} has the condition {told}")
+        for entry in await read_history(stage.api, NAMESPACE, listing.name):
+            if not entry.ended or entry.seconds_without_primary < 0:
+                stage.referee.report("tells-wrongly", f"the history of {listing.name} has {entry}")
 
 
 def _patience(db, progress):

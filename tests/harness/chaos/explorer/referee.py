@@ -38,7 +38,14 @@ from tests.harness.chaos.explorer.commits import Commits
 from tests.harness.chaos.explorer.lookout import MANY
 from tests.harness.chaos.explorer.subject import covers, names_vm
 from tests.harness.virtual.builtin import has_room
-from tests.harness.virtual.referee import Referee, ends_a_restart, is_fencing, is_surging, leaves_by_surge
+from tests.harness.virtual.referee import (
+    Referee,
+    ends_a_restart,
+    is_fencing,
+    is_surging,
+    leaves_by_surge,
+    tells_its_state,
+)
 from tests.harness.virtual.store import kind_of
 
 # The plugin cannot know what happened less than this long before its write.
@@ -192,7 +199,7 @@ class StrictReferee(Referee):
         if old and new and primaries(old)[0] != primaries(new)[0]:
             # Once the simulated PostgreSQL has seen the promotion.
             asyncio.get_running_loop().call_later(0.1, self.count_commits, context=Context())
-        if not self._by_plugin:
+        if not self._by_plugin or (old and tells_its_state(old, new)):
             return
         subject = self.subjects[name_of(old or new)]
         if old and is_surging(old, new) and (_may_surge(subject) or subject.size == subject.instances):

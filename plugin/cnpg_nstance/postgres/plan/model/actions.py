@@ -15,6 +15,7 @@ from cnpg_nstance.kube.nodes import Node
 from cnpg_nstance.kube.scheduling import Taint
 from cnpg_nstance.kube.volumes import Attachment
 from cnpg_nstance.postgres.plan.model.reasons import Wait
+from cnpg_nstance.postgres.plan.model.scene import Scene
 from cnpg_nstance.postgres.record import Notes, Record, Spec, Status
 
 
@@ -444,6 +445,7 @@ class Plan(Struct, frozen=True):
     urgent: bool = False  # a deadline runs, or a VM is lost
     # It depends on what only a fresh read shows: other people's pods, or a pod that our watch has missed.
     distrusts_caches: bool = False
+    scene: Scene | None = None
 
     @property
     def needs_fresh_read(self) -> bool:

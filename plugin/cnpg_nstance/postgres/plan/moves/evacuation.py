@@ -29,6 +29,11 @@ def is_due(view: View, instance: Instance, vm: Machine) -> bool:
     return (instance.ready or stopped_for_it) and not begun and not refusal(view, instance)
 
 
+def is_urged(view: View, instance: Instance) -> bool:
+    zones = map(view.config.zone_of, view.cluster.evacuating_now)
+    return instance.vm is not None and view.zone(instance.vm) in zones
+
+
 def spare(view: View) -> Machine | None:
     """The VM that was created for the new replica."""
     vm = view.spare_for_a_clone
@@ -77,6 +82,8 @@ def class_that_binds_at_once(view: View, instance: Instance) -> str | None:
 def finish(view: View) -> tuple[EndEvacuation, ...]:
     """Not before the last new replica is Ready, so that none is placed in the zone again."""
     cluster, present = view.cluster, view.members
+    if cluster.evacuating_now and not cluster.evacuating:
+        return (EndEvacuation(cluster),)  # or a later evacuation of that zone would not wait either
     if not (cluster.evacuating and view.wants_vms) or len(present) != cluster.instances or cluster.surge:
         return ()
     if not all(each.ready and each.home and not view.in_evacuated_zone(each.home) for each in present):

@@ -55,7 +55,12 @@ def hibernation(cluster: Cluster) -> Wait | None:
 
 
 def admin_hold(view: View) -> Wait | None:
-    return _frozen(view) or pause(view.cluster)
+    return _frozen(view) or pause(view.cluster) or _paused_by_config(view)
+
+
+def _paused_by_config(view: View) -> Wait | None:
+    key = view.config.paused_by(view.snapshot.namespace)
+    return Wait(Reason.PAUSED, f"The plugin's config has {key}: true") if key else None
 
 
 def _frozen(view: View) -> Wait | None:

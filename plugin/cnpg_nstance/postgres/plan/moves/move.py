@@ -156,6 +156,7 @@ class Move(Struct, frozen=True):
     stage: Stage = Stage.NEED_VM
     deadline: float | None = None
     down: bool = False  # it does not serve and will not where it is, so moving it disturbs nothing
+    evacuates_now: bool = False  # it leaves a zone that `evacuate --now` has named
     terms: Terms = Terms()
     # `turns.py` sets these.
     held: Held | None = None
@@ -174,9 +175,9 @@ class Move(Struct, frozen=True):
 
     @property
     def urged(self) -> bool:
-        """By `replace --now`."""
-        pod = self.instance.pod
-        return self.source.record.urged if self.source else pod is not None and pod.urged
+        """By `replace --now` or `evacuate --now`, so that no pause or window holds it."""
+        asked = self.source.record if self.source else self.instance.pod
+        return self.evacuates_now or (asked is not None and asked.urged)
 
     @property
     def cordoned(self) -> bool:

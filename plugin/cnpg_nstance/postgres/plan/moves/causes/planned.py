@@ -72,6 +72,7 @@ def _cause_to_leave(view: View, vm: Machine) -> Cause:
 
 def _out_of_its_zone(view: View, move: Move) -> Move:
     instance = move.instance
+    move = replace(move, evacuates_now=evacuation.is_urged(view, instance))
     if not evacuation.can_take_volumes(view, instance):
         clone = successor_of(view.snapshot, instance)
         return replace(move, strategy=Strategy.RELOCATE, newcomer=clone, target=evacuation.spare(view))
