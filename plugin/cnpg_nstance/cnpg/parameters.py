@@ -56,6 +56,12 @@ class Parameters:
     sizing: str = ""
 
 
+@dataclass(frozen=True)
+class AllowList:
+    values: frozenset[str]
+    source: str  # where the config says so, as the end of a sentence
+
+
 def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: str = "") -> Parameters:
     """Without a config, the checks that need one are skipped."""
     variables = {}
@@ -121,6 +127,28 @@ def sizes_itself(raw: Mapping[str, str], config: Config | None, namespace: str) 
     return (asked if asked in get_args(Sizing) else default) == "auto"
 
 
+def allow_lists(team: Team) -> dict[str, AllowList]:
+    """By parameter, and "vars" for the variables' names. A parameter without one takes any value."""
+    defaults = team.defaults
+    # Naming the default asks for no more than leaving it out.
+    rules: dict[str, tuple[str, tuple[str, ...]]] = {
+        "template": ("templates", (defaults.template,)),
+        "instanceType": ("instance_types", (defaults.instance_type,)),
+        "fallbackTypes": ("instance_types", (defaults.instance_type, *defaults.fallback_types)),
+        "subnetPool": ("subnet_pools", (defaults.subnet_pool,)),
+        "shards": ("shards", ()),
+        "vars": ("vars", ()),
+    }
+    return {
+        key: AllowList(
+            frozenset(filter(None, (*allowed, *by_default))),
+            f"{team.key('allow', rule)} in the plugin's config, which lists {listed(allowed)}",
+        )
+        for key, (rule, by_default) in rules.items()
+        if (allowed := getattr(team.allow, rule)) is not None
+    }
+
+
 def _unknown_key(key: str) -> str:
     prefix, dot, name = key.partition(".")
     if dot and nearest(prefix, ["vars", "variables"]):
@@ -168,32 +196,29 @@ def _types(raw: Mapping[str, str], key: str) -> tuple[str, ...]:
 
 
 def _check_against(config: Config, team: Team, parameters: Parameters) -> None:
-    allow, defaults = team.allow, team.defaults
     for shard in parameters.shards:
         if shard not in config.shards:
             raise ParameterError(
                 f'Parameter "shards" names the unknown shard {quoted(shard)}. '
                 f"The shards are {listed(sorted(config.shards))}."
             )
-    # Naming the default asks for no more than leaving it out.
+    lists = allow_lists(team)
     asked = {
-        ("template", "templates"): {parameters.template} - {defaults.template},
-        ("instanceType", "instance_types"): {parameters.instance_type} - {defaults.instance_type},
-        ("fallbackTypes", "instance_types"): {*parameters.fallback_types}
-        - {defaults.instance_type, *defaults.fallback_types},
-        ("subnetPool", "subnet_pools"): {parameters.subnet_pool} - {defaults.subnet_pool},
-        ("shards", "shards"): {*parameters.shards},
+        "template": {parameters.template},
+        "instanceType": {parameters.instance_type},
+        "fallbackTypes": {*parameters.fallback_types},
+        "subnetPool": {parameters.subnet_pool},
+        "shards": {*parameters.shards},
     }
-    for (key, rule), values in asked.items():
-        allowed = getattr(allow, rule)
-        if allowed is not None and (refused := values - {"", *allowed}):
+    for key, values in asked.items():
+        if key in lists and (refused := values - {"", *lists[key].values}):
             raise ParameterError(
-                f"Parameter {quoted(key)} may not be {quoted(min(refused))}. An administrator can add it to "
-                f"{team.key('allow', rule)} in the plugin's config, which lists {listed(allowed)}."
+                f"Parameter {quoted(key)} may not be {quoted(min(refused))}. "
+                f"An administrator can add it to {lists[key].source}."
             )
     for name in parameters.vars:
-        if name not in allow.vars:
+        if name not in lists["vars"].values:
             raise ParameterError(
-                f"Parameter {quoted(_VARS + name)} is not allowed. An administrator can add {name} to "
-                f"{team.key('allow', 'vars')} in the plugin's config, which lists {listed(allow.vars)}."
+                f"Parameter {quoted(_VARS + name)} is not allowed. "
+                f"An administrator can add {name} to {lists['vars'].source}."
             )
