@@ -63,7 +63,10 @@ COPIES := $(CHART)/certificates.yaml=certs/certificates.yaml \
 	$(CHART)/crd.yaml=manifests/crds/postgresmachines.yaml \
 	$(CHART)/history.yaml=manifests/crds/postgreshistories.yaml \
 	$(CHART)/fast-failover.yaml=manifests/fast-failover/rbac.yaml \
-	$(CHART)/policy.yaml=manifests/policy/resize.yaml \
+	$(CHART)/parameterrules.yaml=manifests/crds/parameterrules.yaml \
+	$(CHART)/parameters.yaml=manifests/policy/parameters.yaml \
+	$(CHART)/allow-lists.yaml=manifests/policy/allow-lists.yaml \
+	$(CHART)/resize-policy.yaml=manifests/resize-policy/resize.yaml \
 	$(CHART)/rbac.yaml=manifests/rbac/plugin.yaml \
 	$(CHART)/team.yaml=manifests/rbac/team.yaml \
 	$(CHART)/rules.yaml=manifests/monitoring/rules.yaml \

@@ -3,3 +3,4 @@ kind: Kustomization
 resources:
   - postgresmachines.yaml
   - postgreshistories.yaml
+  - parameterrules.yaml

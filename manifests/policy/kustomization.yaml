@@ -1,5 +1,6 @@
-# An optional guard, beside either install: see docs/install.md.
+# Refuses a bad stanza at apply. Part of every install: see docs/configure.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - resize.yaml
+  - parameters.yaml
+  - allow-lists.yaml

@@ -6,6 +6,7 @@ resources:
   - ../crds
   - ../rbac
   - ../fast-failover
+  - ../policy
   - deployment.yaml
   - service.yaml
   - availability.yaml

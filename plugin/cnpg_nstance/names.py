@@ -61,5 +61,10 @@ ROLE_VARIABLE = "CNPG_NSTANCE_ROLE"
 # Every Nstance group that the plugin makes for a database starts with this.
 GROUP_PREFIX = "cnpg-"
 
+# The object in which the plugin publishes the config's allow lists.
+PARAMETER_RULES = "cnpg-nstance"
+# The admission policies that refuse a bad stanza. Each has a binding of the same name.
+PARAMETER_POLICIES = ("cnpg-nstance-parameters", "cnpg-nstance-allow-lists")
+
 LEASE = "cnpg-nstance"
 STOCK_OPERATOR_LEASE = "nstance-operator-leader-election"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from cnpg_nstance import __version__
+from cnpg_nstance import __version__, names
 from cnpg_nstance.cli import serve
 from tests.harness.paths import ROOT
 from tests.harness.wait import wait_for
@@ -49,6 +49,8 @@ def check_runs_the_plugin(plane, namespace, deployment):
     wait_for(lambda: may("get", "secrets", namespace=namespace, name="nstance-operator-cert"), "the Role")
     assert not may("get", "secrets", namespace="default", name="nstance-operator-cert")
     assert not may("list", "secrets", namespace=namespace)
+    assert may("update", "parameterrules", group=names.PLUGIN, name=names.PARAMETER_RULES)
+    assert not may("update", "parameterrules", group=names.PLUGIN, name="other")
 
     [plugin] = (
         each for each in spec["containers"] + spec.get("initContainers", []) if each["name"] == "cnpg-nstance"

@@ -19,6 +19,14 @@ rules:
   - apiGroups: [cnpg.nstance.dev]
     resources: [postgreshistories]
     verbs: [get, list, create, update]
+  # The config's allow lists, for the admission policy. Kubernetes cannot limit `create` by name.
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [parameterrules]
+    verbs: [create]
+  - apiGroups: [cnpg.nstance.dev]
+    resources: [parameterrules]
+    resourceNames: [cnpg-nstance]
+    verbs: [get, update]
   # `patch` only fences an instance while it is stopped, and notes a surge.
   - apiGroups: [postgresql.cnpg.io]
     resources: [clusters]

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from cnpg_nstance import names
 from cnpg_nstance.config.model import Config
@@ -20,6 +21,7 @@ from cnpg_nstance.nstance.types import Notice, ShardFault
 from cnpg_nstance.postgres.controller.caches import Caches
 from cnpg_nstance.postgres.controller.gauges import inventory
 from cnpg_nstance.postgres.controller.loop import Controller
+from cnpg_nstance.serve.admission_rules import keep_published
 from cnpg_nstance.serve.config_file import ConfigFile
 from cnpg_nstance.serve.lease_note import Report
 from cnpg_nstance.telemetry import metrics
@@ -181,8 +183,9 @@ class App:
         self._controller = controller
         self._tell_doubts()
         metrics.LEADER.set(1)
+        publish = partial(keep_published, self._api.fenced(self.acting), self._config)
         try:
-            async with _in_background(controller.run):
+            async with _in_background(controller.run), _in_background(partial(keep_running, publish)):
                 await self._follow_streams(controller)
         finally:
             self._controller = None

@@ -1,11 +1,12 @@
 """The Helm chart, rendered and installed on a real API server."""
 
 import json
+from functools import partial
 
 import pytest
 import yaml
 
-from cnpg_nstance import __version__
+from cnpg_nstance import __version__, names
 from cnpg_nstance.config.loader import load_config
 from tests.harness.installs import (
     CHART,
@@ -16,6 +17,7 @@ from tests.harness.installs import (
     check_runs_the_plugin,
 )
 from tests.harness.paths import ROOT
+from tests.harness.wait import wait_for
 
 
 def test_the_chart_and_the_manifests_agree(helm, kustomize):
@@ -31,6 +33,7 @@ def test_the_chart_and_the_manifests_agree(helm, kustomize):
             "cnpg-nstance-dry-runs",
             "cnpg-nstance-team",
             "cnpg-nstance-fast-failover",
+            *names.PARAMETER_POLICIES,
         ):
             manifests[kind, name]["metadata"].pop("namespace", None)
     assert chart == manifests
@@ -51,6 +54,10 @@ def test_the_chart_installs_and_leaves_the_crd_behind(plane, helm, namespace, tm
     assert load_config(stored, {}) == load_config(EXAMPLES / "config.yaml", {})
     helm("uninstall", "plugin", "-n", namespace)
     assert plane.run_kubectl("get", "deployments,postgresmachines", "-n", namespace, "-oname") == ""
+    kinds = "crds,validatingadmissionpolicies,validatingadmissionpolicybindings"
+    left = partial(plane.run_kubectl, "get", kinds, "-oname")
+    assert [name for name in names.PARAMETER_POLICIES if name in left()] == []
+    wait_for(lambda: "parameterrules" not in left(), "the policy's CRD to go")
 
 
 def test_the_chart_takes_the_config_as_values_and_needs_no_cert_manager(helm, tmp_path):

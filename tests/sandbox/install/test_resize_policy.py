@@ -47,7 +47,7 @@ ALLOWED_EDITS = {
 
 
 def test_the_resize_policy(plane, helm, kustomize, namespace):
-    policy = kustomize("", "manifests/policy")
+    policy = kustomize("", "manifests/resize-policy")
     chart = by_name(helm("template", CHART, "--set=resizePolicy.enabled=true"))
     assert {key: chart.get(key) for key in policy} == policy
     apply(plane, policy.values())

@@ -1,4 +1,4 @@
-# Generated from manifests/policy/resize.yaml by 'make copies'.
+# Generated from manifests/resize-policy/resize.yaml by 'make copies'.
 # Refuses one edit that changes a Cluster's VMs and lowers a hot-standby setting. Such an edit looks like one
 # switchover, but the primary restarts in place at once, which no plugin can hold.
 apiVersion: admissionregistration.k8s.io/v1

@@ -1,0 +1,3 @@
+{{- if .Values.resizePolicy.enabled }}
+{{ .Files.Get "files/resize-policy.yaml" }}
+{{- end }}
