@@ -123,6 +123,7 @@ def test_each_install_is_found_without_a_flag(plane, install, kind):
         "ok", f"{namespace}/{'cnpg-manager' if kind == 'sidecar' else 'cnpg-nstance'}", "every permission"
     )
     assert report.lines("ok", "may empty a dead primary's Lease")
+    assert report.lines("ok", "refuse a bad stanza")
     assert len(report.lines("ok", "Service")) == (4 if kind == "service" else 1)
 
 
@@ -207,6 +208,18 @@ def test_the_lease_permission_without_its_policy_in_some_namespaces_and_not_at_a
     plane.run_kubectl("-n", bound, "create", "rolebinding", name, *role)
     [slow] = doctor(plane).lines("warn", "15 s longer")
     assert (bound in slow, unbound in slow) == (False, True)
+
+
+def test_a_missing_stanza_policy_is_named_and_so_is_one_that_outlives_the_install(plane, install):
+    namespace, (gone, left) = install("service"), names.PARAMETER_POLICIES
+    plane.run_kubectl("delete", "validatingadmissionpolicybinding", gone)
+    [missing] = doctor(plane).lines("warn", "bad stanza")
+    assert (f"ValidatingAdmissionPolicyBinding {gone}" in missing, left in missing) == (True, False)
+    assert not doctor(plane, "--uninstall").lines("warn", left)
+
+    plane.kube.delete(DEPLOYMENTS, namespace, "cnpg-nstance")
+    [leftover] = doctor(plane, "--uninstall").lines("warn", "still judge")
+    assert (gone in leftover, left in leftover) == (False, True)
 
 
 def test_an_owners_plain_password_behind_a_pooler_is_named_but_not_shown(plane, install):

@@ -70,6 +70,8 @@ class Facts:
     missing_policies: list[str] = field(default_factory=list)
     denied: list[Permission] | None = None
     lease_access: LeaseAccess | None = None
+    # Whether each object that the refusal of a bad stanza needs exists, by its kind and name.
+    policy_parts: dict[str, bool | None] = field(default_factory=dict)
 
     services: list[Json] | None = None
     # By namespace and name. None could not be read; an empty one does not exist.

@@ -53,6 +53,7 @@ _ADMISSION = {
     )
 }
 _LEASE_POLICY = "cnpg-nstance-fast-failover"
+_RULES_CRD = "parameterrules.cnpg.nstance.dev"
 _PATCH_LEASES = Permission("patch", "coordination.k8s.io", "leases")
 _DEFAULT_CONFIG = Source(CONFIGMAP, "config.yaml")
 _DEFAULT_NAMESPACE = "cnpg-system"
@@ -73,6 +74,7 @@ class Reader:
         await self._read_config(config_file)
         await self._read_crds()
         await self._read_permissions()
+        await self._read_policy()
         await self._read_service()
         await self._read_leases()
         await self._read_machines()
@@ -173,6 +175,12 @@ class Reader:
             facts.denied = [
                 permission for permission, granted in zip(permissions, allowed, strict=True) if not granted
             ]
+
+    async def _read_policy(self) -> None:
+        parts = [(resource, name) for name in names.PARAMETER_POLICIES for resource in _ADMISSION.values()]
+        for resource, name in (*parts, (resources.CRDS, _RULES_CRD)):
+            found = await self._get(resource, "", name)
+            self._facts.policy_parts[f"{resource.kind} {name}"] = None if found is None else bool(found)
 
     async def _read_lease_access(self) -> None:
         facts = self._facts

@@ -9,6 +9,7 @@ from cnpg_nstance.commands.doctor import (
     leftovers,
     machines,
     network,
+    policy,
     poolers,
     service,
     setup,
@@ -31,6 +32,7 @@ HEALTH: Checks = {
     "CRDs": setup.check_crds,
     "RBAC": setup.check_permissions,
     "failover": setup.check_lease_access,
+    "policy": policy.check_installed,
     "Service": service.check_service,
     "shards": shards.check_shards,
     "streams": shards.check_stock_operator,
@@ -53,6 +55,7 @@ UNINSTALL: Checks = {
     "Nodes": machines.check_nodes,
     "shards": uninstall.check_groups,
     "Service": uninstall.check_service,
+    "policy": policy.check_left_behind,
 }
 
 
