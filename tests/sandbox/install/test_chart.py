@@ -23,10 +23,11 @@ from tests.harness.wait import wait_for
 def test_the_chart_and_the_manifests_agree(helm, kustomize):
     chart = by_name(helm("template", "any-name", CHART, "-n", "operators"))
     manifests = kustomize("operators", "manifests/service", "certs")
-    metadata = chart["CustomResourceDefinition", "postgresmachines.cnpg.nstance.dev"]["metadata"]
-    assert metadata["annotations"].pop("helm.sh/resource-policy") == "keep"
-    if not metadata["annotations"]:
-        del metadata["annotations"]
+    for plural in ("postgresmachines", "postgreshistories"):
+        metadata = chart["CustomResourceDefinition", f"{plural}.cnpg.nstance.dev"]["metadata"]
+        assert metadata["annotations"].pop("helm.sh/resource-policy") == "keep"
+        if not metadata["annotations"]:
+            del metadata["annotations"]
     # kustomize does not know that these two have no namespace. Kubernetes drops the one that it adds.
     for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
         for name in (
