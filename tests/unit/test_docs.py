@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from cnpg_nstance.cli import main
 from tests.harness.paths import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def prose(page):
