@@ -40,7 +40,7 @@ test: $(READY) ## Run the unit tests and those on the virtual clock (ARGS goes t
 test-sandbox: $(READY) ## Run the tests on a real API server, in real time (ARGS goes to pytest)
 	$(PYTEST) -n $(or $(WORKERS),6) -o testpaths=tests/sandbox $(ARGS)
 
-e2e: $(READY) ## Run the tests on real kubelets and PostgreSQL, as root (docs/e2e.md; ARGS goes to pytest)
+e2e: $(READY) ## Run the tests on real kubelets and PostgreSQL, as root (docs/dev/e2e.md; ARGS goes to pytest)
 	$(WITH_MAKE) $(BIN)/python -m tests.e2e -n $(STACKS) $(ARGS)
 
 chaos: $(READY) ## Crash the controller at every write, SIGKILL it, explore overlapping faults (SEED, COUNT, JOBS)

@@ -15,7 +15,7 @@ from tests.e2e.database import NAME, NAMESPACE, Database
 from tests.e2e.stack import install
 
 OWNER, MANAGED_ROLE = "app", "client"
-NEEDS_PGBOUNCER = "needs PGBOUNCER set to the `pgbouncer` program, 1.19 or later: see docs/e2e.md"
+NEEDS_PGBOUNCER = "needs PGBOUNCER set to the `pgbouncer` program, 1.19 or later: see docs/dev/e2e.md"
 
 
 class PooledDatabase(Database):

@@ -56,7 +56,7 @@ def postgres():
 def operator(manager, manifest):
     """Laid out as the official image is, and under the name that the manifest asks for."""
     if not (name := re.search(rb"name: OPERATOR_IMAGE_NAME\s+value: (\S+)", manifest.read_bytes())):
-        raise UserError(f"CNPG_MANIFEST names {manifest}, which is no release manifest: see docs/e2e.md.")
+        raise UserError(f"CNPG_MANIFEST names {manifest}, which is no release manifest: see docs/dev/e2e.md.")
 
     def build(folder):
         program = folder / f"root/operator/manager_{_ARCHITECTURE}"
@@ -69,7 +69,7 @@ def operator(manager, manifest):
         except UserError:
             raise UserError(
                 f"CNPG_MANAGER names {manager}, which does not run alone in an image. "
-                "Use the static program of the official release: see docs/e2e.md."
+                "Use the static program of the official release: see docs/dev/e2e.md."
             ) from None
         _archive(folder, folder / "root", name[1].decode(), Entrypoint=["/manager"], User="65532:65532")
 
@@ -83,7 +83,9 @@ def pgbouncer(program):
     except (OSError, UserError):
         version = None
     if not version or tuple(map(int, version.groups())) < (1, 19):
-        raise UserError(f"PGBOUNCER names {program}, which is no PgBouncer 1.19 or later: see docs/e2e.md.")
+        raise UserError(
+            f"PGBOUNCER names {program}, which is no PgBouncer 1.19 or later: see docs/dev/e2e.md."
+        )
     # ldd fails for a static program, which needs none.
     linked = run("sh", "-c", 'ldd "$1" || true', "-", program)
     files = {path: Path(path).read_bytes() for path in re.findall(r"(/\S+) \(0x", linked)}

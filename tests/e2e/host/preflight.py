@@ -14,7 +14,7 @@ def problem():
         "CNPG_MANIFEST set to CloudNativePG's release manifest": os.path.isfile(manifest),
     }
     missing = [need for need, met in needs.items() if not met]
-    return f"The real stack needs {' and '.join(missing)}: see docs/e2e.md" if missing else ""
+    return f"The real stack needs {' and '.join(missing)}: see docs/dev/e2e.md" if missing else ""
 
 
 if __name__ == "__main__":

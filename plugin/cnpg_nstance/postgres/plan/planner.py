@@ -1,4 +1,4 @@
-"""One Cluster's plan. docs/planner.md has the tour and the glossary.
+"""One Cluster's plan. docs/dev/planner.md has the tour and the glossary.
 
 Nothing is remembered between plans. Each is made from the stored facts alone, so any step can be cut
 short, and the next plan picks up from whatever was done.

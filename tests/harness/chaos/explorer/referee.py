@@ -1,6 +1,6 @@
 """The promises, judged at the instant of each write, launch and termination, from the world's side only.
 
-Each violation names a rule. docs/reliability.md lists them.
+Each violation names a rule. docs/dev/reliability.md lists them.
 """
 
 import asyncio
