@@ -156,7 +156,6 @@ class Config(Section):
     tenant: form.Id
     shards: Annotated[Mapping[form.Id, ShardConfig], AfterValidator(_with_zones)]
     streams: Annotated[Streams, form.one_of(Streams)] = "auto"
-    pause: form.Flag = False
     defaults: Defaults = Defaults()
     allow: Allow = Allow()
     timeouts: Timeouts = Timeouts()
@@ -169,6 +168,7 @@ class Config(Section):
     )
     templates: Mapping[form.VmValue, Template] = field(default_factory=dict)
     teams: Annotated[tuple[Team, ...], ValidateAs(dict[form.Glob, Team], _in_order)] = ()
+    pause: form.Flag = False
 
     def team_of(self, namespace: str) -> Team:
         """The first match wins."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import string
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from cnpg_nstance import names
@@ -15,19 +16,18 @@ from cnpg_nstance.kube.resources import PARAMETER_RULES, Json
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 10
+POLL_SECONDS = 5
 _NAMESPACE_CHARACTERS = string.ascii_lowercase + string.digits + "-"
 # A set in brackets, as fnmatch delimits it, or else one character.
 _GLOB_PART = re.compile(r"\[!?+\]?+[^\]]*\]|.")
 
 
-async def keep_published(api: KubeApi, config: Config) -> None:
-    """Until cancelled. Writes only when the object is missing or differs."""
-    spec = rules_of(config)
+async def keep_published(api: KubeApi, config: Callable[[], Config]) -> None:
+    """Until cancelled. Writes only when the object is missing, or differs from the config in force."""
     logged: set[int] = set()  # the HTTP statuses of the failures since the last success
     while True:
         try:
-            await _publish(api, spec)
+            await _publish(api, rules_of(config()))
             logged.clear()
         except KubeError as error:
             if error.status not in logged:

@@ -183,7 +183,7 @@ class App:
         self._controller = controller
         self._tell_doubts()
         metrics.LEADER.set(1)
-        publish = partial(keep_published, self._api.fenced(self.acting), self._config)
+        publish = partial(keep_published, self._api.fenced(self.acting), lambda: self._config)
         try:
             async with _in_background(controller.run), _in_background(partial(keep_running, publish)):
                 await self._follow_streams(controller)

@@ -6,9 +6,11 @@ import json
 import pytest
 
 from cnpg_nstance import names
+from cnpg_nstance.config.model import Allow
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.resources import PARAMETER_RULES
 from cnpg_nstance.serve.admission_rules import POLL_SECONDS, keep_published, rules_of
+from tests.harness.virtual.fleet import reconfigure
 from tests.harness.virtual.script import holds_for, on_virtual_clock, until, within
 
 KEY = (PARAMETER_RULES, "", names.PARAMETER_RULES)
@@ -19,7 +21,7 @@ class Publisher:
 
     def __init__(self, stage, refusals=None):
         self._stage, self.refusals, self.writes = stage, refusals or {}, []
-        self.task = asyncio.create_task(keep_published(KubeApi(self), stage.config))
+        self.task = asyncio.create_task(keep_published(KubeApi(self), lambda: stage.config))
 
     async def request(self, method, *rest):
         if method in self.refusals:
@@ -43,7 +45,9 @@ async def test_it_is_written_only_when_it_is_missing_or_differs(stage):
     assert await within(POLL_SECONDS + 1, second.is_current) is not None
     stage.store.delete(*KEY)
     assert await within(POLL_SECONDS + 1, second.is_current) is not None
-    assert (first.writes, second.writes) == (["POST"], ["PUT", "POST"])
+    reconfigure(stage, allow=Allow(instance_types=("small",)))
+    assert await within(POLL_SECONDS + 1, second.is_current) is not None
+    assert (first.writes, second.writes) == (["POST"], ["PUT", "POST", "PUT"])
 
 
 @pytest.mark.parametrize("refusals", [{"GET": 403}, {"GET": 404}, {"POST": 403}, {"GET": 503}], ids=str)

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from cnpg_nstance import names
+from cnpg_nstance.kube.meta import condition
 from cnpg_nstance.kube.resources import CLUSTERS
 from tests.harness.chaos.scenarios import WRITERS
 from tests.harness.clients import Clients
@@ -75,6 +77,11 @@ async def test_a_surge_that_may_not_scale_keeps_neither_writing_nor_its_slot(sta
     db, other = await Database(stage).start(1), await Database(stage, "other").start(1)
     db.set_parameters(instanceType="large", moveStrategy="surge")
     assert "may not patch clusters/scale" in await db.shows("MissingPermission")
+
+    def told():
+        return condition(db.store.need(CLUSTERS, *db.key), names.SETTLED_CONDITION)["reason"]
+
+    await until(lambda: told() == "MissingPermission", "the condition")
     version = db.store.need(CLUSTERS, *db.key)["metadata"]["resourceVersion"]
     other.resize()
     await until(lambda: other.types() == ["large"], "the other Cluster's resize")

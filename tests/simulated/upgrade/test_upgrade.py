@@ -162,7 +162,9 @@ def test_nothing_moves_at_rest(release, mode, moment, instances):
             )
         # Its Nodes had no list of storage drivers either, which the records now note.
         noted = [f"PATCH postgresmachines {name}" for name in sorted(before[0]) if ours]
-        assert sorted(writes) == [*(f"PATCH nodes {node}" for node in ours), *noted]
+        # The new condition: False while the operator still shows the plugin's absence, and then True.
+        told = ["PATCH clusters db status"] * 2
+        assert sorted(writes) == [*told, *(f"PATCH nodes {node}" for node in ours), *noted]
         assert stored_by_the_plugin(stage) == before
 
     upgrade(release, mode, moment, test)

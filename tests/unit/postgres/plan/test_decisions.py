@@ -57,7 +57,8 @@ def test_a_cluster_that_waits_for_a_slot_does_not_poll():
 
 
 def test_a_settled_cluster_needs_nothing():
-    assert Scene().plan() == do.Plan()
+    plan = Scene().plan()
+    assert (plan, plan.scene.departures) == (do.Plan(scene=plan.scene), ())
 
 
 @pytest.mark.parametrize(
