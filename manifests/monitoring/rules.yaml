@@ -101,7 +101,7 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: A shard denies VMs of {{ $labels.namespace }}/{{ $labels.cluster }} that may still run, so they are neither replaced nor released.
+            summary: A shard does not find VMs of {{ $labels.namespace }}/{{ $labels.cluster }} that may still run, so they are neither replaced nor released.
             description: Run `cnpg-nstance status {{ $labels.cluster }} -n {{ $labels.namespace }}` for the VMs, and look for them in the cloud.
         - alert: CnpgNstanceRolloutStopped
           expr: >-

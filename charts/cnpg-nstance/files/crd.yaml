@@ -32,7 +32,7 @@ spec:
           description: >-
             One Nstance VM of a CloudNativePG Cluster. The plugin stores it before the VM is made and
             removes it after the VM is gone. Deleting it moves the instance to a fresh VM. The plugin
-            keeps its timers and a move's way back in the annotation cnpg.nstance.dev/notes.
+            keeps its timers, and where a move rolls back to, in the annotation cnpg.nstance.dev/notes.
           type: object
           required: [spec]
           properties:

@@ -57,6 +57,11 @@ class Fleet:
     def certificate_expiry(self) -> float | None:
         return self._identity.expiry if self._identity else None
 
+    def succeed(self, earlier: "Fleet") -> None:
+        """Takes over its certificate, which may not be stored yet."""
+        if earlier._config.tenant == self._config.tenant:
+            self._identity = earlier._identity
+
     async def run(self) -> None:
         """Keep the identity, until cancelled. Creates in flight survive that: see `drain_calls`."""
         retries = 0

@@ -1,6 +1,6 @@
 """The config file of a running process, which may be missing or wrong, and may change."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from cnpg_nstance.config.loader import read_config
@@ -17,8 +17,10 @@ class ConfigFile:
         self.config: Config | None = None
         self.digest = ""  # of that config
         self.problem = ""  # what is wrong with the file
+        # Elsewhere, as in the sandbox, the file has nothing to do with the ConfigMap.
+        self.is_in_a_pod = "KUBERNETES_SERVICE_HOST" in environ
         self._read = self._seen = self._stamp()
-        self._load()
+        self._load(lambda config: "")
 
     @property
     def refusal(self) -> str:
@@ -28,7 +30,7 @@ class ConfigFile:
     def is_unread(self) -> bool:
         return self._stamp() != self._read
 
-    def poll(self) -> None:
+    def poll(self, objection: Callable[[Config], str] = lambda config: "") -> None:
         """Reads a changed file once two polls have found it the same.
 
         The first half of a config can be valid by itself, so one that is being written is not read.
@@ -36,9 +38,9 @@ class ConfigFile:
         before, self._seen = self._seen, self._stamp()
         if self._seen == before and (self._seen != self._read or self.config is None):
             self._read = self._seen
-            self._load()
+            self._load(objection)
 
-    def _load(self) -> None:
+    def _load(self, objection: Callable[[Config], str]) -> None:
         try:
             documents = read_documents(self._path)
             config = read_config(documents, source_name(self._path), self._environ)
@@ -47,9 +49,9 @@ class ConfigFile:
         except Exception as error:  # not even a bug in reading it may stop the hooks
             self.problem = f"Cannot read {self._path}: {error!r}."
         else:
-            if (found := digest(documents)) != self.digest:
+            self.problem = objection(config)
+            if not self.problem and (found := digest(documents)) != self.digest:
                 self.config, self.digest = config, found
-            self.problem = ""
 
     def _stamp(self) -> tuple[int, ...]:
         try:

@@ -25,6 +25,7 @@ from cnpg_nstance.serve.admission_rules import keep_published
 from cnpg_nstance.serve.config_file import ConfigFile
 from cnpg_nstance.serve.lease_note import Report
 from cnpg_nstance.telemetry import metrics
+from cnpg_nstance.text.wording import quoted
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +84,21 @@ class App:
             for fleet in (*self._former_fleets, self.fleet):
                 await fleet.drain_calls()
 
+    def objection(self, config: Config) -> str:
+        """Why a valid config may not replace the one in force. Empty if it may."""
+        has_vms = not self.caches.records.is_empty if self.caches else self.fleet.certificate_expiry
+        for key in ("cluster_id", "tenant") if has_vms else ():
+            if (old := getattr(self._config, key)) != getattr(config, key):
+                return f"{key} cannot change while VMs exist under {quoted(old)}: put that back."
+        return ""
+
     def take_up_config(self) -> None:
         """The controllers go on with it. With other shards they start again, and the Lease is kept."""
         before, self._config = self._config, self._from_the_file()
         if self._wiring(before) != self._wiring(self._config):
             self._former_fleets.append(self.fleet)
             self.fleet = self._new_fleet()
+            self.fleet.succeed(self._former_fleets[-1])
             self._rewired.set()
         elif self._controller:
             self._controller.use(self._config)
@@ -150,7 +160,8 @@ class App:
             self._rewired.is_set() or controller is None or controller.is_catching_up
         )
         unread = file.is_unread() or is_replanning
-        return Report(self.identity_problem(), file.digest, unread, file.refusal, self._misspelt()).encode()
+        digest = file.digest if file.is_in_a_pod else ""
+        return Report(self.identity_problem(), digest, unread, file.refusal, self._misspelt()).encode()
 
     def inventory(self) -> Iterable[metrics.MachineInfo]:
         """Empty on a standby, so that a sum over all replicas counts each VM once."""

@@ -11,7 +11,7 @@ from cnpg_nstance.kube.resources import Json
 
 class Report(Struct, frozen=True, omit_defaults=True):
     problem: str = ""  # why it cannot create or delete VMs
-    config: str = ""  # the digest of the config in use
+    config: str = ""  # the digest of the config in use, if a ConfigMap may be its source
     unread: bool = False  # its config file has changed, and not every Cluster is planned by that yet
     refused: str = ""  # what is wrong with that file
     misspelt: Mapping[str, str] = {}  # see `misspelt_templates`

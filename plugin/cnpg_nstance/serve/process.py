@@ -182,7 +182,7 @@ class _Process:
                 self._complain("config", file.problem)
             await asyncio.sleep(CONFIG_POLL_SECONDS)
             before, refusal = file.config, file.refusal
-            file.poll()
+            file.poll(lambda config: self._app.objection(config) if self._app else "")
             if file.refusal not in ("", refusal):
                 log.error("the changed config is refused, and the last good one stays: %s", file.refusal)
             if file.config and file.config is not before:

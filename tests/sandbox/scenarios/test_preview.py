@@ -64,7 +64,7 @@ def test_a_reader_sees_what_a_resize_then_does(db, tmp_path):
     sandbox.run_kubectl("create", "role", *role, "--verb=get", "--resource=configmaps")
     account = f"--serviceaccount={db.namespace}:reader"
     sandbox.run_kubectl("create", "rolebinding", *role, f"--role={db.namespace}", account)
-    wait_for(lambda: "2 VMs bought" in plan().stdout, lambda: plan().output)
+    wait_for(lambda: "2 VMs created" in plan().stdout, lambda: plan().output)
 
     before = db.create(2).settled().nodes()
     assert json.loads(plan("-o", "json", of=db.cluster()).stdout)["moves"] == []

@@ -7,6 +7,7 @@ from cnpg_nstance import names
 from cnpg_nstance.kube.merge_patch import merged
 from cnpg_nstance.kube.resources import LEASES
 from cnpg_nstance.sandbox.controlplane import NAMESPACE
+from tests.harness.database import PATIENCE
 from tests.harness.doctor import doctor
 from tests.harness.replica import operators_replica
 
@@ -36,10 +37,12 @@ def test_a_pause_a_mistake_and_a_new_shard_take_no_restart(db, sandbox):
         plugin.wait(lambda: plugin.metric("config_refused"), "the refusal")
         db.wait(lambda: "pauze" in sandbox.run("status").stderr, "status to name the mistake")
         assert doctor(sandbox).lines("FAIL", "keeps the last good one", "pauze")
+        write(two_shards | {"tenant": "other"})
+        db.wait(lambda: "tenant cannot change" in sandbox.run("status").stderr, "the next refusal")
         assert ("Paused" in db.waits(), db.nodes(), len(db.vms())) == (True, nodes, 1)
 
         write({"templates": {"postgres": {"revision": "2"}}})
-        assert sandbox.run("wait", "--all", "-n", db.namespace).returncode == 0
+        assert sandbox.run("wait", "--all", "-n", db.namespace, f"--timeout={PATIENCE}s").returncode == 0
         assert db.nodes() != nodes
         other = db.sibling("other").create(1, {"shards": "zone-c"}).settled(other_vms=1)
         assert other.zones() == {"other-1": "zone-c"}

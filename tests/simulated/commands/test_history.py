@@ -223,3 +223,25 @@ async def test_a_role_without_its_permissions_holds_no_move_and_loses_no_line(st
     stage.refuses = False
     await asyncio.sleep(120)
     assert await lines(db) == [("db-2", "resize", "completed"), ("db-1", "resize", "completed")]
+
+
+@story()
+async def test_an_entry_that_someone_has_spoilt_stops_no_plan(stage):
+    db = await Database(stage).start(1)
+    metadata = {"namespace": "default", "name": "db", "labels": {names.UNFINISHED_LABEL: "true"}}
+    entry = {"instance": "db-7", "cause": "lost", "started": "2020-01-01T00:00:00z", "from": "a"}
+    stage.store.create(POSTGRES_HISTORIES, {"metadata": metadata, "entries": [entry]})
+    stage.process.crash()
+    db.resize()
+    await db.leaves(db.vms())
+    assert await lines(db) == [("db-1", "resize", "completed")]
+
+
+@story()
+async def test_a_loss_between_two_leaders_counts_from_the_new_ones_start(stage):
+    db = await Database(stage).start(1, WRITERS)
+    stage.process.crash()
+    stage.cloud.kill(lost := db.vm("db-1"))
+    await db.leaves([lost])
+    (entry,) = await history(db)
+    assert 20 < entry.seconds_without_primary <= db.tally().fresh_gap + SLACK

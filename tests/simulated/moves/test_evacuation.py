@@ -242,3 +242,15 @@ async def test_now_is_forgotten_when_the_request_is_removed_by_hand(stage):
     db.annotate(names.EVACUATE_NOW_ANNOTATION, "zone-a")
     await db.settled()
     assert not annotation(db.store.need(CLUSTERS, *db.key), names.EVACUATE_NOW_ANNOTATION)
+
+
+@story()
+async def test_now_also_frees_a_paused_resize_that_has_its_vm_in_the_zone(stage):
+    db = await Evacuating(stage).start_in("zone-a", 3)
+    db.resize()
+    await until(lambda: len(stage.cloud.live()) == 4, "the resize's first VM")
+    db.annotate(names.PAUSE_ANNOTATION, "true")
+    await db.shows("Paused")
+    await evacuate.ask(stage.api, *db.key, "zone-a", at_once=True)
+    await db.evacuated()
+    assert "zone-a" not in db.zones()

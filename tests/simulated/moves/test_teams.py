@@ -135,6 +135,8 @@ async def test_a_pause_in_the_config_holds_planned_moves_and_no_repair(stage, se
     await ours.leaves([lost])
     noticed = await ours.give_notice("db-1")
     await ours.leaves([noticed])
+    stage.faults.switch(Fault.HANG, (hung := ours.vm("db-1")).node, True)
+    await ours.leaves([hung])
     assert ours.types() == ["small"]
     reconfigure(stage, pause=False, teams=())
     await until(lambda: ours.types() + theirs.types() == ["large"] * 3, "the resizes")

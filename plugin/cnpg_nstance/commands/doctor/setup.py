@@ -102,13 +102,13 @@ def check_work(facts: Facts) -> Iterator[Finding]:
             f"No VM is managed: {report.problem.rstrip('.')}.",
             "Correct that. The plugin then starts to work by itself.",
         )
-    is_running = report.config and looks_held(facts.own_lease, facts.now)
+    is_running = looks_held(facts.own_lease, facts.now)
     if is_running and report.refused:
         yield failure(
             f"The plugin has refused its changed config, and keeps the last good one: {report.refused}",
             "Correct it now. A replica that restarts has no good config, and manages no VM.",
         )
-    elif is_running and (report.unread or facts.config_digest not in ("", report.config)):
+    elif is_running and (report.unread or (report.config and facts.config_digest not in ("", report.config))):
         yield warning(
             "The config has changed since the plugin read it, so the change has no effect yet.",
             "Wait two minutes for the kubelet to deliver it. It never does if the mount has a subPath.",

@@ -62,7 +62,7 @@ def as_text(previews: Sequence[ClusterPreview]) -> str:
     if any(sums.values()):
         held = f" ({sums['held']} held)" if sums["held"] else ""
         lines.append(
-            f"{counted(sums['moves'], 'move')}{held}, {counted(sums['bought'], 'VM')} bought, "
+            f"{counted(sums['moves'], 'move')}{held}, {counted(sums['bought'], 'VM')} created, "
             f"{sums['released']} released, {counted(sums['switchovers'], 'switchover')}, "
             f"{counted(sums['restarts'], 'restart')}"
             + (", besides CloudNativePG's own." if any(each.rollout for each in previews) else ".")
@@ -82,7 +82,7 @@ def _body(preview: ClusterPreview) -> Iterator[str]:
     if preview.problem:
         yield "Has bad parameters, so nothing moves"
     for vm in preview.buys:
-        yield f"Buys {_described(vm)}, for {vm.instance or 'a new instance'}"
+        yield f"Creates {_described(vm)}, for {vm.instance or 'a new instance'}"
     for vm in preview.releases:
         yield f"Releases {vm.name}, {_described(vm)}"
     yield from map(_hold, preview.holds)
@@ -109,7 +109,7 @@ def _restart(restart: Restart) -> str:
 def _details(move: PlannedMove) -> Iterator[str]:
     for key, change in move.changes.items():
         yield f"{key}: {change.old or '(none)'} -> {change.new or '(none)'}"
-    vms = [f"buys {_described(move.buys)}"] if move.buys else []
+    vms = [f"creates {_described(move.buys)}"] if move.buys else []
     vms += [f"releases {move.releases.name}"] if move.releases else []
     steps = ["switches over"] * move.switchover + [_STRATEGIES[move.strategy]]
     if move.strategy == "surge":

@@ -61,7 +61,12 @@ class Historian:
 
     def _note(self, key: Key, own: Log, scene: Scene) -> None:
         before = _state(own)
-        if outage := own.note(scene):
+        try:
+            outage = own.note(scene)
+        except Exception as error:  # such as from an entry that someone has edited. It must stop no plan
+            log.warning("dropping the history's unfinished entries: %r", error)
+            own.open, outage = {}, None
+        if outage:
             metrics.WITHOUT_PRIMARY.labels(outage[0]).observe(outage[1])
         if _state(own) != before:
             del own.ended[: -stored.MOST_ENTRIES]

@@ -209,11 +209,11 @@ class Controller:
                 return await self._plan_and_act(key)
             except KubeError:
                 self._distrusted.add(key)
-                self._step_out_of_line(key)
+                self._note_failure(key)
                 await self._let_clients_in(key)
                 raise
             except Exception:
-                self._step_out_of_line(key)
+                self._note_failure(key)
                 await self._give_up_planning(key)
                 raise
             finally:
@@ -364,8 +364,10 @@ class Controller:
         if next_in_line := self._budget.note_plan(key, moving=moving, waiting=waiting):
             self._queue.add(next_in_line)
 
-    def _step_out_of_line(self, key: Key) -> None:
-        """A Cluster whose plan fails while a slot is free must not keep those behind it waiting."""
+    def _note_failure(self, key: Key) -> None:
+        """The condition still follows the pods, and a free slot goes to the Clusters behind this one."""
+        waits = self._announced.get(key, ())
+        self.conditions.note_plan(key, self._caches.clusters.get(*key), waits, done=False)
         if not self._budget.slot_rule(key):
             self._note_slot(key, moving=key in self._budget.moving, waiting=False)
 

@@ -38,6 +38,8 @@ class Log:
     def note(self, scene: Scene) -> tuple[str, float] | None:
         """Returns the cause and the seconds of a time without a primary that has just ended."""
         departures = {each.instance: each for each in scene.departures}
+        if not (self._has_watched or self._primary) and scene.primary in departures:
+            self._primary = scene.primary  # it went down between two leaders
         if not scene.serves and not self._down_since and self._primary:
             self._down_since = min(filter(None, (scene.silent_since, self._silent_since, scene.now)))
         for departure in departures.values() if scene.in_use else ():

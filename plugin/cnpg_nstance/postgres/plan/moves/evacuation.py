@@ -30,8 +30,9 @@ def is_due(view: View, instance: Instance, vm: Machine) -> bool:
 
 
 def is_urged(view: View, instance: Instance) -> bool:
-    zones = map(view.config.zone_of, view.cluster.evacuating_now)
-    return instance.vm is not None and view.zone(instance.vm) in zones
+    """Whatever the cause of its move, since one that has its VM already goes before the evacuation."""
+    zones = set(map(view.config.zone_of, view.cluster.evacuating_now)) & view.wanted.evacuated
+    return instance.vm is not None and view.zone(instance.vm) in zones and not refusal(view, instance)
 
 
 def spare(view: View) -> Machine | None:

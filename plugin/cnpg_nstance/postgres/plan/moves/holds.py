@@ -55,7 +55,12 @@ def hibernation(cluster: Cluster) -> Wait | None:
 
 
 def admin_hold(view: View) -> Wait | None:
-    return _frozen(view) or pause(view.cluster) or _paused_by_config(view)
+    return hold_on_repairs(view) or _paused_by_config(view)
+
+
+def hold_on_repairs(view: View) -> Wait | None:
+    """The config's pause is none: it may stand over a whole fleet for weeks, with nobody watching."""
+    return _frozen(view) or pause(view.cluster)
 
 
 def _paused_by_config(view: View) -> Wait | None:
@@ -172,7 +177,9 @@ def _admin(view: View, move: Move, before: Sequence[Move]) -> Wait | None:
     # that nobody needs.
     replaced = move.strategy is Strategy.SURGE and move.stage is Stage.DISCARD and move.source is None
     evicted = move.repairs and move.cause is Cause.DRAINED
-    return _frozen(view) if replaced or evicted or move.urged else admin_hold(view)
+    if replaced or evicted or move.urged:
+        return _frozen(view)
+    return admin_hold(view) if move.policy.planned and not move.repairs else hold_on_repairs(view)
 
 
 def _permission(view: View, move: Move, before: Sequence[Move]) -> Wait | None:

@@ -156,7 +156,7 @@ class Move(Struct, frozen=True):
     stage: Stage = Stage.NEED_VM
     deadline: float | None = None
     down: bool = False  # it does not serve and will not where it is, so moving it disturbs nothing
-    evacuates_now: bool = False  # it leaves a zone that `evacuate --now` has named
+    evacuates_now: bool = False  # its instance is in a zone that `evacuate --now` has named
     terms: Terms = Terms()
     # `turns.py` sets these.
     held: Held | None = None

@@ -44,7 +44,7 @@ def find_former_primary(view: View, instance: Instance) -> Move | None:
     if not (vm.silent and copies.healthy_primary(view, instance)):
         return None
     # An old shard only queues a deletion, and cannot be asked whether it took place. No pause holds a notice.
-    if vm.spec.mode == "groups" or (vm.spec.notice and holds.admin_hold(view)):
+    if vm.spec.mode == "groups" or (vm.spec.notice and holds.hold_on_repairs(view)):
         return None
     why = f"{instance.name} was the primary, does not answer, and may still take commits"
     return _move(view, instance, FORMER_PRIMARY, why)

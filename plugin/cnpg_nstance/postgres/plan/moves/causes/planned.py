@@ -28,7 +28,7 @@ def find(view: View, instance: Instance) -> Move | None:
     if cause is Cause.EVACUATED:
         move = _out_of_its_zone(view, move)
     move = stages.staged(view, move)
-    return replace(move, down=_is_down(view, move))
+    return replace(move, down=_is_down(view, move), evacuates_now=evacuation.is_urged(view, instance))
 
 
 def find_arrival(view: View, instance: Instance) -> Move | None:
@@ -72,7 +72,6 @@ def _cause_to_leave(view: View, vm: Machine) -> Cause:
 
 def _out_of_its_zone(view: View, move: Move) -> Move:
     instance = move.instance
-    move = replace(move, evacuates_now=evacuation.is_urged(view, instance))
     if not evacuation.can_take_volumes(view, instance):
         clone = successor_of(view.snapshot, instance)
         return replace(move, strategy=Strategy.RELOCATE, newcomer=clone, target=evacuation.spare(view))
