@@ -3,6 +3,10 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: postgreshistories.cnpg.nstance.dev
+  # Neither Argo CD nor Flux may delete it with the install, so that a new one finds the history.
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: cnpg.nstance.dev
   scope: Namespaced
