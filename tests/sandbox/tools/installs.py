@@ -19,15 +19,15 @@ from tests.harness.wait import wait_for
 CHART = ROOT / "charts" / "cnpg-nstance"
 CONFIG_MAP = "cnpg-nstance-config"
 CRD = "postgresmachines.cnpg.nstance.dev"
-SETTLED = f"{names.PLUGIN}/Settled"
+SETTLED = names.SETTLED_CONDITION
 
 
 @contextmanager
 def bare_sandbox(folder):
     """Without the CRD, roles and config that a sandbox gives the plugin, so the install must bring them."""
     with Sandbox(folder) as sandbox:
-        for part in ("crds/postgresmachines.yaml", "rbac/plugin.yaml", "rbac/team.yaml"):
-            sandbox.run_kubectl("delete", "-n", NAMESPACE, "-f", ROOT / "manifests" / part)
+        for part in ("crds/postgresmachines", "crds/postgreshistories", "rbac/plugin", "rbac/team"):
+            sandbox.run_kubectl("delete", "-n", NAMESPACE, "-f", ROOT / "manifests" / f"{part}.yaml")
         sandbox.kube.delete(CONFIG_MAPS, NAMESPACE, CONFIG_MAP)
         yield sandbox
 
