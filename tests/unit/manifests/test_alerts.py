@@ -13,7 +13,7 @@ SPEC = yaml.safe_load((ROOT / "manifests" / "monitoring" / "rules.yaml").read_te
 RULES = [rule for group in SPEC["groups"] for rule in group["rules"]]
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 DASHBOARD = json.loads((ROOT / "manifests" / "monitoring" / "grafana" / "dashboard.json").read_text())
-TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 QUERIES = [target["expr"] for target in TARGETS]
 QUERIES += [each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
 VALUES = {"reason": ["", *Reason], "phase": Phase}
