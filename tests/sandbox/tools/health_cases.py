@@ -44,7 +44,8 @@ class Case(NamedTuple):
 
 CASES = {
     "settled": Case("Healthy", "Current", (settled(),)),
-    "new": Case("Progressing", "InProgress", phase=None),
+    # Flux's expressions cannot ask whether there is a status. It goes on waiting, as for InProgress.
+    "new": Case("Progressing", "Unknown", phase=None),
     "no-condition-yet": Case("Progressing", "InProgress"),
     "settled-before-the-edit": Case("Progressing", "InProgress", (settled(generation=1),)),
     "moving": Case("Progressing", "InProgress", (settled("NewVM"),)),
@@ -60,7 +61,7 @@ CASES = {
     "disabled": Case("Healthy", "Current", plugins=({"name": names.PLUGIN, "enabled": False},)),
     "another-plugin": Case("Healthy", "Current", plugins=OURS[:1]),
     "plain": Case("Healthy", "Current", plugins=()),
-    "plain-and-new": Case("Progressing", "InProgress", phase=None, plugins=()),
+    "plain-and-new": Case("Progressing", "Unknown", phase=None, plugins=()),
     "plain-and-starting": Case("Progressing", "InProgress", phase="Setting up primary", plugins=()),
     "plain-and-failing-over": Case("Degraded", "InProgress", phase="Failing over", plugins=()),
 }
