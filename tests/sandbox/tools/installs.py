@@ -13,8 +13,8 @@ from cnpg_nstance.sandbox.controlplane import NAMESPACE
 from cnpg_nstance.sandbox.objects import annotation
 from tests.harness.database import stanza
 from tests.harness.paths import ROOT
-from tests.harness.sandbox import Sandbox
 from tests.harness.wait import wait_for
+from tests.sandbox.tools.service_proxy import service_sandbox
 
 CHART = ROOT / "charts" / "cnpg-nstance"
 CONFIG_MAP = "cnpg-nstance-config"
@@ -24,11 +24,18 @@ SETTLED = names.SETTLED_CONDITION
 
 @contextmanager
 def bare_sandbox(folder):
-    """Without the CRD, roles and config that a sandbox gives the plugin, so the install must bring them."""
-    with Sandbox(folder) as sandbox:
-        for part in ("crds/postgresmachines", "crds/postgreshistories", "rbac/plugin", "rbac/team"):
-            sandbox.run_kubectl("delete", "-n", NAMESPACE, "-f", ROOT / "manifests" / f"{part}.yaml")
+    """Without the CRDs, roles and config that a sandbox gives the plugin, so the install must bring them."""
+    with service_sandbox(folder) as sandbox:
+        for part in ("crds", "rbac"):
+            sandbox.run_kubectl("delete", "-n", NAMESPACE, "-k", ROOT / "manifests" / part)
         sandbox.kube.delete(CONFIG_MAPS, NAMESPACE, CONFIG_MAP)
+        # The Secrets that a user without cert-manager makes.
+        for side in ("server", "client"):
+            pair = sandbox.folder.state / "certs" / side
+            files = (f"--cert={pair / 'tls.crt'}", f"--key={pair / 'tls.key'}")
+            sandbox.run_kubectl(
+                "create", "secret", "tls", f"cnpg-nstance-{side}-tls", "-n", NAMESPACE, *files
+            )
         yield sandbox
 
 
@@ -45,9 +52,9 @@ def start_installed_plugin(sandbox):
     wait_for(lambda: sandbox.kube.get(SECRETS, NAMESPACE, "nstance-operator-cert"), "registration")
 
 
-def manifest(db, instances, annotations=None, **parameters):
+def manifest(db, instances, annotations=None, spec=None, **parameters):
     """With None for `instances`, it leaves that field out."""
-    spec = {"storage": {"size": "1Gi"}, "plugins": [stanza(**parameters)]}
+    spec = {"storage": {"size": "1Gi"}, "plugins": [stanza(**parameters)], **(spec or {})}
     metadata = {"namespace": db.namespace, "name": db.name}
     return json.dumps(
         {

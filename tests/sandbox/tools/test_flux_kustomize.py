@@ -74,10 +74,12 @@ def test_flux_waits_for_a_resize_but_not_for_a_pause_or_a_person(flux, db):
     push(flux, db, 2, instanceType="small")
     db.settled(lambda: types(db) == ["small"] * 2)
 
-    push(flux, db, 2, instanceType="small", shards="nowhere")
+    push(flux, db, 2, instanceType="large", spec={"primaryUpdateStrategy": "supervised"})
     applied.wait(lambda: "status: 'Failed'" in applied.condition().get("message", ""), "the failure")
-    push(flux, db, 2, instanceType="small")
+    assert reason(db) == "NeedsApproval"
+    push(flux, db, 2, instanceType="large")
     applied.ready()
+    assert types(db) == ["large"] * 2
 
 
 def test_a_pause_by_kubectl_lasts_only_under_fluxs_own_field_manager(flux, db):
