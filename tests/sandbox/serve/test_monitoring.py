@@ -142,6 +142,7 @@ TROUBLE = {
     | {f'blocked{{pod="{p}",cause="config"}}': "1x60" for p in "ab"},
     "CannotWork, leading": {f'blocked{{pod="{pod}",cause="identity"}}': "0x48 1x12" for pod in "ab"},
     "ReplicaCannotWork": {'blocked{pod="b",cause="config"}': "1x60"},
+    "ConfigRefused": {'config_refused{pod="a"}': "1x60"},
     "CannotWrite": {
         'cluster_unwritable{cause="NoPrimary"}': "_x49 1 stale",
         'cluster_unwritable{cause="NoQuorum"}': "_x50 1x10",
