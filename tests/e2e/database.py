@@ -8,7 +8,8 @@ import psycopg
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.errors import KubeError
-from cnpg_nstance.kube.resources import CLUSTERS, SECRETS, SERVICES
+from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_HISTORIES, SECRETS, SERVICES
+from cnpg_nstance.postgres.history.stored import entries_of
 from cnpg_nstance.sandbox.objects import (
     CLUSTER_LABEL,
     active,
@@ -95,6 +96,9 @@ class Database:
     @property
     def size(self):
         return self._type
+
+    def history(self):
+        return entries_of(self.stack.kube.get(POSTGRES_HISTORIES, NAMESPACE, self.name))
 
     def vm_of(self, instance):
         return self.stack.cloud.vms[node_of(self.pods[instance])]

@@ -58,6 +58,8 @@ def play(db, act, clients=EVERY_CLIENT):
         end = time.monotonic()
     gaps = {client: referee.longest_gap(db.application.tries, client, start, end) for client in clients}
     db.step("longest gaps: " + ", ".join(f"{name} {to - since:.1f} s" for name, (since, to) in gaps.items()))
+    lines = (f"{e.instance} {e.cause} {e.outcome} {e.seconds_without_primary} s" for e in db.history())
+    db.step(f"history: {', '.join(lines)}")
     return Outcome(db.verdict(), gaps, settled, start)
 
 

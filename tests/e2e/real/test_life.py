@@ -1,5 +1,7 @@
 """A Cluster's whole life, with clients at work whenever it is awake."""
 
+from cnpg_nstance import names
+from cnpg_nstance.kube.meta import holds
 from tests.e2e import events
 from tests.e2e.database import Database
 from tests.e2e.expectations import assert_unharmed, promotions
@@ -17,6 +19,11 @@ def test_main_job(new_stack):
 
     assert_unharmed(db, events.play(db, events.notice_for_the_primary))
     assert promotions(db) == 2
+
+    stack.wait(lambda: holds(db.cluster, names.SETTLED_CONDITION), "the Settled condition")
+    lines = [(each.cause, each.outcome, each.seconds_without_primary > 0) for each in db.history()]
+    moves = [("resize", False), ("resize", False), ("resize", True), ("notice", True)]
+    assert lines == [(cause, "completed", was_down) for cause, was_down in moves]
 
     db.hibernate()
     stack.wait(lambda: not db.leftovers(), lambda: f"the release of {db.leftovers()}")

@@ -17,6 +17,7 @@ from cnpg_nstance.postgres.controller.caches import Caches, Key
 from cnpg_nstance.postgres.plan.model.reasons import Wait
 from cnpg_nstance.postgres.standing import settled
 from cnpg_nstance.postgres.standing.listing import Listing
+from cnpg_nstance.telemetry.logs import about_cluster
 from cnpg_nstance.text.values import format_time
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,8 @@ class Conditions:
         if (left := self._due[key][0] + settled.delay(listing, wanted) - now) > 0.001:
             return left
         try:
-            await self._write(cluster, wanted)
+            with about_cluster(*key):
+                await self._write(cluster, wanted)
         except (Refused, NotFound) as error:
             log.log(logging.DEBUG if self._has_warned else logging.WARNING, "no condition is kept: %s", error)
             self._has_warned = True

@@ -17,6 +17,7 @@ from cnpg_nstance.postgres.history.log import Log
 from cnpg_nstance.postgres.plan.model.scene import Scene
 from cnpg_nstance.postgres.plan.scene import CAUSES
 from cnpg_nstance.telemetry import metrics
+from cnpg_nstance.telemetry.logs import about_cluster
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +86,10 @@ class Historian:
 
     async def _store(self, key: Key) -> float | None:
         try:
-            found = await self._api.get(POSTGRES_HISTORIES, *key)
-            if kept := self._kept.get(key):
-                await self._write(found, kept)
+            with about_cluster(*key):
+                found = await self._api.get(POSTGRES_HISTORIES, *key)
+                if kept := self._kept.get(key):
+                    await self._write(found, kept)
         except (Refused, NotFound) as error:
             self._warn(error)
             return REFUSED_SECONDS

@@ -180,7 +180,8 @@ def _was_reset(view: View) -> Wait | None:
         Reason.SURGE_RESET,
         f"Someone set `instances` back to {cluster.instances} during the surge. With Argo CD, list "
         "/spec/instances under ignoreDifferences, and set the sync option RespectIgnoreDifferences=true. "
-        f"With Flux, first run `echo '{pinned}' | kubectl apply --server-side --field-manager=instances "
+        "With Flux's kustomize-controller 1.9, list it under the Kustomization's spec.ignore. "
+        f"With an older one, first run `echo '{pinned}' | kubectl apply --server-side --field-manager=instances "
         "-f -`, and only then take `instances` out of the manifest: otherwise it falls to 1, and replicas "
         "are deleted. Then run `kubectl annotate "
         f"clusters.postgresql.cnpg.io {cluster.meta.name} -n {cluster.meta.namespace} "
