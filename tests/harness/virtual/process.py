@@ -128,6 +128,9 @@ class HookChannel:
 
     def unary_unary(self, method, request_serializer, response_deserializer, **_):
         async def call(request, timeout):
+            if (hanging := self._stage.hooks_hang_until - self._stage.clock()) > 0:
+                await asyncio.sleep(hanging)
+                raise PluginError("deadline exceeded")
             process = self._stage.process
             if process.dead or not process.hooks:
                 raise PluginError("connection refused")

@@ -66,6 +66,8 @@ class Stage:
         self.pgbouncers = {}
         # Whether the plugin has to renew its watches, and so lists again now and then.
         self.watches_end = True
+        # Until then the operator's hook calls get no answer, as from a replica whose VM has died.
+        self.hooks_hang_until = 0
         self.active_at = 0
         # The Cluster and the time of each pass that the Pre hook has held.
         self.held_passes = []

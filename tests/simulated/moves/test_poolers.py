@@ -127,6 +127,19 @@ async def test_the_pause_outlasts_an_operator_that_is_late_to_switch_over(stage)
     await db.assert_resumed()
 
 
+@pytest.mark.parametrize(("late_by", "is_covered"), [(90, True), (150, True), (600, False)])
+@story()
+async def test_a_switchover_that_misses_its_pause_gets_one_more(stage, late_by, is_covered):
+    db = await Pooled(stage).start(2)
+    db.resize()
+    await until(db.is_paused, "the pause")
+    stage.hooks_hang_until = stage.clock() + late_by
+    exposed, idle = await db.watch(db.is_resized)
+    assert (exposed == 0, idle < 2 * 61) == (is_covered, True)
+    await db.assert_resumed()
+    assert (len(db.events("PoolerPaused")), stage.referee.promotions) == (2, 1)
+
+
 @story()
 async def test_nothing_is_paused_without_the_parameter_or_for_a_failover(stage):
     db = await Pooled(stage).start(2)

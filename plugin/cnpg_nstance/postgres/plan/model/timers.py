@@ -37,6 +37,7 @@ class Timer(StrEnum):
 
     # Poolers
     PAUSE = "pause"  # a step waits for the Poolers to be paused
+    UNANSWERED = "unanswered"  # a pause ran out before CloudNativePG began the switchover
     ROUTING = "routing"  # they are paused, and a primary serves again
 
     # A surge

@@ -23,12 +23,16 @@ REFUSED_SECONDS = 10
 SPARE_SECONDS = 20
 # For the Nodes to route the Service to the new primary. After a failed try, PgBouncer waits 15 s.
 ROUTING_SECONDS = 2
+# Until the second try of a switchover that CloudNativePG did not begin. When a replica of the plugin dies
+# under one of its passes, that pass waits 30 s for each of its remaining hook calls.
+RETRY_SECONDS = 120
 
 
 def pause_around(view: View, steps: list[Step]) -> tuple[list[Step], list[PausePooler | ResumePooler]]:
     """The steps as they may go ahead now, and the writes to the Poolers."""
     if not view.snapshot.poolers:
         return steps, []
+    steps = [_put_off_if_unanswered(view, each) for each in steps]
     step = next((each for each in steps if view.wanted.pause_poolers and _interrupts(view, each)), None)
     resumptions = _resume(view, needed=step is not None)
     anchor = (step.move.source or step.move.target) if step else None
@@ -46,6 +50,28 @@ def pause_around(view: View, steps: list[Step]) -> tuple[list[Step], list[PauseP
     if pauses or (since and not view.clock.elapsed(LEAD_SECONDS, max(since))):
         steps = [_held(each) if each is step else each for each in steps]
     return steps, [*resumptions, *pauses]
+
+
+def _put_off_if_unanswered(view: View, step: Step) -> Step:
+    """Lifts a planned move's cordon when its pause runs out, or the switchover would come later with none.
+
+    It does so once, since each try can keep clients waiting for a whole pause.
+    """
+    move, source = step.move, step.move.source
+    if not (source and move.policy.planned and move.switches_over and view.wanted.pause_poolers):
+        return step
+    if view.cluster.switching or not move.instance.ready:
+        return step
+    if Timer.UNANSWERED not in source.notes.timers:
+        pauses = (each.our_pause for each in view.snapshot.poolers if each.our_pause is not None)
+        has_run_out = any(view.clock.elapsed(view.config.timeouts.pooler_pause, since) for since in pauses)
+        if not (has_run_out and source.cordoned_by_us and step.cordons_source):
+            return step
+    if view.clock.waited(source, Timer.UNANSWERED, RETRY_SECONDS):
+        return step
+    message = f"CloudNativePG did not switch over from {move.instance.name} within timeouts.pooler_pause"
+    wait = step.wait if move.held else Wait(Reason.SWITCHOVER, f"{message}. The plugin tries again shortly")
+    return replace(step, cordons_source=False, wait=wait)
 
 
 def _interrupts(view: View, step: Step) -> bool:
