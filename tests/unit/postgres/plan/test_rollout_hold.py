@@ -19,15 +19,15 @@ UPGRADED = RUNNING | {"initContainers": [{"name": "bootstrap-controller", "image
 WAL = {"name": "pg-wal", "persistentVolumeClaim": {"claimName": "db-1-wal"}}
 
 
-def seconds_held(fresh, in_place=False, **changes):
+def seconds_held(fresh, in_place=False, ready=True, deleting=False, **changes):
     parameters = {"template": "postgres", "maintenanceWindow": "daily 00:10-01:00"}
     cluster = replace(Cluster(Meta("db", "shop"), parameters=parameters, image=MAIN["image"]), **changes)
     pod = Pod(
-        Meta("db-1", "shop"),
+        Meta("db-1", "shop", deleting=deleting),
         "db",
         "db-1",
         node="n",
-        ready=True,
+        ready=ready,
         image=MAIN["image"],
         built=read_built(RUNNING),
     )
@@ -40,6 +40,11 @@ def seconds_held(fresh, in_place=False, **changes):
 
 def test_an_upgrade_of_the_operator_waits_until_the_window_has_opened():
     assert 600 < seconds_held(UPGRADED) < 660
+
+
+def test_a_pod_that_was_stopped_during_the_pass_is_still_held_and_a_sick_one_is_not():
+    assert seconds_held(UPGRADED, ready=False, deleting=True)
+    assert seconds_held(UPGRADED, ready=False) is None
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,10 @@ def hold_restart(snapshot: Snapshot, instance: str, fresh: Built, *, in_place: b
     """
     cluster, residents = snapshot.cluster, _residents(snapshot)
     pod, vm = next((each for each in residents if each[0].instance == instance), (None, None))
-    if not (cluster and cluster.stanza is Stanza.ENABLED and pod and vm and pod.ready and pod.built):
+    if not (cluster and cluster.stanza is Stanza.ENABLED and pod and vm and pod.built):
+        return None
+    # A move may have stopped the pod since the pass began, and the pass would then start a rollout for it.
+    if not (pod.ready or pod.meta.deleting):
         return None
     built = pod.built
     upgraded = built.operator_image != fresh.operator_image and not in_place
