@@ -170,10 +170,15 @@ class Config(Section):
     teams: Annotated[tuple[Team, ...], ValidateAs(dict[form.Glob, Team], _in_order)] = ()
     pause: form.Flag = False
 
+    @property
+    def top_level(self) -> Team:
+        """What holds in the namespaces that no team matches."""
+        return Team("", self.defaults, self.allow)
+
     def team_of(self, namespace: str) -> Team:
         """The first match wins."""
         matching = (team for team in self.teams if fnmatchcase(namespace, team.glob))
-        return next(matching, None) or Team("", self.defaults, self.allow)
+        return next(matching, None) or self.top_level
 
     def paused_by(self, namespace: str) -> str:
         """The key that holds this namespace's planned moves, if any. No team is exempt from the fleet's."""

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection
 
-from cnpg_nstance.config.model import Config, Team
+from cnpg_nstance.config.model import Config
 from cnpg_nstance.text.wording import nearest, quoted
 
 
 def known_templates(config: Config, in_use: Collection[str]) -> set[str]:
-    teams = (Team("", config.defaults, config.allow), *config.teams)
+    teams = (config.top_level, *config.teams)
     named = {name for team in teams for name in (team.defaults.template, *(team.allow.templates or ()))}
     return {*in_use, *named} - {""}
 

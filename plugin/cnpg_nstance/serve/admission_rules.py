@@ -50,7 +50,7 @@ async def _publish(api: KubeApi, spec: Json) -> None:
 
 def rules_of(config: Config) -> Json:
     """The spec of the ParameterRules. Its last team stands for the config's top level."""
-    teams = (*config.teams, Team("", config.defaults, config.allow))
+    teams = (*config.teams, config.top_level)
     return {"shards": sorted(config.shards), "teams": [_rules_of_team(team) for team in teams]}
 
 
