@@ -14,10 +14,10 @@ data:
 
     -- The plugin's reasons for a wait that only a person can end, and for one that a person asked for.
     local needsAPerson = set({
-      "BadParameters", "CannotEvacuate", "DataLost", "DoesNotFit", "Ignored", "LimitReached",
+      "BadParameters", "CannotEvacuate", "DataLost", "DoesNotFit", "GaveUp", "Ignored", "LimitReached",
       "LocalVolume", "MissingPermission", "NeedsApproval", "NeedsPromotion", "NeverReady", "NoPod",
-      "NoShard", "NodeCordoned", "NotReconciled", "PodRefused", "RolloutStopped", "StorageOnVM",
-      "SurgeReset", "TooManyInstances", "UnreadableNotes", "Unschedulable",
+      "NoShard", "NodeCordoned", "NotReconciled", "PluginMisconfigured", "PodRefused", "RolloutStopped",
+      "StorageOnVM", "SurgeReset", "TooManyInstances", "UnreadableNotes", "Unschedulable",
     })
     local deliberate = set({"OutsideWindow", "Paused"})
 

@@ -13,10 +13,11 @@ spec:
         status.?conditions.orValue([]).exists(c,
           c.type == 'cnpg.nstance.dev/Settled' && c.?observedGeneration.orValue(0) == metadata.generation &&
           c.status == 'False' && c.reason in [
-            'BadParameters', 'CannotEvacuate', 'DataLost', 'DoesNotFit', 'Ignored', 'LimitReached',
-            'LocalVolume', 'MissingPermission', 'NeedsApproval', 'NeedsPromotion', 'NeverReady', 'NoPod',
-            'NoShard', 'NodeCordoned', 'NotReconciled', 'PodRefused', 'RolloutStopped', 'StorageOnVM',
-            'SurgeReset', 'TooManyInstances', 'UnreadableNotes', 'Unschedulable'])
+            'BadParameters', 'CannotEvacuate', 'DataLost', 'DoesNotFit', 'GaveUp', 'Ignored',
+            'LimitReached', 'LocalVolume', 'MissingPermission', 'NeedsApproval', 'NeedsPromotion',
+            'NeverReady', 'NoPod', 'NoShard', 'NodeCordoned', 'NotReconciled', 'PluginMisconfigured',
+            'PodRefused', 'RolloutStopped', 'StorageOnVM', 'SurgeReset', 'TooManyInstances',
+            'UnreadableNotes', 'Unschedulable'])
       # CloudNativePG is content, and so is the plugin if the Cluster uses it. A pause or a closed window
       # counts as done: it can last for days, and Flux would hold up all that depends on the Cluster.
       current: >-

@@ -12,11 +12,11 @@ from cnpg_nstance.errors import UserError
 from cnpg_nstance.kube.api import KubeApi
 from cnpg_nstance.kube.errors import Throttled, Unavailable
 from cnpg_nstance.nstance.errors import is_unknown_name
-from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, Reason
+from cnpg_nstance.postgres.plan.model.reasons import Reason
 from cnpg_nstance.postgres.standing.listing import Listing
 from cnpg_nstance.postgres.standing.outdated import depends_on_defaults, parameters_of
 from cnpg_nstance.postgres.standing.rows import rows_of
-from cnpg_nstance.postgres.standing.settled import STEADY_SECONDS
+from cnpg_nstance.postgres.standing.settled import HOPELESS, STEADY_SECONDS
 from cnpg_nstance.postgres.standing.shortfalls import holds_up, shortfalls
 from cnpg_nstance.text.wording import printable
 
@@ -24,9 +24,7 @@ from cnpg_nstance.text.wording import printable
 REACTION_SECONDS = 5
 # A leader renews its Lease well within this time.
 PROOF_SECONDS = 8
-# The plugin tries again after GaveUp, but only once an hour.
-_HOPELESS = NEED_A_PERSON | {Reason.GAVE_UP}
-# Such a reason has to stand for this long: it may be from before the edit that removes its cause.
+# A hopeless reason has to stand for this long: it may be from before the edit that removes its cause.
 HOPELESS_SECONDS = 30
 # The same for a config that the plugin has not read: a kubelet takes up to two minutes to deliver one.
 UNREAD_SECONDS = 180
@@ -107,7 +105,7 @@ def _hopeless(listing: Listing) -> Iterator[str]:
     )
     for row in rows:
         misnamed = row.reason == Reason.CREATE_FAILED and not has_others and is_unknown_name(row.message)
-        if (row.reason in _HOPELESS or misnamed) and holds_up(listing, row):
+        if (row.reason in HOPELESS or misnamed) and holds_up(listing, row):
             yield f"{row.instance or row.machine or row.cluster}: {row.reason}: {row.message}"
 
 

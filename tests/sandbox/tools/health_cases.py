@@ -51,6 +51,8 @@ CASES = {
     "moving": Case("Progressing", "InProgress", (settled("NewVM"),)),
     "switching-over": Case("Progressing", "InProgress", (settled("Switchover"),), "Switchover in progress"),
     "needs-a-person": Case("Degraded", "Failed", (settled("LimitReached"),)),
+    "given-up": Case("Degraded", "Failed", (settled("GaveUp"),)),
+    "plugin-misconfigured": Case("Degraded", "Failed", (settled("PluginMisconfigured"),)),
     "needed-a-person-before-the-edit": Case("Progressing", "InProgress", (settled("LimitReached", 1),)),
     "paused": Case("Suspended", "Current", (settled("Paused"),)),
     "outside-its-window": Case("Suspended", "Current", (settled("OutsideWindow"),)),

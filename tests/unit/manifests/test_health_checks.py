@@ -4,7 +4,8 @@ import re
 
 import yaml
 
-from cnpg_nstance.postgres.plan.model.reasons import NEED_A_PERSON, Reason
+from cnpg_nstance.postgres.plan.model.reasons import Reason
+from cnpg_nstance.postgres.standing.settled import HOPELESS
 from tests.harness.paths import ROOT
 
 FOLDER = ROOT / "manifests" / "gitops"
@@ -19,10 +20,10 @@ def words_in(pattern, text):
 
 
 def test_flux_knows_the_reasons():
-    assert words_in(r"c\.reason in \[(.*?)\]", FLUX["failed"]) == NEED_A_PERSON
+    assert words_in(r"c\.reason in \[(.*?)\]", FLUX["failed"]) == HOPELESS
     assert words_in(r"c\.reason in \[(.*?)\]", FLUX["current"]) == DELIBERATE
 
 
 def test_argo_cd_knows_the_reasons():
-    assert words_in(r"needsAPerson = set\((.*?)\)", ARGO_CD) == NEED_A_PERSON
+    assert words_in(r"needsAPerson = set\((.*?)\)", ARGO_CD) == HOPELESS
     assert words_in(r"deliberate = set\((.*?)\)", ARGO_CD) == DELIBERATE

@@ -28,8 +28,6 @@ BURST_SECONDS = 0.2
 REFUSED_SECONDS = 60
 # The CRD's own limit is far higher. A message can quote a shard's error, which has none.
 LONGEST_MESSAGE = 4000
-# The reason where the fault is the plugin's own, and not the Cluster's.
-MISCONFIGURED = "PluginMisconfigured"
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class Conditions:
         templates = {record.spec.settings.template for record in listing.records}
         found = [misspelling(name, meant) for name, meant in self._misspelt.items() if meant in templates]
         found += [f"No VM is managed: {self._problem}"] if self._problem else []
-        return [Wait(MISCONFIGURED, message) for message in found]
+        return [Wait(settled.MISCONFIGURED, message) for message in found]
 
     async def _write(self, cluster: Cluster, wanted: Settled | None) -> None:
         """A merge patch replaces the whole list, so it names the version that the verdict was about."""

@@ -14,6 +14,10 @@ NEW_REASON_SECONDS = 2
 # A write of ours makes CloudNativePG's next one conflict, and its pass start again. So while a primary is
 # being replaced, ours waits up to this long.
 NEW_PRIMARY_SECONDS = 10
+# The reason where the fault is the plugin's own, and not the Cluster's.
+MISCONFIGURED = "PluginMisconfigured"
+# `wait` gives up on these, and the health checks fail. The plugin tries again after GaveUp, but only hourly.
+HOPELESS = NEED_A_PERSON | {Reason.GAVE_UP, MISCONFIGURED}
 # These say only that something else has to happen first.
 _VAGUE = (Reason.NOT_ITS_TURN, Reason.CLUSTER_UNHEALTHY, IN_PROGRESS)
 
