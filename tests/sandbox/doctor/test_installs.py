@@ -16,6 +16,7 @@ from cnpg_nstance.certificates import generate_certificates
 from cnpg_nstance.commands.doctor import service, shards
 from cnpg_nstance.commands.doctor.facts import Facts, NstanceFacts, ShardFacts
 from cnpg_nstance.commands.doctor.reading import BINDINGS, DEPLOYMENTS
+from cnpg_nstance.config.loader import read_config
 from cnpg_nstance.config.model import Config, ShardConfig
 from cnpg_nstance.kube.lease import new_identity
 from cnpg_nstance.kube.resources import (
@@ -24,12 +25,16 @@ from cnpg_nstance.kube.resources import (
     CRDS,
     DAEMON_SETS,
     LEASES,
+    PARAMETER_RULES,
     POOLERS,
     SECRETS,
     SERVICES,
     Resource,
 )
+from cnpg_nstance.serve.admission_rules import rules_of
+from cnpg_nstance.serve.lease_note import Report
 from cnpg_nstance.shardserver.pki import Authority
+from cnpg_nstance.text.documents import digest, parse_documents
 from cnpg_nstance.text.values import format_time
 from tests.harness.doctor import doctor
 from tests.harness.kube import new_plane
@@ -125,6 +130,22 @@ def test_each_install_is_found_without_a_flag(plane, install, kind):
     assert report.lines("ok", "may empty a dead primary's Lease")
     assert report.lines("ok", "refuse a bad stanza")
     assert len(report.lines("ok", "Service")) == (4 if kind == "service" else 1)
+
+
+def test_allow_lists_of_an_earlier_config_are_named(plane, install):
+    kube, namespace = plane.kube, install("service")
+    documents = parse_documents(yaml.safe_dump(CONFIG).encode(), "config")
+    holder = kube.get(LEASES, namespace, names.LEASE)["spec"]["holderIdentity"]
+    note = {f"{names.PLUGIN}/note": f"{holder} {Report(config=digest(documents)).encode()}"}
+    kube.patch(LEASES, namespace, names.LEASE, {"metadata": {"annotations": note}})
+    rules = rules_of(read_config(documents, "config", {}))
+    kube.create(PARAMETER_RULES, {"metadata": {"name": names.PARAMETER_RULES}, "spec": rules})
+    try:
+        assert doctor(plane).lines("ok", "refuse a bad stanza")
+        kube.patch(PARAMETER_RULES, "", names.PARAMETER_RULES, {"spec": {"shards": ["earlier"]}})
+        assert doctor(plane).lines("warn", "allow lists of the config in force")
+    finally:
+        kube.delete(PARAMETER_RULES, "", names.PARAMETER_RULES)
 
 
 def test_each_fault_of_a_service_install_is_named(plane, install, tmp_path):

@@ -72,6 +72,8 @@ class Facts:
     lease_access: LeaseAccess | None = None
     # Whether each object that the refusal of a bad stanza needs exists, by its kind and name.
     policy_parts: dict[str, bool | None] = field(default_factory=dict)
+    # The allow lists that the plugin has published for that policy. An empty one does not exist.
+    parameter_rules: Json | None = None
 
     services: list[Json] | None = None
     # By namespace and name. None could not be read; an empty one does not exist.

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from cnpg_nstance import names
 from cnpg_nstance.commands.doctor.facts import Facts
 from cnpg_nstance.commands.doctor.findings import Finding, ok, warning
+from cnpg_nstance.serve.admission_rules import rules_of
+from cnpg_nstance.serve.lease_note import report_on
 from cnpg_nstance.text.wording import listed
 
 
@@ -16,8 +18,22 @@ def check_installed(facts: Facts) -> Iterator[Finding]:
             f"A bad stanza may not be refused at apply, since these are missing: {listed(missing)}.",
             "Apply this version's install again (docs/install.md).",
         )
+    elif _has_other_rules(facts):
+        yield warning(
+            f"ParameterRules {names.PARAMETER_RULES} does not have the allow lists of the config in force, "
+            "so apply may refuse a good stanza, or accept a bad one.",
+            "The leader corrects it within seconds. If this lasts, its log says why it cannot.",
+        )
     elif all(facts.policy_parts.values()):
         yield ok("The policies that refuse a bad stanza at apply are installed.")
+
+
+def _has_other_rules(facts: Facts) -> bool:
+    """Known only while the leader has the config that we have read."""
+    if not (facts.parameter_rules and facts.config and facts.config_digest):
+        return False
+    is_in_force = report_on(facts.own_lease or {}).config == facts.config_digest
+    return is_in_force and facts.parameter_rules.get("spec") != rules_of(facts.config)
 
 
 def check_left_behind(facts: Facts) -> Iterator[Finding]:

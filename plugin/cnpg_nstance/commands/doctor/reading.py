@@ -181,6 +181,9 @@ class Reader:
         for resource, name in (*parts, (resources.CRDS, _RULES_CRD)):
             found = await self._get(resource, "", name)
             self._facts.policy_parts[f"{resource.kind} {name}"] = None if found is None else bool(found)
+        if found:
+            rules = await self._get(resources.PARAMETER_RULES, "", names.PARAMETER_RULES)
+            self._facts.parameter_rules = rules
 
     async def _read_lease_access(self) -> None:
         facts = self._facts
