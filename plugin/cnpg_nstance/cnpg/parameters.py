@@ -59,7 +59,14 @@ class Parameters:
 @dataclass(frozen=True)
 class AllowList:
     values: frozenset[str]
-    source: str  # where the config says so, as the end of a sentence
+    team: Team
+    rule: str
+
+    @property
+    def source(self) -> str:
+        """Where the config says so, as the end of a sentence."""
+        given = listed(getattr(self.team.allow, self.rule))
+        return f"{self.team.key('allow', self.rule)} in the plugin's config, which lists {given}"
 
 
 def parse_parameters(raw: Mapping[str, str], config: Config | None, namespace: str = "") -> Parameters:
@@ -140,10 +147,7 @@ def allow_lists(team: Team) -> dict[str, AllowList]:
         "vars": ("vars", ()),
     }
     return {
-        key: AllowList(
-            frozenset(filter(None, (*allowed, *by_default))),
-            f"{team.key('allow', rule)} in the plugin's config, which lists {listed(allowed)}",
-        )
+        key: AllowList(frozenset(filter(None, (*allowed, *by_default))), team, rule)
         for key, (rule, by_default) in rules.items()
         if (allowed := getattr(team.allow, rule)) is not None
     }
