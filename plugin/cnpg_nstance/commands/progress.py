@@ -1,15 +1,13 @@
 """How far a rollout has come: how many Clusters are done, how many move, and what holds the others."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cnpg_nstance.config.window import opening_in
 from cnpg_nstance.postgres.plan.model.reasons import UNDER_WAY, Reason
 from cnpg_nstance.postgres.standing.rows import SERVING, Row
 
-# Only the plugin knows a window that its config sets, and its message has the time.
-_OPENING = re.compile(r"next opens (\w+ \S+ \S+ \S+?)\. ")
 _MOVING = UNDER_WAY - {Reason.INSTANCE_NOT_READY}
 _NO_HOLDS = {"", Reason.NOT_ITS_TURN, Reason.UNCONFIRMED, Reason.INSTANCE_NOT_READY, Reason.EXCLUDED_ZONE}
 
@@ -34,8 +32,7 @@ def progress_of(rows: Sequence[Row]) -> Progress:
         if not any(row.outdated for row in own):
             progress.done += 1
         elif hold := _hold(own):
-            opening = _OPENING.search(hold.message)
-            progress.held[hold.reason, opening[1] if opening else ""] += 1
+            progress.held[hold.reason, opening_in(hold.message)] += 1
         else:
             progress.moving += 1
     return progress

@@ -11,6 +11,7 @@ from cnpg_nstance.text.wording import quoted
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _WEEKDAY = {name: number for number, day in enumerate(_DAYS) for name in (day, day[:3])}
 _TIME = r"(?:[01]?[0-9]|2[0-3]):[0-5][0-9]"
+_OPENING = re.compile(r"next opens (\w+ \S+ \S+ [^\s.]+)")
 _FORM = re.compile(rf"([A-Za-z, -]+) ({_TIME}) ?- ?({_TIME}|24:00)(?: (\S+))?")
 
 
@@ -51,6 +52,15 @@ class Window:
 
     def show(self, moment: float) -> str:
         return f"{datetime.fromtimestamp(moment, self.zone):%a %Y-%m-%d %H:%M} {self.zone}"
+
+    def say_opening(self, moment: float) -> str:
+        """For a wait's message, from which `opening_in` takes the time again."""
+        return f"next opens {self.show(moment)}"
+
+
+def opening_in(message: str) -> str:
+    """A command learns it this way, since only the plugin knows a window that its config sets."""
+    return found[1] if (found := _OPENING.search(message)) else ""
 
 
 @lru_cache(maxsize=256)

@@ -44,15 +44,15 @@ def restart_waits(view: View, instance: Instance) -> Wait | None:
     meta = view.cluster.meta
     return Wait(
         Reason.OUTSIDE_WINDOW,
-        f"{instance.name} restarts with its new resources in the maintenanceWindow, which next opens "
-        f"{window.show(opens)}. `kubectl cnpg restart {meta.name} -n {meta.namespace}` does not wait",
+        f"{instance.name} restarts with its new resources in the maintenanceWindow, which "
+        f"{window.say_opening(opens)}. `kubectl cnpg restart {meta.name} -n {meta.namespace}` does not wait",
     )
 
 
 def closed_until(window: Window, opens: float, name: str, namespace: str) -> Wait:
     return Wait(
         Reason.OUTSIDE_WINDOW,
-        f"{name} moves in the maintenanceWindow, which next opens {window.show(opens)}. "
+        f"{name} moves in the maintenanceWindow, which {window.say_opening(opens)}. "
         f"`cnpg-nstance replace {name} -n {namespace} --now` does not wait",
     )
 

@@ -86,7 +86,7 @@ def hold_restart(snapshot: Snapshot, instance: str, fresh: Built, *, in_place: b
     opens, _ = wanted.window.span(snapshot.now)
     if (left := opens + WINDOW_DELAY_SECONDS - snapshot.now) <= 0:
         return None
-    why = f"its maintenanceWindow next opens {wanted.window.show(opens)}"
+    why = f"its maintenanceWindow {wanted.window.say_opening(opens)}"
     return RestartHold(why, min(int(left) + 1, LONGEST_SECONDS))
 
 
