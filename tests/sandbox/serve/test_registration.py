@@ -134,6 +134,21 @@ async def test_two_processes_share_one_nonce_and_a_restart_needs_none(control_pl
 
 
 @in_loop
+async def test_a_change_of_shards_keeps_a_certificate_that_is_not_stored(control_plane):
+    async with site_in(control_plane) as site:
+        site.put_ca()
+        site.put_nonce()
+        async with running((earlier := site.fleet()).run()):
+            stored = await until(lambda: site.read(CERT))
+        for name in (CERT, NONCE):
+            site.kube.delete(SECRETS, site.namespace, name)
+        (fleet := site.fleet()).succeed(earlier)
+        async with running(fleet.run()):
+            await answered(fleet.shards["zone-a"].list_groups)
+            assert await until(lambda: site.read(CERT)) == stored
+
+
+@in_loop
 async def test_the_certificate_renews_at_half_life_through_the_leader(control_plane):
     async with site_in(control_plane) as site:
         site.put_ca()

@@ -6,7 +6,7 @@ import pytest
 
 from cnpg_nstance import names
 from cnpg_nstance.kube.meta import condition
-from cnpg_nstance.kube.resources import CLUSTERS
+from cnpg_nstance.kube.resources import CLUSTERS, POSTGRES_MACHINES
 from cnpg_nstance.sandbox.objects import primaries
 from tests.harness.virtual.fleet import renew, window
 from tests.harness.virtual.script import holds_for, until
@@ -93,6 +93,23 @@ async def test_a_changed_config_and_a_loss_show_without_an_edit(stage):
     await until(lambda: db.told() != "Settled", "the loss to show")
     await db.tells("Settled")
     assert db.is_healthy()
+
+
+@story()
+async def test_it_is_never_true_of_an_edit_whose_plan_cannot_be_carried_out(stage):
+    db = await Told(stage).start(2)
+    await db.tells("Settled")
+
+    def refuse_records(write):
+        return write.by_plugin and write.plural == POSTGRES_MACHINES.plural and (500, "etcd is full")
+
+    stage.store.admission.append(refuse_records)
+    db.resize()
+    assert await holds_for(300, lambda: db.told() != "Settled")
+    assert db.told()
+    stage.store.admission.remove(refuse_records)
+    await db.tells("Settled")
+    assert [vm.instance_type for vm in stage.cloud.live()] == ["large"] * 2
 
 
 @story()
