@@ -2,7 +2,8 @@
 
 import pytest
 
-from cnpg_nstance.kube.resources import CLAIMS, NODES
+from cnpg_nstance.kube.resources import CLAIMS, NODES, PODS
+from cnpg_nstance.sandbox.objects import ready
 from tests.harness.database import LOCAL
 
 
@@ -79,6 +80,20 @@ def test_lost_local_volumes_are_rebuilt_from_the_primary(db, sandbox):
     sandbox.kill(nodes["db-1"])
     db.moved_from(nodes.values())
     assert (db.primary(), db.uids(CLAIMS)[rebuilt]) == (rebuilt, claims[rebuilt])
+
+
+@pytest.mark.thorough
+def test_the_primary_returns_beside_a_pod_that_cannot_end_on_a_hung_vm(db, sandbox):
+    nodes, claims = db.create(2, storage=LOCAL).settled().nodes(), db.uids(CLAIMS)
+    pods = db.uids()
+    with sandbox.fault("hang", nodes["db-2"]):
+        db.waits_for("NodeNotReady")
+        for instance in ("db-2", "db-1"):
+            db.kube.delete(PODS, db.namespace, instance)
+        db.wait(lambda: db.uids().get("db-1", pods["db-1"]) != pods["db-1"], "the primary's next pod")
+        assert db.uids()["db-2"] == pods["db-2"]
+        db.wait(lambda: ready(db.pods()["db-1"]), "the primary to serve")
+    assert (db.settled().nodes(), db.primary(), db.uids(CLAIMS)) == (nodes, "db-1", claims)
 
 
 def test_the_lost_only_copy_keeps_its_claims_and_points_to_a_restore(db, sandbox):

@@ -9,7 +9,7 @@ from cnpg_nstance.kube.resources import JOBS, PODS
 from cnpg_nstance.sandbox.faults import Fault
 from tests.harness.chaos.scenarios import WRITERS
 from tests.harness.virtual.script import ANY_ONE, QUORUM, holds_for, until
-from tests.harness.virtual.story import Database, set_limits, story
+from tests.harness.virtual.story import Database, bought, set_limits, story
 
 
 @pytest.mark.parametrize("lost", ["db-1", "db-2"])
@@ -89,6 +89,40 @@ async def test_replace_leaves_a_hung_vm_that_has_the_only_copy(stage):
     await ask_for_replacement(stage.api, "default", "db-1", assume_lost=False)
     await db.shows("OnlyCopy")
     assert await holds_for(600, lambda: stage.cloud.live() == [vm])
+
+
+async def stop_beside_a_hung_replica(db):
+    """The primary's pod is gone, and that of db-2 is Terminating on a VM that hangs."""
+    vm = db.vm("db-2")
+    db.stage.faults.switch(Fault.HANG, vm.node, on=True)
+    db.annotate("cnpg.io/hibernation", "on")
+    await until(lambda: "db-1" not in db.pods(), "the primary to stop")
+    await until(lambda: "deletionTimestamp" in db.pod("db-2")["metadata"], "the replica's turn")
+    return vm
+
+
+@pytest.mark.parametrize("storage", ["local", "zonal"])
+@story()
+async def test_a_pod_that_cannot_end_on_a_hung_vm_does_not_keep_the_primary_down(stage, storage):
+    db = await Database(stage).start(2, WRITERS, storage=storage)
+    vm = await stop_beside_a_hung_replica(db)
+    db.wake()
+    assert await until(lambda: db.serves("db-1"), "the primary's return") < 60
+    await db.leaves([vm])
+    assert (db.primary(), db.tally().lost, len(bought(stage))) == ("db-1", 0, 3)
+
+
+@story()
+async def test_such_a_pod_stays_until_its_vm_is_back_and_has_stopped_it(stage):
+    db = await Database(stage).start(2, WRITERS, storage="local")
+    vm, pod = await stop_beside_a_hung_replica(db), db.pod("db-2")["metadata"]["uid"]
+    db.wake()
+    await until(lambda: db.serves("db-1"), "the primary's return")
+    assert db.pod("db-2")["metadata"]["uid"] == pod
+    stage.faults.switch(Fault.HANG, vm.node, on=False)
+    await db.settled()
+    assert (db.vm("db-2"), len(bought(stage))) == (vm, 2)
+    db.assert_unharmed()
 
 
 @story()

@@ -74,7 +74,7 @@ def subject_vms(snapshot: Snapshot, action: do.Action) -> list[str]:
             return _on_node(snapshot, action.node.meta.name)
         case do.DeleteAttachment():
             return _on_node(snapshot, action.attachment.node)
-        case do.LiftGate() | do.AnnotatePod() | do.StopPod():
+        case do.LiftGate() | do.AnnotatePod() | do.StopPod() | do.DisownPod():
             return _of_member(snapshot, action.pod)
         case do.DeleteJob():
             return _of_member(snapshot, action.job)

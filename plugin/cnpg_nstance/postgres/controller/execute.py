@@ -91,6 +91,8 @@ class Executor:
                 await self._patch(caches.pods, pod.meta, {"spec": {"schedulingGates": others, **pin}})
             case do.AnnotatePod(pod, key, value):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"annotations": {key: value}}})
+            case do.DisownPod(pod):
+                await self._patch(caches.pods, pod.meta, {"metadata": {"ownerReferences": None}})
             case do.LabelReplica(pod):
                 await self._patch(caches.pods, pod.meta, {"metadata": {"labels": role_labels("replica")}})
             case do.GrowClaim(claim, size):

@@ -353,6 +353,15 @@ class StopPod(Action, frozen=True):
         return f"{self.how.value} pod {self.pod.meta.name}"
 
 
+class DisownPod(_Disturbing, frozen=True):
+    """Remove a deleted pod's owner, so that CloudNativePG no longer waits for it to go."""
+
+    pod: Pod
+
+    def __str__(self) -> str:
+        return f"disown pod {self.pod.meta.name}"
+
+
 class DeleteJob(Action, frozen=True):
     job: Job
 

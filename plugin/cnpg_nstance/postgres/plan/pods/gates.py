@@ -1,7 +1,7 @@
 """Pods that wait: letting them go to their Node, and removing those that keep CloudNativePG from its work.
 
-CloudNativePG makes no pod while another is Pending or a Job is unfinished. So whatever waits for us can keep
-a whole Cluster from being repaired.
+CloudNativePG makes no pod while another is Pending or Terminating, or a Job is unfinished. So whatever waits
+for us can keep a whole Cluster from being repaired.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,7 @@ from cnpg_nstance.postgres.plan.model.actions import (
     Action,
     DeleteClaim,
     DeleteJob,
+    DisownPod,
     Edit,
     Effect,
     LiftGate,
@@ -48,6 +49,7 @@ def attend(
     has_a_place = machine is not None and obstacle is None
     place = machine if machine and has_a_place and machine.joined and machine.ready else None
     yield from parking.settle(view, instance, has_a_place=place is not None)
+    yield from _pass_over_if_stuck(view, instance)
     yield from scratch.renew(view, instance, place)
     yield from shares.drop_if_not_admitted(view, instance, place)
     if instance.pod and instance.pod.restoring:
@@ -95,6 +97,22 @@ def attend(
         ):
             resizing = None if stays else shares.resize(view, instance, pod, machine)
             yield from _admit(view, machine, instance, pod) if resizing is None else resizing
+
+
+def _pass_over_if_stuck(view: View, instance: Instance) -> Iterator[DisownPod]:
+    """A replica's pod that is Terminating on a silent VM keeps the primary from getting one.
+
+    That VM may have to stay until the primary is back. The pod is not force-deleted: if the VM returned, the
+    next pod would start a second PostgreSQL on the same volume.
+    """
+    pod, vm = instance.pod, instance.home
+    if not (pod and pod.meta.deleting and pod.meta.owner_uid and vm and vm.silent) or vm.notes.halted:
+        return
+    if view.cluster.stanza is Stanza.ENABLED and not view.is_primary(instance) and _primary_is_shut_out(view):
+        message = (
+            f"Passing over pod {pod.meta.name}: its VM is silent, and it keeps the primary from returning"
+        )
+        yield DisownPod(pod, why=Why("Unblocking", message))
 
 
 def _why_it_outstays_its_claims(view: View, instance: Instance, pod: Pod) -> str:
