@@ -16,7 +16,8 @@ NEW_REASON_SECONDS = 2
 NEW_PRIMARY_SECONDS = 10
 # The reason where the fault is the plugin's own, and not the Cluster's.
 MISCONFIGURED = "PluginMisconfigured"
-# `wait` gives up on these, and the health checks fail. The plugin tries again after GaveUp, but only hourly.
+# The health checks fail on these, and `wait` gives up on a row that has one. The plugin tries again after
+# GaveUp, but only hourly.
 HOPELESS = NEED_A_PERSON | {Reason.GAVE_UP, MISCONFIGURED}
 # These say only that something else has to happen first.
 _VAGUE = (Reason.NOT_ITS_TURN, Reason.CLUSTER_UNHEALTHY, IN_PROGRESS)
